@@ -1,0 +1,153 @@
+"""One object that answers every question about the device, so that no other folder has to ask which it is."""
+
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .errors import UserError
+from .precision import choose_dtype, dtype_name, has_native_bfloat16
+
+PREFERENCE = ("cuda", "mps", "xpu", "cpu")  # ROCm presents itself as cuda.
+
+
+def present_devices() -> list[str]:
+    return [kind for kind in PREFERENCE if torch.get_device_module(kind).is_available()]
+
+
+def choose_device(request: str = "auto") -> torch.device:
+    """The device asked for, else the one in KINDLING_DEVICE, else the best one present."""
+    source = "--device"
+    if request == "auto":
+        request, source = os.environ.get("KINDLING_DEVICE") or "auto", "KINDLING_DEVICE"
+    if request == "cpu":
+        return torch.device("cpu")
+    present = present_devices()
+    kind, _, index = (present[0] if request == "auto" else request).partition(":")
+    if kind not in present:
+        raise UserError(f"{source} asks for {request!r}, which this machine lacks. Present: {', '.join(present)}.")
+    count = torch.get_device_module(kind).device_count()
+    if index and not (index.isdecimal() and int(index) < count):
+        raise UserError(f"{source} asks for {request!r}, but this machine has {count} {kind} device(s), counted from 0.")
+    return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A device and the type to compute in."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    dtype_reason: str = "as asked"
+
+    @classmethod
+    def choose(cls, device: str = "auto", dtype: str = "auto", training_width: int | None = None) -> "Runtime":
+        chosen = choose_device(device)
+        if chosen.type in ("cuda", "xpu"):
+            torch.get_device_module(chosen).set_device(chosen)
+        return cls(chosen, *choose_dtype(dtype, chosen, training_width))
+
+    def __str__(self) -> str:
+        return f"{self.device} ({self.name}), {dtype_name(self.dtype)} ({self.dtype_reason})"
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device) + (", ROCm" if torch.version.hip else "")
+        if self.device.type == "xpu":
+            return torch.xpu.get_device_name(self.device)
+        if self.device.type == "mps":
+            return "Apple GPU"
+        return f"{platform.machine()}, {torch.get_num_threads()} threads"
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def matmul_dtype(self) -> torch.dtype:
+        """The type for products that tolerate rounding but need float32's range, such as Muon's."""
+        fast = self.dtype == torch.bfloat16 and (self.device.type == "mps" or has_native_bfloat16(self.device))
+        return torch.bfloat16 if fast else torch.float32
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """How many tokens one forward pass should hold to keep the device busy, if memory allows.
+
+        A CPU is fastest while the activations stay in its cache. MPS has computed wrong gradients past 32,768.
+        """
+        return {"cpu": 2048, "mps": 8192}.get(self.device.type, 65536)
+
+    def round_up(self, size: int) -> int:
+        """Accelerators build and keep kernels for each new shape, so there sizes that vary become powers of two."""
+        return 1 << (size - 1).bit_length() if self.is_accelerator else size
+
+    def autocast(self, enabled: bool = True) -> torch.amp.autocast:
+        if self.dtype == torch.float32 or not enabled:
+            return torch.amp.autocast(self.device.type, enabled=False)
+        # Each weight is used once in a pass, so cached casts would only hold memory, and CUDA graphs forbid them.
+        return torch.amp.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+    def grad_scaler(self) -> torch.amp.GradScaler:
+        """Active with float16 alone, whose small gradients would otherwise round to zero."""
+        return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """Copy to the device. Only CUDA is trusted to do so in the background: MPS has corrupted such copies."""
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.device).synchronize()
+
+    def rng_state(self) -> dict[str, Tensor]:
+        state = {"cpu": torch.get_rng_state()}  # torch.cpu has no get_rng_state of its own.
+        if self.is_accelerator:
+            state[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
+        return state
+
+    def set_rng_state(self, state: dict[str, Tensor]) -> None:
+        """Restore what `rng_state` returned. A state from another kind of device restores the CPU's part."""
+        torch.set_rng_state(state["cpu"])
+        if self.is_accelerator and self.device.type in state:
+            torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
+
+    def total_memory(self) -> int:
+        """Bytes that tensors on this device can take."""
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
+        if self.is_accelerator:
+            return int(torch.get_device_module(self.device).get_device_properties(self.device).total_memory)
+        if sys.platform == "win32":
+            return 8 << 30  # The standard library cannot tell there; few machines have less.
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def peak_memory(self) -> int | None:
+        """The most bytes held so far: by tensors on a GPU, by the whole process on a CPU. None where nothing counts."""
+        if self.device.type in ("cuda", "xpu"):
+            return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()  # There is no peak counter, but the driver keeps what it took.
+        return process_peak_memory()
+
+
+def process_peak_memory() -> int | None:
+    """The most bytes of main memory that this process has held."""
+    if sys.platform == "win32":
+        return None
+    if sys.platform == "linux":  # There ru_maxrss starts from the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """MPS and the CPU raise a plain RuntimeError, known only by its words."""
+    signs = ("out of memory", "Invalid buffer size", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -1,0 +1,42 @@
+"""The keys and values of the tokens seen so far, so that each new token costs one position's work."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..device.kernels import Attend, masked_attention
+from .config import ModelConfig
+
+
+class KVCache:
+    """One preallocated block, written in place. Each row has a length of its own, so no prompt is padded."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        # [layers, key or value, rows, heads, positions, head_dim]
+        shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, 0, config.head_dim)
+        self.block = torch.zeros(shape, device=device, dtype=dtype)
+
+    def reserve(self, rows: int, length: int) -> bool:
+        """Make room, in powers of two so that this is rare. Returns whether the block had to be replaced."""
+        held = (self.block.size(2), self.block.size(4))
+        more_rows, more_length = (max(0, (1 << (need - 1).bit_length()) - have) for need, have in zip((rows, length), held, strict=True))
+        if more_rows or more_length:
+            self.block = F.pad(self.block, (0, 0, 0, more_length, 0, 0, 0, more_rows))
+        return bool(more_rows or more_length)
+
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        self.block[:, :, target, :, :length] = self.block[:, :, source, :, :length]
+
+    def attention(self, first_row: int, positions: Tensor, window: int) -> list[Attend]:
+        """For each layer: store the new tokens at `positions` [rows, tokens], then attend over the first `window`."""
+        visible = torch.arange(window, device=positions.device) <= positions[:, None, :, None]
+        rows = self.block[:, :, first_row : first_row + len(positions), :, :window]
+        return [partial(_store_and_attend, layer, positions, visible) for layer in rows]
+
+
+def _store_and_attend(layer: Tensor, positions: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    keys, values = layer
+    places = positions[:, None, :, None].expand_as(key)
+    return masked_attention(query, keys.scatter_(2, places, key), values.scatter_(2, places, value), visible)

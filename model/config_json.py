@@ -1,0 +1,111 @@
+"""`ModelConfig` to and from transformers' config.json. A field that we cannot honour is refused by name."""
+
+import dataclasses
+from typing import Any
+
+from ..device.errors import UserError
+from .config import Llama3Scaling, ModelConfig, Yarn
+
+ARCHITECTURES = {
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+ROPE_TYPES: dict[str, type[Yarn | Llama3Scaling]] = {"yarn": Yarn, "llama3": Llama3Scaling}
+
+# Options of these architectures that our transformer lacks, each with the value that turns it off.
+ONLY_VALUE = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "quantization_config": None,
+}
+
+
+def config_to_json(config: ModelConfig) -> dict[str, Any]:
+    """RoPE and the expert count stand in both the transformers 4 and 5 spellings: mlx-lm reads only the older."""
+    fields = {"architectures": [ARCHITECTURES[config.model_type]], "hidden_act": "silu", **dataclasses.asdict(config)}
+    rope: dict[str, Any] = {"rope_type": "default"}
+    for name, scaling in ROPE_TYPES.items():
+        if isinstance(config.rope_scaling, scaling):
+            rope = {key: value for key, value in vars(config.rope_scaling).items() if value is not None}
+            rope |= {"rope_type": name}
+    fields["rope_parameters"] = rope | {"rope_theta": config.rope_theta}
+    fields["rope_scaling"] = fields["rope_parameters"] if config.rope_scaling else None
+    if not config.num_experts:
+        return {key: value for key, value in fields.items() if "expert" not in key and key != "norm_topk_prob"}
+    return fields | {
+        "num_local_experts": config.num_experts,
+        "moe_intermediate_size": config.intermediate_size,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }
+
+
+def config_from_json(fields: dict[str, Any]) -> ModelConfig:
+    family = fields.get("model_type")
+    if family not in ARCHITECTURES:
+        raise UserError(f"model_type {family!r} is not supported. Kindling reads {', '.join(ARCHITECTURES)}.")
+    if (fields.get("architectures") or [ARCHITECTURES[family]]) != [ARCHITECTURES[family]]:
+        raise UserError(f"architectures is {fields['architectures']}, but {ARCHITECTURES[family]} is needed.")
+    for name, only in ONLY_VALUE.items():
+        if fields.get(name) not in (None, only):
+            raise UserError(f"{name} is {fields[name]!r}, and Kindling supports only {only!r}.")
+    if set(fields.get("layer_types") or []) - {"full_attention"}:
+        raise UserError("layer_types asks for more than full_attention, which is all that Kindling supports.")
+    try:
+        heads = fields["num_attention_heads"]
+        experts: dict[str, Any] = {}
+        if family == "qwen3_moe":
+            experts = {
+                "num_experts": fields.get("num_experts") or fields["num_local_experts"],
+                "num_experts_per_tok": fields["num_experts_per_tok"],
+                "norm_topk_prob": fields.get("norm_topk_prob", False),
+            }
+        rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+        return ModelConfig(
+            model_type=family,
+            vocab_size=fields["vocab_size"],
+            hidden_size=fields["hidden_size"],
+            num_hidden_layers=fields["num_hidden_layers"],
+            num_attention_heads=heads,
+            num_key_value_heads=fields.get("num_key_value_heads") or heads,
+            head_dim=fields.get("head_dim") or (128 if family == "qwen3" else fields["hidden_size"] // heads),
+            intermediate_size=fields["moe_intermediate_size" if experts else "intermediate_size"],
+            max_position_embeddings=fields["max_position_embeddings"],
+            rope_theta=float(rope.get("rope_theta") or fields.get("rope_theta") or 10_000),
+            rope_scaling=_rope_scaling(rope, fields["max_position_embeddings"]),
+            rms_norm_eps=fields.get("rms_norm_eps", 1e-6),
+            tie_word_embeddings=fields.get("tie_word_embeddings", False),
+            **experts,
+        )
+    except KeyError as missing:
+        raise UserError(f"the field {missing} is missing.") from None
+
+
+def _rope_scaling(rope: dict[str, Any], positions: int) -> Yarn | Llama3Scaling | None:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind != "default" and kind not in ROPE_TYPES:
+        raise UserError(f"rope_type {kind!r} is not supported. Kindling reads default, {', '.join(ROPE_TYPES)}.")
+    defaults = {"truncate": True, "partial_rotary_factor": 1}
+    options = {
+        key: value
+        for key, value in rope.items()
+        if key not in ("rope_type", "type", "rope_theta") and value not in (None, defaults.get(key))
+    }
+    fields = dataclasses.fields(ROPE_TYPES[kind]) if kind in ROPE_TYPES else ()
+    if unknown := sorted(options.keys() - {field.name for field in fields}):
+        raise UserError(f"the RoPE option {unknown[0]} is not supported.")
+    if kind == "default":
+        return None
+    options = {"original_max_position_embeddings": positions} | options
+    return ROPE_TYPES[kind](
+        **options | {field.name: options[field.name] for field in fields if field.default is dataclasses.MISSING}
+    )

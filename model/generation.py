@@ -1,0 +1,179 @@
+"""Batched generation. Sequences join and leave the batch between steps, so a short one never waits for a long one."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..device.errors import UserError
+from ..device.replay import Replayer
+from .cache import KVCache
+from .folder import LanguageModel
+from .sampling import Sampling, next_tokens
+from .streaming import TextStream
+
+PREFILL_CHUNK = 512  # A long prompt is read this many tokens at a time, which bounds the memory of its attention.
+
+
+class PromptTooLong(UserError):
+    def __init__(self, length: int, context: int) -> None:
+        super().__init__(f"The prompt has {length} tokens, but this model's context is {context} tokens, reply included. Shorten it.")
+
+
+@dataclass(eq=False)
+class Completion:
+    """One sequence, filled in as it is generated."""
+
+    prompt: list[int]
+    sampling: Sampling
+    rng: random.Random  # Its own, so that a seed gives the same text whatever else is in the batch.
+    stream: TextStream
+    ids: list[int] = field(default_factory=list)  # The sampled tokens, with the one that ended them.
+    text: str = ""
+    latest: str = ""  # What the last step added to `text`.
+    finish: Literal["stop", "length"] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.ids)
+
+
+class Decoder:
+    """`running[i]` owns row i of the cache, which holds all of its tokens but the last."""
+
+    def __init__(self, model: LanguageModel, max_rows: int = 64) -> None:
+        self.model, self.max_rows = model, max_rows
+        self.waiting: deque[Completion] = deque()
+        self.running: list[Completion] = []
+        self._runtime, self._transformer = model.runtime, model.transformer
+        self._cache = KVCache(model.transformer.config, model.runtime.device, model.runtime.dtype)
+        # Routing to experts reads counts back from the device, which a recording cannot do.
+        self._replay = Replayer(model.runtime.device, enabled=not model.transformer.config.num_experts)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, prompt: Sequence[int], sampling: Sampling, stop: Sequence[str] = (), draw: int = 0) -> Completion:
+        """Queue a prompt. Completions with one seed and different `draw`s are independent samples."""
+        if not prompt:
+            raise UserError("The prompt is empty. Give some text to continue.")
+        if len(prompt) >= self.model.context:
+            raise PromptTooLong(len(prompt), self.model.context)
+        rng = random.Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
+        self.waiting.append(Completion(list(prompt), sampling, rng, TextStream(stop)))
+        return self.waiting[-1]
+
+    @torch.no_grad()
+    def remove(self, completion: Completion) -> None:
+        """Free a completion's place. The last row moves into it, so the batch has no holes."""
+        if completion in self.waiting:
+            self.waiting.remove(completion)
+        elif completion in self.running:
+            row, last = self.running.index(completion), self.running.pop()
+            if last is not completion:
+                self._cache.copy_row(len(self.running), row, last.length - 1)
+                self.running[row] = last
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        """Admit what fits, and give every running completion one more token. Returns those completions."""
+        while self.waiting and len(self.running) < self.max_rows:
+            self.running.append(self.waiting.popleft())
+            self._prefill(len(self.running) - 1)
+        batch = list(self.running)
+        for completion, token in zip(batch, self._sample(self._decode()), strict=True):
+            self._append(completion, token)
+        for completion in batch:
+            if completion.finish:
+                self.remove(completion)
+        return batch
+
+    def _prefill(self, row: int) -> None:
+        prompt = self.running[row].prompt
+        self._reserve(len(prompt))
+        twin = next((index for index, other in enumerate(self.running[:row]) if other.prompt == prompt), None)
+        if twin is not None:
+            self._cache.copy_row(twin, row, len(prompt) - 1)
+            return
+        for start in range(0, len(prompt) - 1, PREFILL_CHUNK):
+            ids = prompt[start : min(start + PREFILL_CHUNK, len(prompt) - 1)]
+            end = start + self._runtime.round_up(len(ids))  # What padding leaves in the cache is overwritten unread.
+            inputs = torch.tensor([[ids + [0] * (end - start - len(ids))], [list(range(start, end))]])
+            self._forward(inputs.to(self._runtime.device), row, self._reserve(end))
+
+    def _decode(self) -> Tensor:
+        """The logits that follow each running completion."""
+        rows, window = self._runtime.round_up(len(self.running)), self._reserve(max(c.length for c in self.running))
+        newest = [((c.ids or c.prompt)[-1], c.length - 1) for c in self.running] + [(0, 0)] * (rows - len(self.running))
+        inputs = torch.tensor(newest).T.unsqueeze(-1).to(self._runtime.device)
+
+        def logits(inputs: Tensor) -> Tensor:
+            hidden = self._forward(inputs, 0, window)[:, 0]
+            return self._transformer.logits(hidden.to(self._transformer.head.dtype))
+
+        # An embedding table may have rows to spare, which stand for no token.
+        return self._replay((rows, window), logits, inputs)[: len(self.running), : len(self.model.tokenizer)]
+
+    def _forward(self, inputs: Tensor, first_row: int, window: int) -> Tensor:
+        ids, positions = inputs
+        with self._runtime.autocast(enabled=self._transformer.head.dtype != self._runtime.dtype):
+            hidden: Tensor = self._transformer(ids, self._cache.attention(first_row, positions, window), positions).hidden
+        return hidden
+
+    def _reserve(self, length: int) -> int:
+        """Make room for the running completions, and return how many positions to attend over."""
+        window = self._runtime.round_up(max(length, 256) if self._runtime.is_accelerator else length)
+        if self._cache.reserve(len(self.running), window):
+            self._replay.forget()
+        return window
+
+    def _sample(self, logits: Tensor) -> list[int]:
+        groups: dict[Sampling, list[int]] = defaultdict(list)
+        for row, completion in enumerate(self.running):
+            groups[completion.sampling].append(row)
+        tokens: dict[int, int] = {}
+        for sampling, rows in groups.items():
+            members = [self.running[row] for row in rows]
+            seen = [c.prompt + c.ids for c in members] if sampling.repetition_penalty != 1 else []
+            chosen = next_tokens(logits if len(groups) == 1 else logits[rows], sampling, seen, [c.rng.random() for c in members])
+            tokens.update(zip(rows, chosen.tolist(), strict=True))
+        return [tokens[row] for row in range(len(self.running))]
+
+    def _append(self, completion: Completion, token: int) -> None:
+        completion.ids.append(token)
+        ended = token in self.model.tokenizer.stop_ids
+        full = len(completion.ids) >= completion.sampling.max_new_tokens or completion.length >= self.model.context
+        completion.latest = completion.stream.feed(self.model.tokenizer.token_bytes[token], last=ended or full)
+        completion.text += completion.latest
+        if ended or completion.stream.stopped:
+            completion.finish = "stop"
+        elif full:
+            completion.finish = "length"
+
+
+def generate(model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+    """Complete every prompt, in one batch."""
+    decoder = Decoder(model)
+    completions = [decoder.add(prompt, sampling, draw=index) for index, prompt in enumerate(prompts)]
+    while decoder.busy:
+        decoder.step()
+    return completions
+
+
+def stream(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> Iterator[Completion]:
+    """Complete one prompt, yielding it after each token."""
+    decoder = Decoder(model)
+    decoder.add(prompt, sampling)
+    while decoder.busy:
+        yield from decoder.step()
+
+
+def document_prompt(model: LanguageModel, text: str) -> list[int]:
+    """The prompt for continuing plain text: what comes before a document in pretraining, and then the text."""
+    tokenizer = model.tokenizer
+    return (tokenizer.start_of_text + tokenizer.encode(text)) or [tokenizer.end_of_text]

@@ -1,0 +1,28 @@
+"""Conversations, in the form that transformers' chat templates expect."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolSchema = dict[str, Any]  # {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}
+
+
+class Function(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class Message(TypedDict):
+    role: Role
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    weight: NotRequired[int]  # 0 marks a reply that is context only, and is not trained on.
+
+
+def tool_call(name: str, arguments: dict[str, Any]) -> ToolCall:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}

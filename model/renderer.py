@@ -1,0 +1,144 @@
+"""The one place where messages become token ids, for training and for chatting alike.
+
+The text is always the chat template's. The ids are those of that text too, with two exceptions. A control token typed
+in a message stays text. And each reply is encoded apart from its prompt, as the model will have to produce it.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..device.errors import UserError
+from .messages import Message, ToolSchema
+from .template import CHATML, ChatTemplate
+from .tokenizer import END_OF_TURN, Tokenizer
+
+# Put inside a typed control token while the template runs. It is half a surrogate pair, so no valid text holds it.
+GUARD = "\ud800"
+
+
+class Example(NamedTuple):
+    ids: list[int]
+    trained: list[bool]  # Whether the model learns to produce each token.
+
+
+class Span(NamedTuple):
+    text: str
+    trained: bool = False
+
+
+class Renderer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.template is None:
+            raise UserError("This model has no chat template. Tune it with `kindling sft` first, which installs one.")
+        self.tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer.template, tokenizer.roles)
+        self._control = _any_of(list(tokenizer.control))
+        self._stop = _any_of([tokenizer.tokens[token] for token in tokenizer.stop_ids])
+
+    def text(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = False) -> str:
+        """The template's output; with `prompt`, followed by the opening of the next reply."""
+        return self._render(messages, tools, prompt)
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None) -> list[int]:
+        """The ids that the next reply follows: exactly those that come before such a reply in `examples`."""
+        messages, tools = self._guard(messages), self._guard(tools)
+        text = self._render(messages, tools, True, thinking)
+        return self._encode(_extend(self._threads(messages, tools)[-1], text) or [Span(text)]).ids
+
+    def examples(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Example]:
+        """What to train on. Usually one example; several where the template rewrites earlier turns as a chat goes on."""
+        threads = self._threads(self._guard(messages), self._guard(tools))
+        return [self._encode(spans) for spans in threads if any(span.trained for span in spans)]
+
+    def after_reply(self, messages: Sequence[Message], tools: Sequence[ToolSchema], thinking: bool | None = None) -> list[int]:
+        """The ids between the end of the last reply in `messages` and the start of the next: its tools' results.
+
+        They can follow the sampled ids, which therefore never have to be decoded and encoded again.
+        """
+        messages = self._guard(messages)
+        last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        marked: list[Message] = [*messages[:last], {"role": "assistant", "content": GUARD * 2}, *messages[last + 1 :]]
+        rest = self._render(marked, self._guard(tools), True, thinking).partition(GUARD * 2)[2]
+        _, stop, following = self._stop.split(rest, maxsplit=1)
+        return self._encode([Span(stop + following)]).ids[1:]
+
+    @property
+    def shows_tools(self) -> bool:
+        """Many templates silently drop the tools that they are given."""
+        question: Message = {"role": "user", "content": "?"}
+        probe = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        return "probe_tool" in self._render([question], [{"type": "function", "function": probe}], True)
+
+    @property
+    def shows_reasoning(self) -> bool:
+        reply: Message = {"role": "assistant", "content": "!", "reasoning_content": "probe_thought"}
+        return "probe_thought" in self._render([{"role": "user", "content": "?"}, reply], (), False)
+
+    def _threads(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[list[Span]]:
+        """Each reply after the very prompt that it would be served with. A thread goes on while prompts only grow."""
+        threads: list[list[Span]] = [[]]
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or index == 0:
+                continue
+            prompt, reply = self._split_reply(messages[: index + 1], tools)
+            if extended := _extend(threads[-1], prompt):
+                threads[-1] = extended
+            else:
+                threads.append([Span(prompt)])
+            says_something = bool(message["content"].strip() or message.get("tool_calls"))
+            threads[-1].append(Span(reply, trained=says_something and message.get("weight") != 0))
+        return threads
+
+    def _split_reply(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> tuple[str, str]:
+        """The prompt of the last message, and that message's text up to and including the token that ends it."""
+        whole = self._render(messages, tools, False)
+        for thinking in (None, True, False):
+            prompt = self._render(messages[:-1], tools, True, thinking)
+            if whole.startswith(prompt) and (end := self._stop.search(whole, len(prompt))):
+                return prompt, whole[len(prompt) : end.end()]
+        raise UserError("The model's chat template does not write a reply after its prompt and end it with a stop token.")
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], prompt: bool, thinking: bool | None = None) -> str:
+        switches = {} if thinking is None else {"open_thinking": thinking, "enable_thinking": thinking}
+        return self._template.render(messages=messages, tools=tools or None, add_generation_prompt=prompt, **switches)
+
+    def _encode(self, spans: list[Span]) -> Example:
+        example = Example([], [])
+        fresh = True  # Whether a tokenizer that puts a space before a text would put one here.
+        for span in spans:
+            for place, piece in enumerate(self._control.split(span.text)):  # Text and control tokens alternate.
+                if not piece:
+                    continue
+                if place % 2:
+                    ids, fresh = [self.tokenizer.control[piece]], self.tokenizer.spaces_after_control
+                else:
+                    ids, fresh = self.tokenizer.encode(piece.replace(GUARD, ""), continuing=not fresh), False
+                example.ids.extend(ids)
+                example.trained.extend([span.trained] * len(ids))
+        return example
+
+    def _guard(self, value: Any) -> Any:
+        if isinstance(value, str):
+            if not value.isascii() and re.search("[\ud800-\udfff]", value):
+                raise UserError("The text holds half of a surrogate pair, which is not a character. Remove it.")
+            return self._control.sub(lambda token: token[0][0] + GUARD + token[0][1:], value)
+        if isinstance(value, dict):
+            return {self._guard(key): self._guard(inner) for key, inner in value.items()}
+        return [self._guard(inner) for inner in value] if isinstance(value, list | tuple) else value
+
+
+def with_our_template(tokenizer: Tokenizer) -> Tokenizer:
+    """Turns end with the tokenizer's own end-of-sequence token, which the model already knows as an ending."""
+    return replace(tokenizer, template=CHATML.replace(END_OF_TURN, tokenizer.roles["eos_token"]))
+
+
+def _extend(spans: list[Span], text: str) -> list[Span] | None:
+    """`spans` and one more, which together spell `text`; None if `text` does not begin with them."""
+    written = "".join(span.text for span in spans)
+    return [*spans, Span(text[len(written) :])] if text.startswith(written) else None
+
+
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")

@@ -1,0 +1,68 @@
+"""Settings are frozen dataclasses whose fields carry their help text and their limits. Flags are made from them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ..device.errors import UserError
+from ..device.precision import DTYPES
+
+T = TypeVar("T")
+
+
+def setting(
+    default: T,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    choices: Sequence[str] | None = None,
+    alias: str | None = None,
+) -> T:
+    """A default of None means that the value is chosen automatically, or is not needed; the help says which."""
+    limits = {"least": least, "above": above, "most": most, "choices": choices}
+    return dataclasses.field(default=default, metadata={"help": help, "alias": alias, **limits})
+
+
+def redefault(settings: type, name: str, default: T) -> T:
+    """A base class's setting with another default."""
+    inherited = next(field for field in dataclasses.fields(settings) if field.name == name)
+    return dataclasses.field(default=default, metadata=inherited.metadata)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None and (rule := _broken_rule(value, **field.metadata)):
+                raise UserError(f"--{field.name} must be {rule}, not {value!r}.")
+
+    def part(self, kind: type[T], **changes: Any) -> T:
+        """Settings of another class, with the values of the fields that the two share."""
+        names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        return kind(**{name: value for name, value in vars(self).items() if name in names} | changes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    device: str = setting("auto", "cuda, mps, xpu or cpu, such as cuda:1; auto takes the first of these that is present")
+    dtype: str = setting("auto", "the type to compute in", choices=("auto", *DTYPES))
+
+
+def _broken_rule(
+    value: Any, least: float | None, above: float | None, most: float | None, choices: Sequence[str] | None, **_: object
+) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if least is not None and value < least:
+        return f"at least {least}"
+    if above is not None and value <= above:
+        return f"above {above}"
+    if most is not None and value > most:
+        return f"at most {most}"
+    if choices is not None and value not in choices:
+        return f"one of {', '.join(choices)}"
+    return None

@@ -1,0 +1,85 @@
+"""Writing that a crash or a full disk cannot leave half done, and reading that names the file at fault."""
+
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ..device.errors import UserError
+
+DRAFT_PREFIX = ".draft-"
+
+
+@contextmanager
+def draft(target: Path) -> Iterator[Path]:
+    """A path to write a file or folder at. It becomes `target` if the block succeeds, and is removed otherwise."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield path
+        for file in path.rglob("*") if path.is_dir() else [path]:
+            _flush(file)
+        path.replace(target)
+        _flush(target.parent)
+    finally:
+        remove(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+    with draft(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=indent, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Copy or download the whole folder again.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
+    return value
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with draft(path) as temporary:
+        try:
+            safetensors.torch.save_file(dict(tensors), temporary, metadata={"format": "pt"})
+        except SafetensorError as error:  # It reports a full disk with its own exception.
+            raise OSError(None, str(error), str(path)) from error
+        temporary.chmod(path.parent.stat().st_mode & 0o666)  # It also makes files that only their owner can read.
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors are mapped from the file, so they cost no memory until they are used."""
+    try:
+        return safetensors.torch.load_file(path)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
+
+
+def _flush(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,58 @@
+"""Muon (Jordan et al. 2024): momentum, with each matrix's update replaced by the nearest orthogonal matrix.
+
+`torch.optim.Muon` takes one matrix at a time, no stacked experts, and always bfloat16, which most CPUs emulate.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# Each step maps every singular value s to a s + b s^3 + c s^5, which drives it towards 1.
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """U V^T, roughly, for each U S V^T in [count, rows, columns] with rows <= columns."""
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) * 1.01 + 1e-12)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both."""
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.95
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for weight in group["params"]:
+                by_shape[weight.shape].append(weight)
+            for weights in by_shape.values():
+                self._update(weights, group["lr"], group["weight_decay"], group["momentum"])
+
+    def _update(self, weights: list[Tensor], lr: float, weight_decay: float, momentum: float) -> None:
+        """Matrices of one shape are stacked, so that a few large products replace many small ones."""
+        rows, columns = weights[0].shape[-2:]
+        directions = weights[0].new_empty((len(weights), *weights[0].shape), dtype=self.dtype)
+        for weight, direction in zip(weights, directions, strict=True):
+            assert weight.grad is not None
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+            average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum)
+            direction.copy_(weight.grad.lerp_(average, momentum))  # Nesterov's look ahead.
+        stack = directions.view(-1, rows, columns)
+        updates = orthogonalise(stack.mT).mT if rows > columns else orthogonalise(stack)
+        size = 0.2 * math.sqrt(max(rows, columns))
+        for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
+            weight.mul_(1 - lr * weight_decay).add_(update, alpha=-lr * size)
