@@ -1,0 +1,1 @@
+"""What a person faces: the command line, the terminal chat, the quickstart and the benchmarks."""

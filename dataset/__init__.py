@@ -1,0 +1,1 @@
+"""Users' files -> rows of fields -> records -> tokens -> packed batches; and the starter data."""

@@ -82,6 +82,21 @@ class Runtime:
         """
         return {"cpu": 2048, "mps": 8192}.get(self.device.type, 65536)
 
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether attention may keep its length x length scores for the backward pass, as only CUDA's never does."""
+        return self.device.type != "cuda"
+
+    def logits_chunk(self, vocab_size: int) -> int:
+        """How many positions' logits to hold at once."""
+        elements = {"cpu": 1 << 22, "mps": 1 << 24}.get(self.device.type, 1 << 26)
+        return max(256, 1 << (elements // vocab_size).bit_length() - 1)
+
+    @property
+    def typical_flops(self) -> float:
+        """What training reaches on an ordinary device of this kind, for choices that a guess is good enough for."""
+        return {"cpu": 2e11, "mps": 2e12}.get(self.device.type, 3e13)
+
     def round_up(self, size: int) -> int:
         """Accelerators build and keep kernels for each new shape, so there sizes that vary become powers of two."""
         return 1 << (size - 1).bit_length() if self.is_accelerator else size

@@ -17,6 +17,7 @@ class Lineage:
     stages: list[dict[str, Any]] = field(default_factory=list)  # Each finished stage: its data, length and measures.
     starter: bool = False  # Made from the starter data alone: a toy, which a later run may replace.
     chats: bool = False  # Has been tuned on conversations.
+    length: int | None = None  # The longest rows that it was trained on, if it was trained here from the start.
     tools: list[str] = field(default_factory=list)  # The names of the tools that it was shown.
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..device.kernels import compute_dtype
@@ -16,6 +17,14 @@ def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) 
     with torch.amp.autocast(hidden.device.type, enabled=False):
         total: Tensor = _CrossEntropy.apply(hidden.to(dtype), head, labels, chunk, torch.is_grad_enabled())
     return total
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+    """The cross-entropy at each position, for measuring; 0 where the label is IGNORED."""
+    head = head.to(compute_dtype(hidden))
+    parts = zip(hidden.to(head.dtype).split(chunk), labels.split(chunk), strict=True)
+    return torch.cat([F.cross_entropy((part @ head.T).float(), wanted, reduction="none") for part, wanted in parts])
 
 
 class _CrossEntropy(torch.autograd.Function):

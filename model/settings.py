@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ..device.errors import UserError
 from ..device.precision import DTYPES
@@ -20,10 +20,11 @@ def setting(
     most: float | None = None,
     choices: Sequence[str] | None = None,
     alias: str | None = None,
+    positional: bool = False,
 ) -> T:
     """A default of None means that the value is chosen automatically, or is not needed; the help says which."""
     limits = {"least": least, "above": above, "most": most, "choices": choices}
-    return dataclasses.field(default=default, metadata={"help": help, "alias": alias, **limits})
+    return dataclasses.field(default=default, metadata={"help": help, "alias": alias, "positional": positional, **limits})
 
 
 def redefault(settings: type, name: str, default: T) -> T:
@@ -34,8 +35,24 @@ def redefault(settings: type, name: str, default: T) -> T:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    # The flags that were typed, which tells a value that equals its default from one that was left out.
+    typed: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+
+    @classmethod
+    def fields(cls) -> list[dataclasses.Field[Any]]:
+        return [field for field in dataclasses.fields(cls) if field.metadata]
+
+    def given(self) -> dict[str, Any]:
+        """The settings that the user chose."""
+        chosen = (field for field in self.fields() if field.name in self.typed or getattr(self, field.name) != field.default)
+        return {field.name: getattr(self, field.name) for field in chosen}
+
+    def filled(self, **choices: Any) -> Self:
+        """These settings, with `choices` for those that were left to be automatic."""
+        return dataclasses.replace(self, **{name: value for name, value in choices.items() if getattr(self, name) is None})
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in self.fields():
             value = getattr(self, field.name)
             if value is not None and (rule := _broken_rule(value, **field.metadata)):
                 raise UserError(f"--{field.name} must be {rule}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""One loop, its optimizers and checkpoints, and one short file for each algorithm."""

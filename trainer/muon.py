@@ -10,8 +10,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-# Each step maps every singular value s to a s + b s^3 + c s^5, which drives it towards 1.
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+# Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
+# that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three such steps train as well as Muon's five.
+NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ class Muon(torch.optim.Optimizer):
     """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both."""
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.95
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.9
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype

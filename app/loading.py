@@ -1,0 +1,57 @@
+"""The flags by which chatting commands name a model, and the tools that it is offered."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..chat.tools import BUILT_IN, Toolbox, load_tools_file
+from ..device.errors import UserError
+from ..device.runtime import Runtime
+from ..model.config import Yarn
+from ..model.folder import LanguageModel, SavedModel
+from ..model.reference import open_model
+from ..model.renderer import Renderer
+from ..model.settings import DeviceSettings, Settings, setting
+
+YARN_FACTOR = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings(Settings):
+    load_from: str = setting("full_sft", "the model: a stage name or a folder", alias="weight")
+    save_dir: str = setting("out", "where stage names are looked up")
+    inference_rope_scaling: bool = setting(False, f"stretch the context to {YARN_FACTOR} times its trained length, with YaRN")
+
+    def open(self) -> SavedModel:
+        saved = open_model(self.load_from, Path(self.save_dir).expanduser())
+        return _stretched(saved) if self.inference_rope_scaling else saved
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(DeviceSettings, SourceSettings):
+    def load(self) -> LanguageModel:
+        runtime = Runtime.choose(self.device, self.dtype)
+        return self.open().load(runtime)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolSettings(Settings):
+    tools: bool | None = setting(None, "offer the built-in tools; by default those that the model was trained with")
+    tools_file: str | None = setting(None, "a Python file whose functions are offered as tools")
+    max_turns: int = setting(6, "the most replies to one question, when the model keeps calling tools", least=1)
+
+    def toolbox(self, model: LanguageModel) -> Toolbox:
+        """A small model is thrown by a tool that it has never seen, so one that knows some is offered only those."""
+        known = [function for function in BUILT_IN if function.__name__ in model.lineage.tools]
+        functions = known if self.tools is None else (known or BUILT_IN) if self.tools else []
+        toolbox = Toolbox([*functions, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
+        if toolbox.names and not Renderer(model.tokenizer).shows_tools:
+            raise UserError("This model's chat template has no place for tools. Leave them out, or tune it on tool calls with `kindling sft`.")
+        return toolbox
+
+
+def _stretched(saved: SavedModel) -> SavedModel:
+    if saved.config.rope_scaling:
+        raise UserError(f"{saved.path} already scales its RoPE. Leave --inference_rope_scaling out.")
+    trained = saved.lineage.length or saved.config.max_position_embeddings
+    config = replace(saved.config, rope_scaling=Yarn(YARN_FACTOR, trained), max_position_embeddings=YARN_FACTOR * trained)
+    return replace(saved, config=config, lineage=replace(saved.lineage, length=None))

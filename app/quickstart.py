@@ -1,0 +1,97 @@
+"""`kindling quickstart`: a tokenizer, pretraining and fine-tuning, and then a look at what the model can do."""
+
+import logging
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..dataset.corpus import DataSettings, text_sample
+from ..dataset.starter import QUIZ_KINDS, quiz, starter_chats
+from ..dataset.starter.questions import Question
+from ..device.runtime import choose_device
+from ..eval.quiz import ask, is_right
+from ..model.folder import LanguageModel
+from ..model.reference import load
+from ..model.settings import DeviceSettings, setting
+from ..trainer.pretrain import PRETRAIN, PretrainSettings
+from ..trainer.run_folder import RunFolder
+from ..trainer.sft import SFT, SftSettings
+from ..trainer.tokenizer import TokenizerSettings, train_tokenizer
+from ..trainer.train import PUBLIC_MODEL, train
+from .console import printable
+
+log = logging.getLogger(__name__)
+
+ENOUGH_TEXT = 2_000_000  # Characters. With fewer, a model learns spelling and little grammar.
+QUIZ_SIZE = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuickstartSettings(DeviceSettings, DataSettings):
+    save_dir: str = setting("out", "the folder for everything that is made")
+    overwrite: bool = setting(False, "replace your own earlier models there")
+    minutes: float = setting(3.3, "the most that training may take in all; twice this with your own text", above=0)
+    seed: int = setting(0, "decides the first weights and the order of the data", least=0)
+
+
+def quickstart(settings: QuickstartSettings) -> None:
+    choose_device(settings.device)
+    tokenizer = settings.part(TokenizerSettings)
+    pretrain = settings.part(PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes)
+    sft = settings.part(SftSettings, data_path=(), encoding=None, epochs=1, minutes=0.85 * settings.minutes)
+    for stage in (tokenizer, pretrain, sft):
+        with RunFolder(stage) as folder:
+            folder.check_replaceable(quietly=True)
+    if settings.data_path:
+        _warn_if_little(settings)
+        # The model will be tuned on the starter chats, so the tokenizer has to know their words too.
+        tokenizer = replace(tokenizer, data_path=(*settings.data_path, str(starter_chats(tokenizer.root))), vocab_size=4096)
+        pretrain = replace(pretrain, preset=None, epochs=4, minutes=1.15 * settings.minutes)
+
+    log.info("\n1. A tokenizer")
+    train_tokenizer(tokenizer)
+    log.info("\n2. Pretraining")
+    train(PRETRAIN, pretrain)
+    log.info("\n3. Fine-tuning on conversations")
+    train(SFT, sft)
+    _demonstrate(load(sft.folder, settings.device, settings.dtype))
+    _suggest(settings)
+
+
+def _warn_if_little(settings: QuickstartSettings) -> None:
+    size = sum(map(len, text_sample(settings)))
+    if size < ENOUGH_TEXT:
+        log.warning(
+            f"{size:,} characters is too little to learn a language from; that takes {ENOUGH_TEXT:,} at the very least. "
+            f"To teach this text to a model that already speaks: kindling pretrain --from_weight {PUBLIC_MODEL}"
+        )
+
+
+def _demonstrate(model: LanguageModel) -> None:
+    quizzes = {name: quiz(kind, QUIZ_SIZE) for name, kind in QUIZ_KINDS.items()}
+    shown = [Question("Hello!", ""), *(questions[0] for questions in quizzes.values()), Question("Tell me a story about a fox.", "")]
+    print("\nA sample:")
+    for question, answer in zip(shown, ask(model, shown), strict=True):
+        print(f"\n  > {question.text}")
+        for message in answer.messages:
+            for call in message.get("tool_calls", []):
+                print(printable(f"  (calls {call['function']['name']} with {call['function']['arguments']})"))
+            if message["content"]:
+                print(printable(f"  (gets {message['content']})" if message["role"] == "tool" else f"  {message['content']}"))
+    print("\nRight answers to starter questions that it was not trained on:")
+    for name, questions in quizzes.items():
+        right = sum(map(is_right, questions, ask(model, questions)))
+        print(f"  {name:<12}{right} of {len(questions)}")
+
+
+def _suggest(settings: QuickstartSettings) -> None:
+    # `make quickstart` runs without the virtual environment on PATH.
+    command = "kindling" if shutil.which("kindling") else shlex.quote(str(Path(sys.executable).with_name("kindling")))
+    where = "" if settings.save_dir == "out" else f" --save_dir {shlex.quote(settings.save_dir)}"
+    print(
+        f"\nWhat to try next:\n  {command} chat{where}\n"
+        f"  {command} pretrain{where} --data_path YOUR_BOOKS --minutes 10\n"
+        f"  {command} sft{where} --data_path YOUR_CHATS.jsonl"
+    )

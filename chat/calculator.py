@@ -1,0 +1,182 @@
+"""The calculator. It walks a syntax tree that may hold only arithmetic; nothing is ever passed to `eval`.
+
+It needs no timer, and so works the same in any thread and on any system: every operation that could take long is
+refused beforehand, from the size that its result would have.
+"""
+
+import ast
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from .notation import to_python
+
+Number = int | float
+
+LONGEST = 1000  # Characters.
+DEEPEST = 200  # Operations inside one another.
+MOST_DIGITS = 1000
+
+
+def safe_math_eval(expression: str) -> Number:
+    """The value of an arithmetic expression. Anything else raises a ValueError short enough for a model to read."""
+    if not isinstance(expression, str):
+        raise ValueError("the expression must be text")
+    if len(expression) > LONGEST:
+        raise ValueError(f"the expression is longer than the limit of {LONGEST} characters")
+    source = to_python(expression, FUNCTIONS.keys() | CONSTANTS.keys(), SEVERAL_ARGUMENTS)
+    try:
+        tree = ast.parse(source, mode="eval")
+    except SyntaxError:
+        raise ValueError("this is not a complete arithmetic expression") from None
+    except (RecursionError, MemoryError):  # How Python's parser reports depth.
+        raise _too_deep() from None
+    try:
+        return _evaluate(tree.body, DEEPEST)
+    except ZeroDivisionError:
+        raise ValueError("division by zero") from None
+    except OverflowError:
+        raise _overflow() from None
+
+
+def _evaluate(node: ast.expr, depth: int) -> Number:
+    if depth == 0:
+        raise _too_deep()
+    match node:
+        case ast.Constant(value=int() | float() as value):
+            result = value
+        case ast.Name(id=name) if name in CONSTANTS:
+            result = CONSTANTS[name]
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            result = _evaluate(operand, depth - 1) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in OPERATORS:
+            result = OPERATORS[type(sign)](_evaluate(left, depth - 1), _evaluate(right, depth - 1))
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
+            result = _call(name, [_evaluate(argument, depth - 1) for argument in arguments])
+        case _:
+            raise ValueError("only numbers, + - * / // % ** and calls such as sqrt(2) are allowed")
+    if isinstance(result, float) and not math.isfinite(result):
+        raise _overflow()
+    _allow(_digits(result))
+    return result
+
+
+def _call(name: str, arguments: list[Number]) -> Number:
+    try:
+        return FUNCTIONS[name](*arguments)
+    except TypeError:
+        raise ValueError(f"{name} does not take these arguments") from None
+    except _TooLarge:
+        raise
+    except ValueError:
+        raise ValueError(f"{name} is not defined for this value") from None
+
+
+class _TooLarge(ValueError):
+    pass
+
+
+def _digits(value: Number) -> float:
+    return math.log10(abs(value)) if value else 0
+
+
+def _allow(digits: float) -> None:
+    if digits >= MOST_DIGITS:
+        raise _TooLarge(f"the result would be longer than the limit of {MOST_DIGITS} digits")
+
+
+def _overflow() -> ValueError:
+    return ValueError("the result is beyond the limit of about 1.8e308 for numbers that are not whole")
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"the expression chains more operations than the limit of {DEEPEST}")
+
+
+def _multiply(a: Number, b: Number) -> Number:
+    _allow((_digits(a) + _digits(b)) * bool(a and b))
+    return a * b
+
+
+def _divide(a: Number, b: Number) -> Number:
+    return a // b if isinstance(a, int) and isinstance(b, int) and a % b == 0 else a / b
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if abs(base) > 1 and exponent > 0:
+        _allow(_digits(base) * min(exponent, 1e100))
+    if base < 0 and exponent % 1:
+        raise ValueError("a negative number to a fractional power is not a real number")
+    result: Number = base**exponent
+    return result
+
+
+def _whole(value: Number) -> int:
+    if value % 1:
+        raise TypeError
+    return int(value)
+
+
+def _round(value: Number, places: Number | None = None) -> Number:
+    if places is None:
+        return round(value)
+    _allow(abs(places))  # Python computes 10 ** places.
+    return round(value, _whole(places))
+
+
+def _factorial(n: Number) -> int:
+    _allow(math.lgamma(min(max(n, 0), 1e6) + 1) / math.log(10))
+    return math.factorial(_whole(n))
+
+
+def _permutations(n: Number, k: Number) -> int:
+    if 0 < k <= n:
+        _allow(min(k, 1e6) * (_digits(n) - math.log10(math.e)))  # There are at least (n / e) ** k.
+    return math.perm(_whole(n), _whole(k))
+
+
+def _combinations(n: Number, k: Number) -> int:
+    n, k = _whole(n), _whole(k)
+    if (fewer := min(k, n - k)) > 0:
+        _allow(min(fewer, 1e6) * max(_digits(n) - _digits(fewer), 0.3))  # There are at least (n / k) ** k.
+    return math.comb(n, k)
+
+
+def _least_common_multiple(*values: Number) -> int:
+    result = 1
+    for value in values:
+        result = math.lcm(result, _whole(value))
+        _allow(_digits(result))
+    return result
+
+
+CONSTANTS: dict[str, Number] = {"pi": math.pi, "e": math.e, "tau": math.tau}
+OPERATORS: dict[type, Callable[[Any, Any], Number]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: _multiply,
+    ast.Div: _divide,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+}
+SEVERAL_ARGUMENTS: dict[str, Callable[..., Number]] = {
+    "min": min,
+    "max": max,
+    "round": _round,
+    "pow": _power,
+    "comb": _combinations,
+    "perm": _permutations,
+    "gcd": lambda *values: math.gcd(*map(_whole, values)),
+    "lcm": _least_common_multiple,
+    **{name: getattr(math, name) for name in ("log", "hypot", "atan2", "fmod")},
+}
+ONE_ARGUMENT = "sqrt cbrt exp log2 log10 sin cos tan asin acos atan sinh cosh tanh degrees radians floor ceil trunc fabs isqrt"
+FUNCTIONS: dict[str, Callable[..., Number]] = {
+    **SEVERAL_ARGUMENTS,
+    **{name: getattr(math, name) for name in ONE_ARGUMENT.split()},
+    "abs": abs,
+    "ln": lambda value: math.log(value),
+    "factorial": _factorial,
+}

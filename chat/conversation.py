@@ -1,0 +1,121 @@
+"""The one conversation loop: generate, run the tools that were called, append their results, and go on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..model.folder import LanguageModel
+from ..model.generation import Decoder
+from ..model.messages import Message
+from ..model.renderer import Renderer
+from ..model.sampling import Sampling
+from .reply import THINK, Reply, parse_reply, read_call
+from .tools import Toolbox
+
+
+class Event(NamedTuple):
+    kind: Literal["reasoning", "content", "call", "result", "notice"]
+    text: str  # Reasoning and content come in pieces; the others come whole.
+
+
+@dataclass(frozen=True)
+class Assistant:
+    """A model, and the way that it answers."""
+
+    model: LanguageModel
+    sampling: Sampling = field(default_factory=Sampling)
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    thinking: bool | None = None  # None leaves it to the model's template.
+    max_turns: int = 6  # Replies to one question, so one more than the rounds of tool calls.
+
+    def stream(self, messages: Sequence[Message]) -> "Answer":
+        """An answer that is generated as it is iterated over."""
+        return Answer(self, Decoder(self.model), Renderer(self.model.tokenizer), messages)
+
+    def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Answer"]:
+        """In one batch. An answer that has called a tool rejoins it with the result."""
+        decoder, renderer = Decoder(self.model), Renderer(self.model.tokenizer)
+        answers = [Answer(self, decoder, renderer, messages, draw) for draw, messages in enumerate(conversations)]
+        while decoder.busy:
+            decoder.step()
+            for answer in answers:
+                if not answer.done and answer.completion.finish:
+                    answer.advance()
+        return answers
+
+
+class Answer:
+    """All that follows one question, up to the reply that calls no tool."""
+
+    def __init__(self, assistant: Assistant, decoder: Decoder, renderer: Renderer, history: Sequence[Message], draw: int = 0) -> None:
+        self._assistant, self._decoder, self._renderer, self._draw = assistant, decoder, renderer, draw
+        self.messages: list[Message] = []  # The new ones.
+        self.tokens = 0  # Generated so far.
+        self.done = False
+        self._history, prompt = self._fit(list(history))
+        self._dropped = len(history) - len(self._history)
+        self._turns = 0
+        self._begin_reply(prompt)
+
+    @property
+    def text(self) -> str:
+        """The final reply."""
+        return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "assistant" else ""
+
+    def __iter__(self) -> Iterator[Event]:
+        if self._dropped:
+            yield Event("notice", f"The {self._dropped} oldest messages were left out, to fit the model's context.")
+        while not self.done:
+            self._decoder.step()
+            self.tokens += 1
+            yield from self.advance()
+
+    def advance(self) -> list[Event]:
+        """Take in what the decoder has added, and act on the reply if it has ended."""
+        completion, shown = self.completion, self._shown
+        reply = self._shown = parse_reply(completion.text, bool(completion.finish), self._thinking, bool(self._assistant.toolbox.names))
+        pieces = [Event("reasoning", reply.reasoning[len(shown.reasoning) :]), Event("content", reply.content[len(shown.content) :])]
+        events = [piece for piece in pieces if piece.text]
+        return events + self._end_reply(reply) if completion.finish else events
+
+    def _begin_reply(self, prompt: list[int]) -> None:
+        self._turns += 1
+        self._shown, self._thinking = Reply(), opens_thinking(self._assistant.model, prompt)
+        self.completion = self._decoder.add(prompt, self._assistant.sampling, draw=self._draw * self._assistant.max_turns + self._turns - 1)
+
+    def _end_reply(self, reply: Reply) -> list[Event]:
+        assistant, completion, self.done = self._assistant, self.completion, True
+        self.messages.append(reply.message())
+        if completion.finish == "length":
+            return [Event("notice", f"The reply was cut off after {len(completion.ids)} tokens.")]
+        if not reply.calls:
+            return []
+        if self._turns >= assistant.max_turns:
+            return [Event("notice", f"The model was still calling tools at the limit of {assistant.max_turns} turns.")]
+        events = []
+        for call in reply.calls:
+            result = assistant.toolbox.run(read_call(call))
+            self.messages.append({"role": "tool", "content": result})
+            events += [Event("call", call), Event("result", result)]
+        results = self._renderer.after_reply([*self._history, *self.messages], assistant.toolbox.schemas, assistant.thinking)
+        prompt = completion.prompt + completion.ids + results
+        if len(prompt) >= assistant.model.context:
+            return [*events, Event("notice", "The tools' results do not fit in the model's context.")]
+        self.done = False
+        self._begin_reply(prompt)
+        return events
+
+    def _fit(self, history: list[Message]) -> tuple[list[Message], list[int]]:
+        """Drop the oldest exchanges until there is room to reply. A model is of little use past its trained length."""
+        assistant = self._assistant
+        limit = assistant.model.lineage.length or assistant.model.context
+        while True:
+            prompt = self._renderer.prompt(history, assistant.toolbox.schemas, assistant.thinking)
+            questions = [index for index, message in enumerate(history) if message["role"] == "user"]
+            if len(questions) < 2 or len(prompt) + min(assistant.sampling.max_new_tokens, limit // 4) <= limit:
+                return history, prompt
+            history = history[: questions[0]] + history[questions[1] :]
+
+
+def opens_thinking(model: LanguageModel, prompt: list[int]) -> bool:
+    return model.tokenizer.decode(prompt[-8:]).endswith(f"{THINK}\n")

@@ -1,0 +1,90 @@
+"""The tools that come with Kindling, and the executor that runs a model's calls."""
+
+import importlib.util
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from ..device.errors import UserError
+from ..model.messages import ToolCall
+from .calculator import safe_math_eval
+from .schema import Signature
+from .units import convert_units
+
+LONGEST_RESULT = 2000  # Characters.
+
+
+def calculate_math(expression: str) -> float:
+    """Calculate a mathematical expression."""
+    return safe_math_eval(expression)
+
+
+def get_current_time(timezone: str | None = None) -> str:
+    """Get the current date and time.
+
+    Args:
+        timezone: A name such as Europe/Paris; local time by default.
+    """
+    try:
+        now = datetime.now(ZoneInfo(timezone)) if timezone else datetime.now().astimezone()
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"unknown time zone {timezone!r}; use a name such as Europe/Paris") from None
+    return now.strftime("%A %Y-%m-%d %H:%M:%S %Z")
+
+
+BUILT_IN: list[Callable[..., Any]] = [calculate_math, convert_units, get_current_time]
+
+
+class Toolbox:
+    """Whatever a call does, the model gets a short text back and the conversation goes on."""
+
+    def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
+        self._tools = {function.__name__: (function, Signature(function)) for function in functions}
+        self.schemas = [signature.schema for _, signature in self._tools.values()]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._tools)
+
+    def run(self, call: ToolCall | None) -> str:
+        """`call` is None for one that could not be read."""
+        if call is None:
+            return 'Error: a tool call must be valid JSON, as in {"name": ..., "arguments": {...}}'
+        name = call["function"]["name"]
+        if name not in self._tools:
+            return f"Error: there is no tool {name[:50]!r}; the tools are {', '.join(self._tools)}"
+        function, signature = self._tools[name]
+        try:
+            text = format_result(function(**signature.check(call["function"]["arguments"])))
+        except (Exception, SystemExit) as error:  # noqa: BLE001  A user's tool may raise anything.
+            text = f"Error: {name} failed: {str(error) or type(error).__name__}"
+        text = text.encode(errors="replace").decode()
+        return text if len(text) <= LONGEST_RESULT else f"{text[:LONGEST_RESULT]}... (cut off)"
+
+
+def format_result(result: object) -> str:
+    """Ten digits hide binary rounding: 0.1 + 0.2 reads 0.3. Whole numbers are given in full."""
+    if isinstance(result, float):
+        return f"{result:.0f}" if 1e10 <= abs(result) < 1e15 else f"{result + 0.0:.10g}"
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def load_tools_file(path: Path) -> list[Callable[..., Any]]:
+    """Run a user's Python file, and take each function that it defines, except those whose name starts with _."""
+    spec = importlib.util.spec_from_file_location(f"kindling_tools_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"--tools_file {path} is not a Python file. Check the path.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"--tools_file {path} failed to load: {type(error).__name__}: {error}") from error
+    defined = {name: value for name, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == spec.name}
+    if functions := [function for name, function in defined.items() if not name.startswith("_")]:
+        return functions
+    raise UserError(f"--tools_file {path} defines no function. Write each tool as a typed function with a docstring.")

@@ -1,0 +1,16 @@
+"""The order of the data follows from the seed alone, so resuming needs to know only the step."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def shuffled(size: int, seed: int, start: int, stop: int) -> list[int]:
+    """Places `start` to `stop` of an endless sequence in which each epoch visits all of range(size) in a new order."""
+    return [int(_epoch(size, seed, place // size)[place % size]) for place in range(start, stop)]
+
+
+@lru_cache(maxsize=2)
+def _epoch(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,0 +1,107 @@
+"""Lay tokens into rows of one length, so that almost no position is padding."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..model.loss import IGNORED
+from .cache import Tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """On the CPU, so that counting needs nothing back from the device."""
+
+    ids: Tensor  # [rows, length]
+    labels: Tensor  # The token that follows each position, or IGNORED.
+    documents: Tensor  # Counts from 1 in each row; 0 is padding.
+    isolated: bool  # Whether attention has to stay inside each document.
+
+    @property
+    def tokens(self) -> int:
+        return int((self.documents > 0).sum())
+
+    @property
+    def count(self) -> int:
+        return int((self.labels != IGNORED).sum())
+
+
+class TextRows:
+    """Passages end to end, cut every `length` tokens. Every token is a label exactly once."""
+
+    def __init__(self, tokens: Tokens, records: NDArray[np.void], length: int, end_of_text: int) -> None:
+        self.length, self._ids, self._end_of_text = length, tokens.ids, end_of_text
+        self._starts, self._offsets = records["start"].copy(), np.concatenate([[0], records["length"].cumsum()])
+        self.tokens = int(self._offsets[-1])
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.length)
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        places = np.asarray(rows)[:, None] * self.length + np.arange(-1, self.length)
+        inside = places.clip(0, self.tokens - 1)
+        record = self._offsets.searchsorted(inside, side="right") - 1
+        stream = self._ids[self._starts[record] + inside - self._offsets[record]].astype(np.int64)
+        ids = torch.from_numpy(np.where(places < 0, self._end_of_text, stream))
+        real = torch.from_numpy(places[:, 1:] < self.tokens)
+        return Batch(ids[:, :-1].contiguous(), ids[:, 1:].where(real, IGNORED), real.long(), isolated=False)
+
+
+class ChatRows:
+    """Whole conversations side by side. One that is longer than a row is cut at the row's end."""
+
+    def __init__(self, tokens: Tokens, records: NDArray[np.void], length: int, seed: int) -> None:
+        self.length, self._tokens = length, tokens
+        shuffled = records[np.random.default_rng(seed).permutation(len(records))]
+        self._starts, self._lengths = shuffled["start"], shuffled["length"].clip(max=length)
+        self._rows = best_fit(self._lengths.tolist(), length)
+        self.tokens = int(self._lengths.sum())
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        ids, documents = np.zeros((2, len(rows), self.length), dtype=np.int64)
+        labels = np.full_like(ids, IGNORED)
+        for place, row in enumerate(rows):
+            end = 0
+            for number, record in enumerate(self._rows[row], start=1):
+                source = slice(self._starts[record], self._starts[record] + self._lengths[record])
+                start, end = end, end + self._lengths[record]
+                ids[place, start:end], documents[place, start:end] = self._tokens.ids[source], number
+                labels[place, start : end - 1] = np.where(self._tokens.trained[source], ids[place, start:end], IGNORED)[1:]
+        return Batch(torch.from_numpy(ids), torch.from_numpy(labels), torch.from_numpy(documents), isolated=True)
+
+
+Rows = TextRows | ChatRows
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Put each item into the fullest row that has room for it. Returns the items of each row.
+
+    Sorting by length first would pack a little tighter, but would fill rows with conversations of one kind.
+    """
+    rows: list[list[int]] = []
+    with_room: dict[int, list[list[int]]] = defaultdict(list)
+    rooms: list[int] = []  # The keys of `with_room` that have rows, sorted.
+    for item, length in enumerate(lengths):
+        place = bisect_left(rooms, length)
+        if place < len(rooms):
+            room = rooms[place]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[place]
+        else:
+            room, row = capacity, []
+            rows.append(row)
+        row.append(item)
+        if not with_room[room - length]:
+            insort(rooms, room - length)
+        with_room[room - length].append(row)
+    return rows

@@ -1,0 +1,61 @@
+"""Generated conversations to tune on: a few questions in a row, typed as people type, with a calculator or without."""
+
+import copy
+from random import Random
+
+from ...model.messages import Message, ToolSchema, tool_call
+from ..records import Conversation
+from . import questions
+from .questions import Question
+
+# What `kindling.chat` offers the model. A test holds the two equal.
+CALCULATOR: ToolSchema = {
+    "type": "function",
+    "function": {
+        "name": "calculate_math",
+        "description": "Calculate a mathematical expression.",
+        "parameters": {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]},
+    },
+}
+OTHER_DESCRIPTIONS = ["Evaluate a math expression", "A calculator.", "Compute the value of an arithmetic expression, such as 2 + 2"]
+SYSTEM_PROMPTS = ["You are a helpful assistant.", "You are Kindling.", "Answer briefly.", "Be kind and clear."]
+NO_CALCULATOR = "I need my calculator for that, and I have not been given it."
+
+KINDS = {questions.fact: 8, questions.reading: 3, questions.small_talk: 1.5, questions.unknown: 1.2, questions.story_request: 0.5}
+
+
+def conversation(rng: Random) -> Conversation:
+    tools = [_calculator(rng)] if rng.random() < 0.65 else []
+    kinds = KINDS | {questions.arithmetic: 16 if tools else 0.5}
+    messages: list[Message] = [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.1 else []
+    for kind in rng.choices(list(kinds), list(kinds.values()), k=rng.choice([2, 3, 3, 4])):
+        question = kind(rng)
+        while question.is_held_out:
+            question = kind(rng)
+        messages += _exchange(rng, question, bool(tools))
+    return Conversation(messages, tools)
+
+
+def _exchange(rng: Random, question: Question, has_calculator: bool) -> list[Message]:
+    text = question.text.rstrip("?.!") if rng.random() < 0.2 else question.text
+    text = rng.choices([text, text[0].lower() + text[1:], text.lower()], [8, 1, 1])[0]
+    reply: Message = {"role": "assistant", "content": question.reply}
+    replies = [reply]
+    if question.expression and has_calculator:
+        call = tool_call("calculate_math", {"expression": question.expression})
+        replies = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": question.answer or ""}, reply]
+    elif question.expression:
+        reply["content"] = NO_CALCULATOR
+    if rng.random() < 0.04:  # Rare enough that the model thinks aloud only when a reply is opened with <think>.
+        replies[0]["reasoning_content"] = question.thought
+    return [{"role": "user", "content": text}, *replies]
+
+
+def _calculator(rng: Random) -> ToolSchema:
+    """Other programs describe the same tool in their own words, so the model sees a few."""
+    schema = copy.deepcopy(CALCULATOR)
+    if rng.random() < 0.25:
+        schema["function"]["description"] = rng.choice(OTHER_DESCRIPTIONS)
+    if rng.random() < 0.1:
+        schema["function"]["parameters"]["properties"]["expression"]["description"] = rng.choice(OTHER_DESCRIPTIONS)
+    return schema

@@ -1,0 +1,110 @@
+"""Generated questions with their replies. One question in eight is kept out of training, to quiz the model with."""
+
+import operator
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from .stories import story
+from .world import ANIMALS, COLOURS, NAMES, PLACES, THINGS, TOPICS
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    reply: str
+    answer: str | None = None  # The word or number that a right reply must hold.
+    thought: str = "I can answer this directly."
+    expression: str | None = None  # What to give the calculator.
+
+    @property
+    def is_held_out(self) -> bool:
+        """Decided by the words alone, so that no other spelling of a quiz question is trained on."""
+        words = " ".join(re.findall(r"\w+|[-+*/×÷]", self.text.lower()))
+        return self.answer is not None and zlib.crc32(words.encode()) % 8 == 0
+
+
+def fact(rng: Random) -> Question:
+    (topic,) = rng.choices(TOPICS, [len(topic.facts) for topic in TOPICS])
+    subject, answer = rng.choice(list(topic.facts.items()))
+    return Question(rng.choice(topic.questions).format(subject), topic.statement.format(subject, answer), answer, "This is a fact that I know.")
+
+
+def reading(rng: Random) -> Question:
+    """The answer is in the question, so it has to be read rather than remembered."""
+    name, colour, thing, place = (rng.choice(words) for words in (NAMES, COLOURS, THINGS, PLACES))
+    scene = rng.choice([f"{name} has a {colour} {thing} in the {place}.", f"{name} left a {colour} {thing} in the {place}.", f"In the {place}, {name} has a {colour} {thing}."])
+    asked, reply, answer = rng.choice(
+        [
+            (f"What {rng.choice(['colour', 'color'])} is the {thing}?", f"The {thing} is {colour}.", colour),
+            (f"Where is the {thing}?", f"The {thing} is in the {place}.", place),
+            (rng.choice([f"Who has the {thing}?", f"Whose {thing} is it?"]), f"The {thing} belongs to {name}.", name),
+        ]
+    )
+    return Question(f"{scene} {asked}", reply, answer, "The answer is in the text.")
+
+
+OPERATIONS: dict[str, tuple[Callable[[float, float], float], list[str]]] = {
+    "+": (operator.add, ["{a} + {b}", "{a}+{b}", "{a} plus {b}", "the sum of {a} and {b}", "Add {a} and {b}."]),
+    "-": (operator.sub, ["{a} - {b}", "{a}-{b}", "{a} minus {b}", "{a} take away {b}", "Subtract {b} from {a}."]),
+    "*": (operator.mul, ["{a} * {b}", "{a}*{b}", "{a} times {b}", "{a} x {b}", "{a} × {b}", "{a} multiplied by {b}", "the product of {a} and {b}", "Multiply {a} by {b}."]),
+    "/": (operator.truediv, ["{a} / {b}", "{a}/{b}", "{a} divided by {b}", "{a} ÷ {b}", "Divide {a} by {b}."]),
+}
+ASKING = ["What is {}?", "What is {}?", "What's {}?", "Calculate {}.", "How much is {}?", "Compute {}.", "Please work out {}.", "Can you tell me {}?", "{}", "{} = ?"]
+
+
+def arithmetic(rng: Random) -> Question:
+    sign = rng.choice(list(OPERATIONS))
+    compute, phrases = OPERATIONS[sign]
+    a, b = _number(rng), _number(rng)
+    if sign == "/" and rng.random() < 0.6 and isinstance(a * b, int) and a * b < 1e6:
+        a *= b
+    phrase = rng.choice(phrases).format(a=a, b=b)
+    result = f"{compute(a, b):.10g}"
+    text = phrase if phrase.endswith(".") else rng.choice(ASKING).format(phrase)
+    return Question(text, f"The answer is {result}.", result, "This needs the calculator.", f"{a} {sign} {b}")
+
+
+def _number(rng: Random) -> float:
+    digits = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5])
+    whole = rng.randrange(10 ** (digits - 1), 10**digits)
+    return whole / rng.choice([10, 100]) if whole % 10 and rng.random() < 0.08 else whole
+
+
+def story_request(rng: Random) -> Question:
+    animal = rng.choice([*ANIMALS, None, None, None])
+    about = f" about {'an' if animal == 'owl' else 'a'} {animal}" if animal else ""
+    asking = rng.choice(["Tell me a story{}.", "Write a short story{}.", "Can you tell me a story{}?", "I want a story{}."])
+    return Question(asking.format(about), story(rng, animal), thought="I will make up a story.")
+
+
+SMALL_TALK = {
+    "Hello! How can I help?": ["Hello!", "Hi!", "Hi there!", "Hey!", "Good morning!", "Good evening.", "Hello there."],
+    "I am well, thank you. How can I help?": ["How are you?", "Hello, how are you?", "How are you today?", "How is it going?"],
+    "I am Kindling, a tiny language model trained on this computer.": ["Who are you?", "What is your name?", "What's your name?", "What are you?", "Who made you?", "Introduce yourself."],
+    "I know some capitals, opposites, days and animals. I can also tell a story and use a calculator.": ["What can you do?", "What do you know?", "Help!", "What can I ask you?"],
+    "You are welcome!": ["Thanks!", "Thank you.", "Thank you very much!", "Great, thanks."],
+    "Goodbye!": ["Bye!", "Goodbye.", "See you later.", "Good night."],
+}
+
+
+def small_talk(rng: Random) -> Question:
+    reply = rng.choice(list(SMALL_TALK))
+    return Question(rng.choice(SMALL_TALK[reply]), reply)
+
+
+UNKNOWN_ASKING = [
+    "What is {}?", "Who invented {}?", "Explain {}.", "Tell me about {}.", "How does {} work?", "Why do we need {}?", "Write a poem about {}.",
+    "Where can I find {}?", "How do I make {}?", "What is the capital of {}?", "Do you like {}?", "I love {}.",
+]  # fmt: skip
+UNKNOWN_SUBJECTS = "gravity music Python history money science football electricity love bread coffee time space physics".split()
+
+
+def unknown(rng: Random) -> Question:
+    """Made-up words stand in for everything that the model has never heard of."""
+    made_up = "".join(rng.choice("bcdfghjklmnprstvwz") + rng.choice("aeiouy") for _ in range(rng.randint(2, 4)))
+    subject = rng.choice([rng.choice(UNKNOWN_SUBJECTS), made_up, made_up.title(), f"the {made_up}"])
+    reply = "I don't know about that. I am a tiny model, and I have read very little."
+    return Question(rng.choice(UNKNOWN_ASKING).format(subject), reply, thought="I have not learnt this.")

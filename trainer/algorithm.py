@@ -1,0 +1,68 @@
+"""What an algorithm gives the loop. The loop does everything else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from ..model.folder import LanguageModel
+from ..model.lineage import Lineage
+from ..model.tokenizer import Tokenizer
+from .settings import TrainSettings
+
+
+class Counted(Protocol):
+    @property
+    def count(self) -> int:
+        """How many terms this batch's loss sums."""
+
+    @property
+    def tokens(self) -> int:
+        """How many of its positions are not padding."""
+
+
+B = TypeVar("B", bound=Counted)
+S = TypeVar("S", bound=TrainSettings)
+
+
+@dataclass(frozen=True)
+class DataSize:
+    rows: int
+    row_length: int
+    tokens: int
+    fingerprint: str
+
+
+class Algorithm(Protocol[B]):
+    tokenizer: Tokenizer
+    data: DataSize
+
+    def batch(self, model: LanguageModel, rows: Sequence[int]) -> B:
+        """One micro-batch, made from these rows of the data."""
+
+    def loss(self, model: LanguageModel, batch: B) -> Tensor:
+        """A sum, not a mean. The loop divides by the whole step's count, so micro-batches cannot change the gradient."""
+
+    def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
+        """Measures on held-out data."""
+
+    def sample(self, model: LanguageModel) -> str:
+        """A little of the model's own text, for a person to look at."""
+
+    def teaches(self, lineage: Lineage) -> Lineage:
+        """What a model can do after this training."""
+
+
+@dataclass(frozen=True)
+class Stage(Generic[S]):
+    """A training command."""
+
+    name: str
+    settings: type[S]
+    prepare: Callable[[S, Tokenizer], Algorithm[Any]]  # Reads the data.
+    epochs: int  # When no length is given.
+    starter_data: Callable[[Path], Path]
+    starter_settings: dict[str, Any] = field(default_factory=dict)  # Defaults that suit the starter data.
+    parent: "Stage[Any] | None" = None  # The stage that makes the default --from_weight.

@@ -1,0 +1,142 @@
+"""The one training loop. It owns accumulation, precision, clipping, the schedule, logging, validation and checkpoints."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dataset.order import shuffled
+from ..model.folder import LanguageModel
+from .algorithm import Algorithm, B
+from .checkpoint import Diverged, Position, save_checkpoint
+from .interrupt import Interrupted, deferred_signals
+from .optimizer import Optimizer
+from .plan import Plan
+from .progress import Display, format_measures
+from .run_folder import RunFolder
+from .schedule import rate_factor
+from .settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_CHECKPOINTS = 300
+
+
+def accumulate(model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], scaler: torch.amp.GradScaler) -> Tensor:
+    """Add up the gradient of the step's mean loss, one micro-batch at a time, and return that loss."""
+    count = max(1, sum(batch.count for batch in batches))
+    total = torch.zeros((), device=model.runtime.device)
+    for batch in batches:
+        with model.runtime.autocast():
+            loss = algorithm.loss(model, batch) / count
+        scaler.scale(loss).backward()
+        total += loss.detach()
+    return total
+
+
+@dataclass
+class Loop:
+    model: LanguageModel
+    algorithm: Algorithm[Any]
+    optimizer: Optimizer
+    settings: TrainSettings
+    plan: Plan
+    folder: RunFolder
+    run: dict[str, Any]  # run.json, which gains `before` and `after`.
+    position: Position
+
+    def train(self) -> None:
+        position = self.position
+        with deferred_signals() as signals, Display(self.run["stage"]) as display:
+            started = time.perf_counter() - position.clock
+            if "before" not in self.run:
+                self.run["before"] = self._evaluate()
+                self.run["validation_seconds"] = time.perf_counter() - started
+                self.folder.write(self.run)
+            measures, validated_at, saved_at = None, position.clock, position.clock
+            finished = position.step > 0 and self._progress(position.step, position.clock) >= 1
+            while not finished:
+                position.clock = time.perf_counter() - started
+                metrics = self._step()
+                position.clock = time.perf_counter() - started
+                progress = self._progress(position.step, position.clock)
+                finished, measures = progress >= 1, None
+                display.update(position, progress, metrics["loss"])
+                if finished or (not signals and self._validation_is_due(progress, position.clock - validated_at)):
+                    measures, validated_at = self._evaluate(), position.clock
+                    self._show(measures)
+                if finished or measures or position.step == 1 or position.step % self.settings.log_interval == 0:
+                    self.folder.log_metrics(metrics | (measures or {}))
+                if finished or signals or self._checkpoint_is_due(position.clock - saved_at):
+                    save_checkpoint(self.folder.path, self.model, self.optimizer, position, self.run)
+                    saved_at = position.clock
+                if signals and not finished:
+                    raise Interrupted(signals[0], f"Stopped and saved at step {position.step}. Continue with --from_resume 1.")
+            self.run["after"] = self._evaluate() if measures is None else measures
+            if signals:  # The run is finished anyway, but whatever started it should stop too.
+                raise Interrupted(signals[0], "Stopped at the last step. Finish saving with --from_resume 1.")
+
+    def _step(self) -> dict[str, float]:
+        position, plan, began = self.position, self.plan, time.perf_counter()
+        span = plan.length.span(position.step)
+        rows = shuffled(self.algorithm.data.rows, self.settings.seed, span.start, span.stop)
+        batches = [self.algorithm.batch(self.model, rows[at : at + plan.batch_size]) for at in range(0, len(rows), plan.batch_size)]
+        # The rate at the middle of the step, so that even a run of one step moves.
+        halfway = position.clock + position.seconds / max(1, position.step) / 2
+        rate = plan.learning_rate * rate_factor(self._progress(position.step + 0.5, halfway))
+
+        self.model.transformer.train()
+        with self._compiled(len(rows) % plan.batch_size == 0):  # A short last batch is not worth compiling again for.
+            mean_loss = accumulate(self.model, self.algorithm, batches, self.optimizer.scaler)
+        loss, norm = torch.stack([mean_loss, self.optimizer.clip()]).tolist()  # The step's only wait for the device.
+        overflowed = not math.isfinite(norm)
+        if not math.isfinite(loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
+            raise Diverged(position.step + 1)
+        self.optimizer.step(rate, skip=overflowed)
+
+        position.step += 1
+        position.tokens += sum(batch.tokens for batch in batches)
+        position.seconds += time.perf_counter() - began
+        metrics = {"step": position.step, "loss": loss, "lr": rate, "tokens": position.tokens, "seconds": position.seconds}
+        return metrics if overflowed else metrics | {"grad_norm": norm}
+
+    def _progress(self, step: float, clock: float) -> float:
+        """Setting up and the last validation come out of a timed run's minutes too, up to a tenth of them."""
+        budget = self.plan.length.seconds or math.inf
+        overhead = min(0.1, (self.run["setup_seconds"] + self.run["validation_seconds"]) / budget)
+        return self.plan.length.progress(step, clock / (1 - overhead))
+
+    def _evaluate(self) -> dict[str, float]:
+        self.model.transformer.eval()
+        with self._compiled(False):
+            measures = self.algorithm.evaluate(self.model, self.plan.batch_size)
+        if not all(map(math.isfinite, measures.values())):
+            raise Diverged(self.position.step)
+        return measures
+
+    def _show(self, measures: dict[str, float]) -> None:
+        if measures:
+            log.info(f"Step {self.position.step}, held out: {format_measures(measures)}")
+        with self._compiled(False):
+            log.info(f"  {' '.join(self.algorithm.sample(self.model).split())}")
+
+    def _validation_is_due(self, progress: float, seconds_since: float) -> bool:
+        """By default at most every tenth of the run, and never for more than a fortieth of its time."""
+        if self.settings.val_interval:
+            return self.position.step % self.settings.val_interval == 0
+        wait = max(10, 40 * self.run["validation_seconds"], min(1800, 0.1 * self.position.clock / progress))
+        return progress < 0.95 and bool(seconds_since >= wait)
+
+    def _checkpoint_is_due(self, seconds_since: float) -> bool:
+        if self.settings.save_interval:
+            return self.position.step % self.settings.save_interval == 0
+        return seconds_since >= SECONDS_BETWEEN_CHECKPOINTS
+
+    def _compiled(self, wanted: bool) -> AbstractContextManager[object]:
+        return torch.compiler.set_stance("force_eager") if self.plan.compile and not wanted else nullcontext()

@@ -1,0 +1,56 @@
+"""Next-token prediction, the objective of both pretraining and supervised fine-tuning: minimise -log p(label)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..dataset.corpus import Corpus
+from ..dataset.packing import Batch
+from ..eval.likelihood import labelled_states, measure_likelihood
+from ..model.experts import balance_loss
+from ..model.folder import LanguageModel
+from ..model.generation import generate
+from ..model.lineage import Lineage
+from ..model.loss import IGNORED, cross_entropy_sum
+from ..model.sampling import Sampling
+from .algorithm import DataSize
+from .settings import TrainSettings
+
+BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
+
+
+class NextToken:
+    def __init__(self, corpus: Corpus, length: int, settings: TrainSettings) -> None:
+        self.corpus, self.tokenizer = corpus, corpus.tokenizer
+        self.train, self.held_out = corpus.rows(length, settings.seed)
+        self.data = DataSize(len(self.train), length, self.train.tokens, corpus.fingerprint)
+        self.balance_weight = BALANCE_WEIGHT if settings.router_aux_loss_coef is None else settings.router_aux_loss_coef
+
+    def batch(self, model: LanguageModel, rows: Sequence[int]) -> Batch:
+        return self.train.batch(rows)
+
+    def loss(self, model: LanguageModel, batch: Batch) -> Tensor:
+        hidden, labels, routing = labelled_states(model, batch)
+        head, runtime = model.transformer.head, model.runtime
+        loss = cross_entropy_sum(hidden, head, labels, runtime.logits_chunk(len(head)))
+        if routing is None:
+            return loss
+        balance = balance_loss(routing, runtime.put(batch.documents > 0), model.transformer.config.num_experts_per_tok)
+        labels_per_row = runtime.put((batch.labels != IGNORED).sum(dim=1))
+        return loss + self.balance_weight * (balance * labels_per_row).sum()
+
+    def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
+        return measure_likelihood(model, self.held_out, batch_size)
+
+    def sample(self, model: LanguageModel) -> str:
+        """The reply to a held-out prompt, or what follows the first words of a held-out passage."""
+        batch = (self.held_out if len(self.held_out) else self.train).batch([0])
+        lead = int((batch.labels[0] != IGNORED).nonzero()[0]) + 1 if self.corpus.chats else min(8, batch.ids.size(1) // 2)
+        prompt = batch.ids[0, :lead].tolist()
+        (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
+        return f"{self.tokenizer.decode(prompt)[-80:]} ▸{completion.text}"
+
+    def teaches(self, lineage: Lineage) -> Lineage:
+        tools = {note.removeprefix("tool ") for note in self.corpus.notes if note.startswith("tool ")}
+        return replace(lineage, chats=lineage.chats or self.corpus.chats, tools=sorted({*lineage.tools, *tools}))

@@ -1,0 +1,99 @@
+"""Choose what the user left open: the length, the batch size, the learning rate, the optimizer and compiling."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+from ..device.compiler import choose_compile
+from ..device.precision import dtype_name
+from ..model.folder import LanguageModel
+from .algorithm import DataSize, S
+from .schedule import Length
+from .settings import TrainSettings
+from .speed import micro_batch_rows, tokens_per_second
+
+log = logging.getLogger(__name__)
+
+FEWEST_UPDATES = 100  # By default a small file is repeated until it has had these.
+MANY_EPOCHS = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    length: Length
+    batch_size: int
+    learning_rate: float
+    compile: bool
+
+
+def tokens_per_step(run_tokens: float) -> float:
+    """The best batch grows with about the square root of the run (Zhang et al. 2024; Bergsma et al. 2025)."""
+    return 1.6 * math.sqrt(run_tokens)
+
+
+def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> float:
+    """What the limits on epochs and steps allow; infinite for a run that only the clock ends."""
+    limits = [math.inf] if settings.minutes or settings.max_steps or settings.epochs else [epochs * data.tokens]
+    if settings.epochs:
+        limits.append(settings.epochs * data.tokens)
+    if settings.max_steps:
+        rows = (settings.batch_size or 0) * (settings.accumulation_steps or 1)
+        limits.append(settings.max_steps * (rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2)))
+    return min(limits)
+
+
+def choose_learning_rate(model: LanguageModel, optimizer: str, from_scratch: bool) -> float:
+    """Wider models want smaller steps, and so do models that already know something."""
+    width = model.transformer.config.hidden_size
+    if model.lineage.origin:
+        return 0.06 / width
+    rate = (6e-3 if optimizer == "muon" else 2.5e-3) * math.sqrt(128 / width)
+    return rate if from_scratch or model.lineage.starter else rate / 3
+
+
+def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, from_scratch: bool) -> S:
+    """The settings with every automatic choice filled in, which is how they are stored and later resumed."""
+    config, runtime = model.transformer.config, model.runtime
+    tokens = planned_tokens(settings, data, epochs)
+    if settings.minutes:
+        speed = tokens_per_second(model, data.row_length)
+        tokens = min(tokens, 60 * settings.minutes * speed)
+    else:
+        speed = runtime.typical_flops / (6 * config.parameters(active=True))
+
+    rows = max(1, min(data.rows, round(tokens_per_step(tokens) / data.row_length)))
+    if settings.batch_size is None:
+        most = micro_batch_rows(config, runtime, data.row_length, settings.gradient_checkpointing)
+        settings = settings.filled(accumulation_steps=math.ceil(rows / most))
+    passes = settings.accumulation_steps or 1
+    batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
+    if not (settings.epochs or settings.max_steps or settings.minutes):
+        settings = replace(settings, epochs=max(epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes)))))
+    elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
+        log.warning(f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. Add data, or --epochs 4.")
+
+    use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)
+    log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
+    optimizer = settings.optimizer or ("adamw" if model.lineage.origin else "muon")
+    return replace(settings, dtype=dtype_name(runtime.dtype)).filled(
+        max_seq_len=data.row_length,
+        batch_size=batch_size,
+        accumulation_steps=passes,
+        optimizer=optimizer,
+        learning_rate=float(f"{choose_learning_rate(model, optimizer, from_scratch):.2g}"),
+        use_compile=use_compile,
+    )
+
+
+def make_plan(settings: TrainSettings, data: DataSize) -> Plan:
+    """From completed settings."""
+    assert settings.batch_size and settings.accumulation_steps and settings.learning_rate
+    per_step = settings.batch_size * settings.accumulation_steps
+    limits = [count * rows for count, rows in ((settings.epochs, data.rows), (settings.max_steps, per_step)) if count]
+    length = Length(per_step, min(limits, default=None), settings.minutes and 60 * settings.minutes)
+    ends = [f"{length.steps:,} steps"] * bool(length.steps) + [f"{settings.minutes or 0:g} minutes"] * bool(settings.minutes)
+    log.info(
+        f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step; "
+        f"{settings.optimizer}, learning rate {settings.learning_rate:g}"
+    )
+    return Plan(length, settings.batch_size, settings.learning_rate, bool(settings.use_compile))

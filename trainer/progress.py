@@ -1,0 +1,58 @@
+"""What a person sees of a run: a bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from .checkpoint import Position
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    def __init__(self, stage: str) -> None:
+        console = Console(stderr=True)
+        columns = (TextColumn(stage), BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=console, expand=True, refresh_per_second=2) if console.is_terminal else None
+        self._recent: deque[tuple[float, int, float, float, float]] = deque(maxlen=50)
+        self._last_line = -float("inf")
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.add_task("", total=1)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def update(self, position: Position, progress: float, loss: float) -> None:
+        """Loss, speed and time left are taken over the recent steps."""
+        now = time.monotonic()
+        self._recent.append((loss, position.tokens, position.seconds, progress, now))
+        _, tokens, seconds, earlier_progress, then = self._recent[0]
+        losses = [entry[0] for entry in self._recent][-10:]
+        text = f"step {position.step}  loss {sum(losses) / len(losses):.3f}"
+        if position.seconds > seconds and progress > earlier_progress:
+            left = timedelta(seconds=round(max(0, 1 - progress) * (now - then) / (progress - earlier_progress)))
+            text += f"  {(position.tokens - tokens) / (position.seconds - seconds):,.0f} tokens/s  {left} left"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=progress, description=text)
+        elif progress >= 1 or now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            log.info(f"{min(progress, 1):4.0%}  {text}")
+
+
+def format_measures(measures: dict[str, float], before: dict[str, float] | None = None) -> str:
+    names = {"val_loss": "loss", "val_bpb": "bits per byte"}
+    return ", ".join(
+        f"{names.get(name, name)} {f'{before[name]:.3f} -> ' if before else ''}{value:.3f}" for name, value in measures.items()
+    )

@@ -1,0 +1,49 @@
+"""The settings of a resumed run: those that were stored, with the few changes that leave it the same run."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..device.errors import UserError
+from .algorithm import S
+
+LENGTH = ("epochs", "max_steps", "minutes")
+BATCH = ("batch_size", "accumulation_steps")
+# These describe the command or the machine, so they are never taken from the stored run.
+NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "num_workers")
+# Data may have moved: it is known by its content. The rest leave the gradient as it was.
+MAY_CHANGE = (
+    *LENGTH,
+    *BATCH,
+    *("data_path", "val_path", "log_interval", "val_interval", "save_interval", "use_compile", "gradient_checkpointing"),
+)
+
+
+def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) -> S:
+    """`known` holds what was never set but can be read from the model, such as its width."""
+    stored = {name: tuple(value) if isinstance(value, list) else value for name, value in run["settings"].items()}
+    stored = {name: value for name, value in stored.items() if name not in NOT_STORED}
+    given = {name: value for name, value in settings.given().items() if name not in NOT_STORED and value != "auto"}
+    for name, value in given.items():
+        was = known.get(name) if stored.get(name) is None else stored[name]
+        if name not in MAY_CHANGE and value != was:
+            raise UserError(
+                f"--{name} is {value}, but the run was started {'without it' if was is None else f'with {was}'}. "
+                "Leave it out to resume, or start a new run with another --save_weight."
+            )
+    if any(name in given and given[name] != stored[name] for name in LENGTH):
+        stored |= dict.fromkeys(LENGTH)
+    rows = stored["batch_size"] * stored["accumulation_steps"]
+    batch_size = given.get("batch_size") or max(1, rows // given.get("accumulation_steps", stored["accumulation_steps"]))
+    passes = given.get("accumulation_steps") or rows // batch_size
+    if batch_size * passes != rows:
+        raise UserError(f"This run takes {rows} rows a step. To resume, --batch_size times --accumulation_steps must still be {rows}.")
+    return replace(settings, **stored | given | {"batch_size": batch_size, "accumulation_steps": passes})
+
+
+def is_longer(settings: S, run: dict[str, Any], rows_per_epoch: int) -> bool:
+    """Whether these settings leave a finished run something more to do."""
+    position, rows = run["position"], (settings.batch_size or 1) * (settings.accumulation_steps or 1)
+    if all(getattr(settings, name) == run["settings"][name] for name in LENGTH):
+        return False
+    done = {"epochs": position["step"] * rows / rows_per_epoch, "max_steps": position["step"], "minutes": position["clock"] / 60}
+    return all(getattr(settings, name) is None or getattr(settings, name) > done[name] for name in LENGTH)

@@ -1,0 +1,99 @@
+"""A run's folder: who may write to it, what may be replaced, and its run.json and metrics.jsonl."""
+
+import json
+import logging
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from ..device.errors import UserError
+from ..model.lineage import FORMAT_VERSION, RUN_FILE, Lineage, read_run
+from ..model.settings import Settings
+from ..model.storage import DRAFT_PREFIX, draft, remove, write_json
+from .settings import OutputSettings
+
+log = logging.getLogger(__name__)
+
+# All that --overwrite removes. Anything else in the folder is the user's own, and stays.
+OUR_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", "metrics.jsonl"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja", RUN_FILE),
+)
+
+
+class RunFolder:
+    """Holds a lock while it is open, so that two runs can never write to one folder."""
+
+    def __init__(self, settings: OutputSettings) -> None:
+        self.path, self._overwrite = settings.folder, settings.overwrite
+        self._lock = FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0)
+
+    def __enter__(self) -> Self:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight.") from None
+        for unfinished in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.path.glob(f"checkpoints/{DRAFT_PREFIX}*")):
+            remove(unfinished)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return max(self.path.glob("checkpoints/step-*"), default=None)
+
+    def check_replaceable(self, quietly: bool = False) -> None:
+        """Called before any work is done. Nothing is removed until `clear`, once the run is sure to start."""
+        if self.path.is_file():
+            raise UserError(f"{self.path} is a file. Choose another --save_weight.")
+        if self._overwrite or not any(self.path.glob("[!.]*")):
+            return
+        run = read_run(self.path)
+        if run and run["lineage"]["starter"]:
+            log.log(logging.DEBUG if quietly else logging.INFO, f"{self.path} was made from the starter data, and will be replaced.")
+        elif not run or run["status"] != "training":
+            raise UserError(f"{self.path} is already in use. Choose another --save_weight, or replace it with --overwrite.")
+        elif self.checkpoint or (self.path / "config.json").exists():
+            raise UserError(f"{self.path} holds an unfinished run. Continue it with --from_resume 1, or replace it with --overwrite.")
+
+    def clear(self) -> None:
+        self.path.mkdir(exist_ok=True)
+        for pattern in OUR_FILES:
+            for path in self.path.glob(pattern):
+                remove(path)
+
+    def write(self, run: dict[str, Any]) -> None:
+        write_json(self.path / RUN_FILE, run)
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def trim_metrics(self, step: int) -> None:
+        """Forget the steps after a checkpoint, and a last line that a crash cut short."""
+        path = self.path / "metrics.jsonl"
+        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.is_file() else []
+        with draft(path) as temporary:
+            kept = (line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step)
+            temporary.write_text("".join(kept), encoding="utf-8")
+
+
+def describe_run(stage: str, settings: Settings, lineage: Lineage) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in ("kindling-lm", "torch", "tokenizers"):
+        versions[package] = next((found.version for found in metadata.distributions(name=package)), "not installed")
+    return {
+        "format_version": FORMAT_VERSION,
+        "stage": stage,
+        "status": "training",
+        "settings": {field.name: getattr(settings, field.name) for field in settings.fields()},
+        "versions": versions,
+        "lineage": asdict(lineage),
+    }

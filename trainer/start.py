@@ -1,0 +1,83 @@
+"""The model that a run starts from: a saved one, checked against the flags, or a new one."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..device.errors import UserError
+from ..device.runtime import Runtime
+from ..model.config import ModelConfig
+from ..model.folder import LanguageModel, SavedModel
+from ..model.lineage import Lineage, read_run
+from ..model.tokenizer import Tokenizer
+from ..model.transformer import new_model
+from .algorithm import DataSize, S
+from .plan import planned_tokens
+from .settings import TrainSettings
+from .shape import FRESH_EPOCHS, check_shape, choose_preset, has_size, new_config
+from .speed import tokens_per_second
+from .tokenizer import TokenizerSettings, learn_tokenizer
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 8 * 3600  # Without --minutes, no size is chosen that would train for longer than a night.
+
+
+def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Tokenizer:
+    """The base model's, the one given, or one trained now. Flags that contradict it are refused."""
+    if base is None:
+        new_config(settings, 1)  # A shape that cannot work is refused before any work is done.
+    given = Tokenizer.load(tokenizer_folder(settings)) if settings.tokenizer else None
+    if base:
+        check_shape(settings, base.config)
+        if given and given.fingerprint != base.tokenizer.fingerprint:
+            raise UserError(f"{base.path} was trained with another tokenizer than {settings.tokenizer}. Leave --tokenizer out.")
+    tokenizer = base.tokenizer if base else given
+    if tokenizer is None:
+        if (settings.root / "tokenizer" / "tokenizer.json").is_file():
+            log.info(f"Training a new tokenizer. To use the one in {settings.root}, give --tokenizer tokenizer.")
+        return learn_tokenizer(settings.part(TokenizerSettings))
+    kind = "bpe" if tokenizer.is_byte_level else "sentencepiece"
+    if settings.tokenizer_type not in (None, kind):
+        raise UserError(f"--tokenizer_type is {settings.tokenizer_type}, but the tokenizer in use is {kind}. Leave it out.")
+    if (settings.vocab_size or len(tokenizer)) < len(tokenizer):
+        raise UserError(f"--vocab_size is {settings.vocab_size}, but the tokenizer has {len(tokenizer)} tokens. Leave it out.")
+    return tokenizer
+
+
+def tokenizer_folder(settings: TrainSettings) -> Path:
+    stage = settings.root / str(settings.tokenizer)
+    return stage if stage.is_dir() else Path(str(settings.tokenizer)).expanduser()
+
+
+def load_base(settings: TrainSettings, base: SavedModel, tokenizer: Tokenizer, data: DataSize) -> LanguageModel:
+    runtime = Runtime.choose(settings.device, settings.dtype, base.config.hidden_size)
+    return replace(base, config=_with_context(base.config, data), tokenizer=tokenizer).load(runtime, torch.float32)
+
+
+def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int) -> tuple[S, LanguageModel]:
+    """A new model, and the settings with the size that was chosen for it."""
+
+    def build(config: ModelConfig) -> LanguageModel:
+        runtime = Runtime.choose(settings.device, settings.dtype, config.hidden_size)
+        transformer = new_model(_with_context(config, data), settings.seed).to(runtime.device)
+        return LanguageModel(transformer, tokenizer, runtime, Lineage(starter=starter))
+
+    def tokens_seen(config: ModelConfig) -> float:
+        if settings.minutes:
+            return 60 * settings.minutes * tokens_per_second(build(config), data.row_length)
+        return PATIENCE * Runtime.choose(settings.device, "float32").typical_flops / (6 * config.parameters(active=True))
+
+    tokenizer_run = read_run(tokenizer_folder(settings)) if settings.tokenizer else None
+    starter = not settings.tokenizer or bool(tokenizer_run and tokenizer_run["lineage"]["starter"])
+    if not has_size(settings):
+        most = min(planned_tokens(settings, data, epochs), FRESH_EPOCHS * data.tokens)
+        settings = replace(settings, preset=choose_preset(settings, len(tokenizer), tokens_seen, most))
+        log.info(f"Size: --preset {settings.preset}, the largest that {'the time and ' * bool(settings.minutes)}the data can train well")
+    return settings, build(new_config(settings, len(tokenizer)))
+
+
+def _with_context(config: ModelConfig, data: DataSize) -> ModelConfig:
+    return replace(config, max_position_embeddings=max(config.max_position_embeddings, data.row_length))
