@@ -20,7 +20,9 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "quickstart": Command("app.quickstart", "QuickstartSettings", "quickstart", "from text to a chat model in a few minutes"),
+    "quickstart": Command(
+        "app.quickstart", "QuickstartSettings", "quickstart", "from text to a chat model in a few minutes"
+    ),
     "tokenizer": Command("trainer.tokenizer", "TokenizerSettings", "train_tokenizer", "train a tokenizer on your text"),
     "pretrain": Command("trainer.pretrain", "PretrainSettings", "PRETRAIN", "teach a model language from plain text"),
     "sft": Command("trainer.sft", "SftSettings", "SFT", "teach a model to chat, from conversations"),
@@ -49,14 +51,20 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
         sys.exit(141)  # Whoever was reading, such as `head`, has had enough.
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EFBIG):
-            _fail(f"The disk is full ({error}). What was saved before is intact: free some space, then run again (training: with --from_resume 1).")
-        _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error))
+            _fail(
+                f"The disk is full ({error}). What was saved before is intact: free some space, then run again (training: with --from_resume 1)."
+            )
+        _fail(
+            f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
+        )
     except RuntimeError as error:
         from ..device.runtime import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise
-        _fail("Out of memory. Try a smaller --batch_size or --max_seq_len, --gradient_checkpointing 1, or a smaller model.")
+        _fail(
+            "Out of memory. Try a smaller --batch_size or --max_seq_len, --gradient_checkpointing 1, or a smaller model."
+        )
     except KeyboardInterrupt as stop:
         logging.getLogger("kindling").info(str(stop) or "Stopped.")
         sys.exit(getattr(stop, "exit_status", 130))

@@ -24,7 +24,9 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(settings: type[S], argv: Sequence[str], program: str, summary: str = "") -> S:
     kinds = _kinds(settings)
-    parser = _Parser(program, usage="%(prog)s [flags]", description=summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        program, usage="%(prog)s [flags]", description=summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
     for field in settings.fields():
         _add_flag(parser, field.name, kinds[field.name], field.default, **field.metadata)
     parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings")
@@ -60,15 +62,28 @@ def read_config(path: Path, kinds: dict[str, type]) -> dict[str, Any]:
 def _kinds(settings: type[Settings]) -> dict[str, type]:
     """Each setting's type, without its `| None`."""
     hints = typing.get_type_hints(settings)
-    plain = {name: typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint for name, hint in hints.items()}
+    plain = {
+        name: typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint for name, hint in hints.items()
+    }
     return {field.name: typing.get_origin(plain[field.name]) or plain[field.name] for field in settings.fields()}
 
 
 def _add_flag(
-    parser: argparse.ArgumentParser, name: str, kind: type, default: Any, help: str, choices: Sequence[str] | None, alias: str | None, positional: bool, **_limits: object
+    parser: argparse.ArgumentParser,
+    name: str,
+    kind: type,
+    default: Any,
+    help: str,
+    choices: Sequence[str] | None,
+    alias: str | None,
+    positional: bool,
+    **_limits: object,
 ) -> None:
     shown = "" if default in (None, (), "", False) else f" (default: {int(default) if kind is bool else default})"
-    options: dict[str, Any] = {"type": kind, "metavar": "|".join(choices) if choices else {int: "N", float: "X"}.get(kind, "TEXT")}
+    options: dict[str, Any] = {
+        "type": kind,
+        "metavar": "|".join(choices) if choices else {int: "N", float: "X"}.get(kind, "TEXT"),
+    }
     if kind is bool:
         options = {"type": _truth, "nargs": "?", "const": True, "metavar": "0|1"}
     elif kind is tuple:

@@ -19,7 +19,9 @@ YARN_FACTOR = 4
 class SourceSettings(Settings):
     load_from: str = setting("full_sft", "the model: a stage name or a folder", alias="weight")
     save_dir: str = setting("out", "where stage names are looked up")
-    inference_rope_scaling: bool = setting(False, f"stretch the context to {YARN_FACTOR} times its trained length, with YaRN")
+    inference_rope_scaling: bool = setting(
+        False, f"stretch the context to {YARN_FACTOR} times its trained length, with YaRN"
+    )
 
     def open(self) -> SavedModel:
         saved = open_model(self.load_from, Path(self.save_dir).expanduser())
@@ -45,7 +47,9 @@ class ToolSettings(Settings):
         functions = known if self.tools is None else (known or BUILT_IN) if self.tools else []
         toolbox = Toolbox([*functions, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
         if toolbox.names and not Renderer(model.tokenizer).shows_tools:
-            raise UserError("This model's chat template has no place for tools. Leave them out, or tune it on tool calls with `kindling sft`.")
+            raise UserError(
+                "This model's chat template has no place for tools. Leave them out, or tune it on tool calls with `kindling sft`."
+            )
         return toolbox
 
 
@@ -53,5 +57,7 @@ def _stretched(saved: SavedModel) -> SavedModel:
     if saved.config.rope_scaling:
         raise UserError(f"{saved.path} already scales its RoPE. Leave --inference_rope_scaling out.")
     trained = saved.lineage.length or saved.config.max_position_embeddings
-    config = replace(saved.config, rope_scaling=Yarn(YARN_FACTOR, trained), max_position_embeddings=YARN_FACTOR * trained)
+    config = replace(
+        saved.config, rope_scaling=Yarn(YARN_FACTOR, trained), max_position_embeddings=YARN_FACTOR * trained
+    )
     return replace(saved, config=config, lineage=replace(saved.lineage, length=None))

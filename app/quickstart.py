@@ -39,7 +39,9 @@ class QuickstartSettings(DeviceSettings, DataSettings):
 def quickstart(settings: QuickstartSettings) -> None:
     choose_device(settings.device)
     tokenizer = settings.part(TokenizerSettings)
-    pretrain = settings.part(PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes)
+    pretrain = settings.part(
+        PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes
+    )
     sft = settings.part(SftSettings, data_path=(), encoding=None, epochs=1, minutes=0.85 * settings.minutes)
     for stage in (tokenizer, pretrain, sft):
         with RunFolder(stage) as folder:
@@ -47,7 +49,9 @@ def quickstart(settings: QuickstartSettings) -> None:
     if settings.data_path:
         _warn_if_little(settings)
         # The model will be tuned on the starter chats, so the tokenizer has to know their words too.
-        tokenizer = replace(tokenizer, data_path=(*settings.data_path, str(starter_chats(tokenizer.root))), vocab_size=4096)
+        tokenizer = replace(
+            tokenizer, data_path=(*settings.data_path, str(starter_chats(tokenizer.root))), vocab_size=4096
+        )
         pretrain = replace(pretrain, preset=None, epochs=4, minutes=1.15 * settings.minutes)
 
     log.info("\n1. A tokenizer")
@@ -71,7 +75,11 @@ def _warn_if_little(settings: QuickstartSettings) -> None:
 
 def _demonstrate(model: LanguageModel) -> None:
     quizzes = {name: quiz(kind, QUIZ_SIZE) for name, kind in QUIZ_KINDS.items()}
-    shown = [Question("Hello!", ""), *(questions[0] for questions in quizzes.values()), Question("Tell me a story about a fox.", "")]
+    shown = [
+        Question("Hello!", ""),
+        *(questions[0] for questions in quizzes.values()),
+        Question("Tell me a story about a fox.", ""),
+    ]
     print("\nA sample:")
     for question, answer in zip(shown, ask(model, shown), strict=True):
         print(f"\n  > {question.text}")
@@ -79,7 +87,11 @@ def _demonstrate(model: LanguageModel) -> None:
             for call in message.get("tool_calls", []):
                 print(printable(f"  (calls {call['function']['name']} with {call['function']['arguments']})"))
             if message["content"]:
-                print(printable(f"  (gets {message['content']})" if message["role"] == "tool" else f"  {message['content']}"))
+                print(
+                    printable(
+                        f"  (gets {message['content']})" if message["role"] == "tool" else f"  {message['content']}"
+                    )
+                )
     print("\nRight answers to starter questions that it was not trained on:")
     for name, questions in quizzes.items():
         right = sum(map(is_right, questions, ask(model, questions)))

@@ -51,7 +51,9 @@ def chat(settings: ChatSettings) -> None:
 
 
 def _chatting(model: LanguageModel, settings: ChatSettings, history: list[Message]) -> Callable[[str], None]:
-    assistant = Assistant(model, settings.part(Sampling), settings.toolbox(model), settings.open_thinking, settings.max_turns)
+    assistant = Assistant(
+        model, settings.part(Sampling), settings.toolbox(model), settings.open_thinking, settings.max_turns
+    )
     system: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
 
     def respond(text: str) -> None:

@@ -172,7 +172,9 @@ SEVERAL_ARGUMENTS: dict[str, Callable[..., Number]] = {
     "lcm": _least_common_multiple,
     **{name: getattr(math, name) for name in ("log", "hypot", "atan2", "fmod")},
 }
-ONE_ARGUMENT = "sqrt cbrt exp log2 log10 sin cos tan asin acos atan sinh cosh tanh degrees radians floor ceil trunc fabs isqrt"
+ONE_ARGUMENT = (
+    "sqrt cbrt exp log2 log10 sin cos tan asin acos atan sinh cosh tanh degrees radians floor ceil trunc fabs isqrt"
+)
 FUNCTIONS: dict[str, Callable[..., Number]] = {
     **SEVERAL_ARGUMENTS,
     **{name: getattr(math, name) for name in ONE_ARGUMENT.split()},

@@ -47,7 +47,9 @@ class Assistant:
 class Answer:
     """All that follows one question, up to the reply that calls no tool."""
 
-    def __init__(self, assistant: Assistant, decoder: Decoder, renderer: Renderer, history: Sequence[Message], draw: int = 0) -> None:
+    def __init__(
+        self, assistant: Assistant, decoder: Decoder, renderer: Renderer, history: Sequence[Message], draw: int = 0
+    ) -> None:
         self._assistant, self._decoder, self._renderer, self._draw = assistant, decoder, renderer, draw
         self.messages: list[Message] = []  # The new ones.
         self.tokens = 0  # Generated so far.
@@ -73,15 +75,22 @@ class Answer:
     def advance(self) -> list[Event]:
         """Take in what the decoder has added, and act on the reply if it has ended."""
         completion, shown = self.completion, self._shown
-        reply = self._shown = parse_reply(completion.text, bool(completion.finish), self._thinking, bool(self._assistant.toolbox.names))
-        pieces = [Event("reasoning", reply.reasoning[len(shown.reasoning) :]), Event("content", reply.content[len(shown.content) :])]
+        reply = self._shown = parse_reply(
+            completion.text, bool(completion.finish), self._thinking, bool(self._assistant.toolbox.names)
+        )
+        pieces = [
+            Event("reasoning", reply.reasoning[len(shown.reasoning) :]),
+            Event("content", reply.content[len(shown.content) :]),
+        ]
         events = [piece for piece in pieces if piece.text]
         return events + self._end_reply(reply) if completion.finish else events
 
     def _begin_reply(self, prompt: list[int]) -> None:
         self._turns += 1
         self._shown, self._thinking = Reply(), opens_thinking(self._assistant.model, prompt)
-        self.completion = self._decoder.add(prompt, self._assistant.sampling, draw=self._draw * self._assistant.max_turns + self._turns - 1)
+        self.completion = self._decoder.add(
+            prompt, self._assistant.sampling, draw=self._draw * self._assistant.max_turns + self._turns - 1
+        )
 
     def _end_reply(self, reply: Reply) -> list[Event]:
         assistant, completion, self.done = self._assistant, self.completion, True
@@ -97,7 +106,9 @@ class Answer:
             result = assistant.toolbox.run(read_call(call))
             self.messages.append({"role": "tool", "content": result})
             events += [Event("call", call), Event("result", result)]
-        results = self._renderer.after_reply([*self._history, *self.messages], assistant.toolbox.schemas, assistant.thinking)
+        results = self._renderer.after_reply(
+            [*self._history, *self.messages], assistant.toolbox.schemas, assistant.thinking
+        )
         prompt = completion.prompt + completion.ids + results
         if len(prompt) >= assistant.model.context:
             return [*events, Event("notice", "The tools' results do not fit in the model's context.")]

@@ -19,14 +19,18 @@ class Signature:
         name = function.__name__
         description, _, details = (inspect.getdoc(function) or "").partition("\nArgs:")
         if not description.strip() or inspect.iscoroutinefunction(function):
-            raise UserError(f"The tool {name} must be a plain function with a docstring, which tells the model what it does.")
+            raise UserError(
+                f"The tool {name} must be a plain function with a docstring, which tells the model what it does."
+            )
         notes = dict(re.findall(r"^\s+(\w+)(?: \(.*\))?: (.+)$", details, flags=re.MULTILINE))
         hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
         self.properties: dict[str, dict[str, Any]] = {}
         for key, parameter in parameters.items():
             kind = _schema_of(hints.get(key))
             if kind is None or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise UserError(f"In the tool {name}, {key} needs a type: str, int, float, bool, list, dict or Literal.")
+                raise UserError(
+                    f"In the tool {name}, {key} needs a type: str, int, float, bool, list, dict or Literal."
+                )
             self.properties[key] = kind | ({"description": notes[key]} if key in notes else {})
         self.required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
         arguments = {"type": "object", "properties": self.properties, "required": self.required}
@@ -59,7 +63,11 @@ def _convert(value: Any, schema: dict[str, Any], key: str) -> Any:
     wanted = schema["type"]
     if wanted == "string" and type(value) in (int, float):
         value = str(value)
-    elif wanted in ("number", "integer") and isinstance(value, str) and re.fullmatch(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?", value):
+    elif (
+        wanted in ("number", "integer")
+        and isinstance(value, str)
+        and re.fullmatch(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?", value)
+    ):
         value = json.loads(value)
     if wanted == "integer" and isinstance(value, float) and value.is_integer():
         value = int(value)

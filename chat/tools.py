@@ -84,7 +84,11 @@ def load_tools_file(path: Path) -> list[Callable[..., Any]]:
         spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"--tools_file {path} failed to load: {type(error).__name__}: {error}") from error
-    defined = {name: value for name, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == spec.name}
+    defined = {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == spec.name
+    }
     if functions := [function for name, function in defined.items() if not name.startswith("_")]:
         return functions
     raise UserError(f"--tools_file {path} defines no function. Write each tool as a typed function with a docstring.")

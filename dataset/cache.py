@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ class Tokens:
     ids: NDArray[np.unsignedinteger]  # Every record's tokens, end to end.
     trained: NDArray[np.bool_]  # Beside `ids`; empty for plain text.
     index: NDArray[np.void]  # One entry for each record.
-    notes: Counter[str]
+    notes: Counter[str] = field(default_factory=Counter)
 
 
 def cached_tokens(folder: Path, vocabulary: int, encode: Callable[[Counter[str]], Iterable[Encoded]]) -> Tokens:
@@ -35,14 +35,20 @@ def cached_tokens(folder: Path, vocabulary: int, encode: Callable[[Counter[str]]
                 remove(stale)
             with draft(folder) as temporary:
                 _build(temporary, kind, encode)
-    ids, trained, index = (_map(folder / name, dtype) for name, dtype in (("ids", kind), ("trained", bool), ("index", INDEX)))
+    ids, trained, index = (
+        _map(folder / name, dtype) for name, dtype in (("ids", kind), ("trained", bool), ("index", INDEX))
+    )
     return Tokens(ids, trained, index, Counter(read_json(folder / "summary.json")["notes"]))
 
 
 def _build(folder: Path, kind: np.dtype, encode: Callable[[Counter[str]], Iterable[Encoded]]) -> None:
     folder.mkdir()
     notes: Counter[str] = Counter()
-    with (folder / "ids").open("wb") as ids, (folder / "trained").open("wb") as trained, (folder / "index").open("wb") as index:
+    with (
+        (folder / "ids").open("wb") as ids,
+        (folder / "trained").open("wb") as trained,
+        (folder / "index").open("wb") as index,
+    ):
         start = 0
         for record in encode(notes):
             ids.write(array(kind.char, record.ids))
@@ -50,7 +56,10 @@ def _build(folder: Path, kind: np.dtype, encode: Callable[[Counter[str]], Iterab
             lead = record.trained.index(True) if record.trained else 0
             index.write(array("q", (start, len(record.ids), lead, record.prompt, record.content, record.size)))
             start += len(record.ids)
-    write_json(folder / "summary.json", {"bytes": {file.name: file.stat().st_size for file in folder.iterdir()}, "notes": notes})
+    write_json(
+        folder / "summary.json",
+        {"bytes": {file.name: file.stat().st_size for file in folder.iterdir()}, "notes": notes},
+    )
 
 
 def _is_whole(folder: Path) -> bool:

@@ -86,7 +86,9 @@ class Corpus:
         train, held = (self._pack(part, length, seed) for part in (self.train, self.held_out))
         if not len(train):
             shortest = self.train.records["lead"].min() + 1
-            raise UserError(f"No trainable token: every reply starts past --max_seq_len {length}. Raise it to well over {shortest}.")
+            raise UserError(
+                f"No trainable token: every reply starts past --max_seq_len {length}. Raise it to well over {shortest}."
+            )
         log.info(
             f"Data: {len(self.train.records):,} {'conversations' if self.chats else 'passages'}, {train.tokens:,} tokens in "
             f"{len(train):,} rows of {length} ({train.tokens / (len(train) * length):.1%} real); "
@@ -105,9 +107,13 @@ class Corpus:
         return {
             "skipped for having no reply": self.notes["no reply"],
             f"skipped because the prompt fills --max_seq_len {length}": int(unreachable.sum()),
-            f"cut at --max_seq_len {length}": int(((both["length"] > length) & ~unreachable).sum()) if self.chats else 0,
+            f"cut at --max_seq_len {length}": int(((both["length"] > length) & ~unreachable).sum())
+            if self.chats
+            else 0,
             "duplicates, kept": len(contents) - len(np.unique(contents)),
-            "held out but also in the training data, kept": int(np.isin(self.held_out.records["prompt"], self.train.records["prompt"]).sum()),
+            "held out but also in the training data, kept": int(
+                np.isin(self.held_out.records["prompt"], self.train.records["prompt"]).sum()
+            ),
         }
 
     def _pack(self, part: Part, length: int, seed: int) -> Rows:
@@ -121,7 +127,10 @@ def read_corpus(settings: SplitSettings, tokenizer: Tokenizer, chats: bool, save
     tokens, fingerprint = _tokenise(files, tokenizer, chats, settings.encoding, cache)
     if settings.val_path:
         other, other_fingerprint = _tokenise(find_files(settings.val_path), tokenizer, chats, settings.encoding, cache)
-        parts, fingerprint = (Part(tokens, tokens.index), Part(other, other.index)), f"{fingerprint}+{other_fingerprint}"
+        parts, fingerprint = (
+            (Part(tokens, tokens.index), Part(other, other.index)),
+            f"{fingerprint}+{other_fingerprint}",
+        )
     else:
         held = held_out(tokens.index["prompt"], tokens.index["size"], settings.val_fraction)
         parts = (Part(tokens, tokens.index[~held]), Part(tokens, tokens.index[held]))
@@ -146,16 +155,31 @@ def text_sample(settings: DataSettings) -> list[str]:
 
 def _tokenise(files: Files, tokenizer: Tokenizer, chats: bool, encoding: str | None, cache: Path) -> tuple[Tokens, str]:
     if files.unread:
-        log.warning(f"Not read, being of another kind: {', '.join(map(str, files.unread[:5]))} ({len(files.unread)} in all).")
+        log.warning(
+            f"Not read, being of another kind: {', '.join(map(str, files.unread[:5]))} ({len(files.unread)} in all)."
+        )
 
     def encode(notes: Counter[str]) -> Iterable[Encoded]:
         records = read_records(files, chats, encoding)
-        return encode_conversations(records, Renderer(tokenizer), notes) if chats else encode_passages(records, tokenizer)
+        return (
+            encode_conversations(records, Renderer(tokenizer), notes) if chats else encode_passages(records, tokenizer)
+        )
 
     fingerprint = files.fingerprint()
     suffixes = [path.suffix for path in files.paths]
-    recipe = (CACHE_VERSION, fingerprint, suffixes, encoding, tokenizer.fingerprint, tokenizer.roles, tokenizer.start_of_text, chats and tokenizer.template)
+    recipe = (
+        CACHE_VERSION,
+        fingerprint,
+        suffixes,
+        encoding,
+        tokenizer.fingerprint,
+        tokenizer.roles,
+        tokenizer.start_of_text,
+        chats and tokenizer.template,
+    )
     tokens = cached_tokens(cache / hashlib.sha256(repr(recipe).encode()).hexdigest()[:24], len(tokenizer), encode)
     if not len(tokens.index):
-        raise UserError(f"{files.paths[0]}: no trainable token, since no conversation has an assistant's reply. Add replies.")
+        raise UserError(
+            f"{files.paths[0]}: no trainable token, since no conversation has an assistant's reply. Add replies."
+        )
     return tokens, fingerprint

@@ -57,7 +57,9 @@ def encode_conversations(records: Placed, renderer: Renderer, notes: Counter[str
 
 def _passage(place: str, record: Record) -> Passage:
     if not isinstance(record, Passage):
-        raise UserError(f"{place} holds a conversation, and this stage learns from plain text. Use `kindling sft` for it.")
+        raise UserError(
+            f"{place} holds a conversation, and this stage learns from plain text. Use `kindling sft` for it."
+        )
     return record
 
 

@@ -49,7 +49,9 @@ def find_files(names: Sequence[str]) -> Files:
         inside = [file for file in sorted(path.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(path))]
         readable = {file for file in inside if file.suffix.lower() in TEXT_SUFFIXES | JSON_SUFFIXES}
         if not readable:
-            raise UserError(f"{path} holds no file to train on. Kindling reads {', '.join(sorted(TEXT_SUFFIXES | JSON_SUFFIXES))}.")
+            raise UserError(
+                f"{path} holds no file to train on. Kindling reads {', '.join(sorted(TEXT_SUFFIXES | JSON_SUFFIXES))}."
+            )
         found.paths.extend(file for file in inside if file in readable)
         found.unread.extend(file for file in inside if file not in readable)
     return found
@@ -62,11 +64,15 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
         head = file.read(4096)
     encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding)
     if encoding is None and b"\0" in head:
-        raise UserError(f"{path} is not a text file, or is UTF-16 without a mark. Save it as UTF-8, or give --encoding.")
+        raise UserError(
+            f"{path} is not a text file, or is UTF-16 without a mark. Save it as UTF-8, or give --encoding."
+        )
     try:
         "a".encode(encoding or "utf-8")
     except LookupError:
-        raise UserError(f"Unknown --encoding {encoding!r}. Common ones are cp1252, latin-1, gb18030 and utf-16-le.") from None
+        raise UserError(
+            f"Unknown --encoding {encoding!r}. Common ones are cp1252, latin-1, gb18030 and utf-16-le."
+        ) from None
     try:
         with path.open(encoding=encoding or "utf-8") as stream:
             yield stream

@@ -97,9 +97,13 @@ class _Scanner:
 def _invalid(line: int, error: Exception) -> BadJson:
     if isinstance(error, RecursionError):
         return BadJson(line, "the record is nested too deeply. Flatten or remove it.")
-    detail = error.msg.removesuffix(" at").removesuffix(" starting") if isinstance(error, json.JSONDecodeError) else error
+    detail = (
+        error.msg.removesuffix(" at").removesuffix(" starting") if isinstance(error, json.JSONDecodeError) else error
+    )
     return BadJson(line, f"this is not valid JSON ({detail}). Repair or remove the record; it may be cut off.")
 
 
 def _too_large(line: int) -> BadJson:
-    return BadJson(line, f"the record is longer than {LARGEST_RECORD:,} characters. Split it, or save it as plain text.")
+    return BadJson(
+        line, f"the record is longer than {LARGEST_RECORD:,} characters. Split it, or save it as plain text."
+    )

@@ -20,7 +20,10 @@ def read_row(row: Fields, chats: bool) -> Iterable[Record]:
         return [_alpaca(row)]
     if "text" in row:
         return passages([as_text(row["text"], "text")])
-    raise BadField("the record", f"has the fields {', '.join(row) or '(none)'}, but needs text, messages, conversations, or instruction and output")
+    raise BadField(
+        "the record",
+        f"has the fields {', '.join(row) or '(none)'}, but needs text, messages, conversations, or instruction and output",
+    )
 
 
 def _alpaca(row: Fields) -> Conversation:

@@ -75,7 +75,9 @@ class ChatRows:
                 source = slice(self._starts[record], self._starts[record] + self._lengths[record])
                 start, end = end, end + self._lengths[record]
                 ids[place, start:end], documents[place, start:end] = self._tokens.ids[source], number
-                labels[place, start : end - 1] = np.where(self._tokens.trained[source], ids[place, start:end], IGNORED)[1:]
+                labels[place, start : end - 1] = np.where(self._tokens.trained[source], ids[place, start:end], IGNORED)[
+                    1:
+                ]
         return Batch(torch.from_numpy(ids), torch.from_numpy(labels), torch.from_numpy(documents), isolated=True)
 
 

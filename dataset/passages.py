@@ -12,7 +12,7 @@ LONGEST = 3000  # Characters.
 BREAKS = [re.compile(rf"(?s:.*){pattern}") for pattern in (r"\n\n(?=\S)", r"\n(?=\S)", r"\S(?= \S)", r"[。！？]")]
 
 
-def passages(blocks: Iterable[str]) -> Iterator[Passage]:
+def passages(blocks: Iterable[str], longest: int = LONGEST) -> Iterator[Passage]:
     """`blocks` are consecutive pieces of one text, of any size. <|endoftext|> in it ends a document.
 
     White space around a document is dropped, so a final newline makes no difference.
@@ -22,10 +22,10 @@ def passages(blocks: Iterable[str]) -> Iterator[Passage]:
     for block in _with_ending(blocks):
         text, start = text + block, 0
         while True:
-            end = text.find(END_OF_TEXT, start, start + LONGEST + len(END_OF_TEXT))
-            if end < 0 and len(text) - start <= LONGEST + len(END_OF_TEXT):
+            end = text.find(END_OF_TEXT, start, start + longest + len(END_OF_TEXT))
+            if end < 0 and len(text) - start <= longest + len(END_OF_TEXT):
                 break
-            cut = end if end >= 0 else _best_break(text, start)
+            cut = end if end >= 0 else _best_break(text, start, longest)
             piece = text[start:cut].lstrip() if first else text[start:cut]
             if piece.strip():
                 if held:
@@ -38,9 +38,9 @@ def passages(blocks: Iterable[str]) -> Iterator[Passage]:
         text = text[start:]
 
 
-def _best_break(text: str, start: int) -> int:
-    matches = (pattern.match(text, start + LONGEST // 3, start + LONGEST) for pattern in BREAKS)
-    return next((match.end() for match in matches if match), start + LONGEST)
+def _best_break(text: str, start: int, longest: int) -> int:
+    matches = (pattern.match(text, start + longest // 3, start + longest) for pattern in BREAKS)
+    return next((match.end() for match in matches if match), start + longest)
 
 
 def _with_ending(blocks: Iterable[str]) -> Iterator[str]:

@@ -23,7 +23,9 @@ def read_records(files: Files, chats: bool, encoding: str | None = None) -> Iter
                 empty = False
                 yield place, record
     if empty:
-        raise UserError(f"{', '.join(map(str, files.paths[:3]))}: there is nothing to train on, since the data is empty.")
+        raise UserError(
+            f"{', '.join(map(str, files.paths[:3]))}: there is nothing to train on, since the data is empty."
+        )
 
 
 def _read_file(path: Path, stream: TextIO, chats: bool) -> Iterator[tuple[str, Record]]:

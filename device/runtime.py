@@ -32,7 +32,9 @@ def choose_device(request: str = "auto") -> torch.device:
         raise UserError(f"{source} asks for {request!r}, which this machine lacks. Present: {', '.join(present)}.")
     count = torch.get_device_module(kind).device_count()
     if index and not (index.isdecimal() and int(index) < count):
-        raise UserError(f"{source} asks for {request!r}, but this machine has {count} {kind} device(s), counted from 0.")
+        raise UserError(
+            f"{source} asks for {request!r}, but this machine has {count} {kind} device(s), counted from 0."
+        )
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
 
 

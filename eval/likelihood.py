@@ -30,8 +30,14 @@ def labelled_states(model: LanguageModel, batch: Batch) -> Labelled:
     hidden, labels = hidden.flatten(0, 1), batch.labels.flatten()
     places = (labels != IGNORED).nonzero().flatten()
     if len(places) < len(labels):
-        padding = (0, -len(places) % max(1, len(labels) // 16))  # At most 16 shapes, since each costs memory for its kernels.
-        hidden, labels = hidden.index_select(0, runtime.put(F.pad(places, padding))), F.pad(labels[places], padding, value=IGNORED)
+        padding = (
+            0,
+            -len(places) % max(1, len(labels) // 16),
+        )  # At most 16 shapes, since each costs memory for its kernels.
+        hidden, labels = (
+            hidden.index_select(0, runtime.put(F.pad(places, padding))),
+            F.pad(labels[places], padding, value=IGNORED),
+        )
     return Labelled(hidden, runtime.put(labels), routing)
 
 
@@ -50,6 +56,8 @@ def measure_likelihood(model: LanguageModel, rows: Rows, batch_size: int) -> dic
             head = model.transformer.head
             losses = token_losses(hidden, head, labels, model.runtime.logits_chunk(len(head)))
         sizes = token_bytes[labels.clamp(min=0)] * (labels != IGNORED)
-        totals += torch.stack([losses.sum(), (labels != IGNORED).sum(), (losses * (sizes > 0)).sum(), sizes.sum()]).cpu()
+        totals += torch.stack(
+            [losses.sum(), (labels != IGNORED).sum(), (losses * (sizes > 0)).sum(), sizes.sum()]
+        ).cpu()
     nats, tokens, text_nats, size = totals.tolist()
     return {"val_loss": nats / tokens, "val_bpb": text_nats / math.log(2) / max(size, 1)} if tokens else {}

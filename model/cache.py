@@ -21,7 +21,9 @@ class KVCache:
     def reserve(self, rows: int, length: int) -> bool:
         """Make room, in powers of two so that this is rare. Returns whether the block had to be replaced."""
         held = (self.block.size(2), self.block.size(4))
-        more_rows, more_length = (max(0, (1 << (need - 1).bit_length()) - have) for need, have in zip((rows, length), held, strict=True))
+        more_rows, more_length = (
+            max(0, (1 << (need - 1).bit_length()) - have) for need, have in zip((rows, length), held, strict=True)
+        )
         if more_rows or more_length:
             self.block = F.pad(self.block, (0, 0, 0, more_length, 0, 0, 0, more_rows))
         return bool(more_rows or more_length)
@@ -36,7 +38,9 @@ class KVCache:
         return [partial(_store_and_attend, layer, positions, visible) for layer in rows]
 
 
-def _store_and_attend(layer: Tensor, positions: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _store_and_attend(
+    layer: Tensor, positions: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     keys, values = layer
     places = positions[:, None, :, None].expand_as(key)
     return masked_attention(query, keys.scatter_(2, places, key), values.scatter_(2, places, value), visible)

@@ -68,7 +68,9 @@ def open_folder(folder: Path, name: str | None = None) -> SavedModel:
         raise UserError(f"{name or folder}: in config.json, {error}") from None
     tokenizer = Tokenizer.load(folder)
     if fields.get("kindling_tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
-        raise UserError(f"{folder} holds another tokenizer than the one its weights were trained with. Put the original back.")
+        raise UserError(
+            f"{folder} holds another tokenizer than the one its weights were trained with. Put the original back."
+        )
     lineage = Lineage(**run["lineage"]) if run else Lineage(origin=name or str(folder), chats=bool(tokenizer.template))
     return SavedModel(folder, config, check_weights(config, read_weights(folder), name or folder), tokenizer, lineage)
 
@@ -77,7 +79,13 @@ def save_folder(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]
     """config.json is written last, so a folder that has one is whole."""
     write_tensors(folder / WEIGHTS_FILE, weights)
     tokenizer.save(folder)
-    ids = {f"{role}_token_id": tokenizer.control.get(tokenizer.roles.get(f"{role}_token", "")) for role in ("bos", "eos", "pad")}
+    ids = {
+        f"{role}_token_id": tokenizer.control.get(tokenizer.roles.get(f"{role}_token", ""))
+        for role in ("bos", "eos", "pad")
+    }
     write_json(folder / "generation_config.json", ids | {"eos_token_id": tokenizer.stop_ids})
     dtype = dtype_name(next(iter(weights.values())).dtype)
-    write_json(folder / "config.json", config_to_json(config) | ids | {"dtype": dtype, "kindling_tokenizer": tokenizer.fingerprint})
+    write_json(
+        folder / "config.json",
+        config_to_json(config) | ids | {"dtype": dtype, "kindling_tokenizer": tokenizer.fingerprint},
+    )

@@ -21,7 +21,9 @@ PREFILL_CHUNK = 512  # A long prompt is read this many tokens at a time, which b
 
 class PromptTooLong(UserError):
     def __init__(self, length: int, context: int) -> None:
-        super().__init__(f"The prompt has {length} tokens, but this model's context is {context} tokens, reply included. Shorten it.")
+        super().__init__(
+            f"The prompt has {length} tokens, but this model's context is {context} tokens, reply included. Shorten it."
+        )
 
 
 @dataclass(eq=False)
@@ -122,7 +124,9 @@ class Decoder:
     def _forward(self, inputs: Tensor, first_row: int, window: int) -> Tensor:
         ids, positions = inputs
         with self._runtime.autocast(enabled=self._transformer.head.dtype != self._runtime.dtype):
-            hidden: Tensor = self._transformer(ids, self._cache.attention(first_row, positions, window), positions).hidden
+            hidden: Tensor = self._transformer(
+                ids, self._cache.attention(first_row, positions, window), positions
+            ).hidden
         return hidden
 
     def _reserve(self, length: int) -> int:
@@ -140,7 +144,9 @@ class Decoder:
         for sampling, rows in groups.items():
             members = [self.running[row] for row in rows]
             seen = [c.prompt + c.ids for c in members] if sampling.repetition_penalty != 1 else []
-            chosen = next_tokens(logits if len(groups) == 1 else logits[rows], sampling, seen, [c.rng.random() for c in members])
+            chosen = next_tokens(
+                logits if len(groups) == 1 else logits[rows], sampling, seen, [c.rng.random() for c in members]
+            )
             tokens.update(zip(rows, chosen.tolist(), strict=True))
         return [tokens[row] for row in range(len(self.running))]
 

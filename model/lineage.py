@@ -29,5 +29,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     if not isinstance(run.get("format_version"), int):
         return None
     if run["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} is in format {run['format_version']}, and this Kindling reads up to {FORMAT_VERSION}. Upgrade Kindling.")
+        raise UserError(
+            f"{folder} is in format {run['format_version']}, and this Kindling reads up to {FORMAT_VERSION}. Upgrade Kindling."
+        )
     return run

@@ -13,7 +13,7 @@ VOCAB_SIZE = 6400
 # Vocabulary, width, layers, heads, key-value heads, head width, feed-forward width.
 _MINIMIND = ModelConfig(VOCAB_SIZE, 768, 8, 8, 4, 96, 2432, rope_theta=1e6)
 PRESETS = {
-    "1m": ModelConfig(VOCAB_SIZE, 128, 3, 2, 1, 64, 384),
+    "1m": ModelConfig(VOCAB_SIZE, 128, 3, 4, 2, 32, 384),
     "2m": ModelConfig(VOCAB_SIZE, 192, 3, 3, 3, 64, 512),
     "5m": ModelConfig(VOCAB_SIZE, 256, 4, 4, 2, 64, 768),
     "8m": ModelConfig(VOCAB_SIZE, 256, 8, 4, 2, 64, 768),

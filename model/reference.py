@@ -12,7 +12,9 @@ class ModelNotFound(UserError):
     """Nothing goes by that name, as opposed to something that is there but cannot be used."""
 
 
-def load(reference: str | Path, device: str = "auto", dtype: str = "auto", save_dir: str | Path = "out") -> LanguageModel:
+def load(
+    reference: str | Path, device: str = "auto", dtype: str = "auto", save_dir: str | Path = "out"
+) -> LanguageModel:
     """A model ready to generate with."""
     runtime = Runtime.choose(device, dtype)
     return open_model(str(reference), Path(save_dir)).load(runtime)

@@ -41,7 +41,9 @@ class Renderer:
         """The template's output; with `prompt`, followed by the opening of the next reply."""
         return self._render(messages, tools, prompt)
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None
+    ) -> list[int]:
         """The ids that the next reply follows: exactly those that come before such a reply in `examples`."""
         messages, tools = self._guard(messages), self._guard(tools)
         text = self._render(messages, tools, True, thinking)
@@ -52,7 +54,9 @@ class Renderer:
         threads = self._threads(self._guard(messages), self._guard(tools))
         return [self._encode(spans) for spans in threads if any(span.trained for span in spans)]
 
-    def after_reply(self, messages: Sequence[Message], tools: Sequence[ToolSchema], thinking: bool | None = None) -> list[int]:
+    def after_reply(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema], thinking: bool | None = None
+    ) -> list[int]:
         """The ids between the end of the last reply in `messages` and the start of the next: its tools' results.
 
         They can follow the sampled ids, which therefore never have to be decoded and encoded again.
@@ -98,9 +102,13 @@ class Renderer:
             prompt = self._render(messages[:-1], tools, True, thinking)
             if whole.startswith(prompt) and (end := self._stop.search(whole, len(prompt))):
                 return prompt, whole[len(prompt) : end.end()]
-        raise UserError("The model's chat template does not write a reply after its prompt and end it with a stop token.")
+        raise UserError(
+            "The model's chat template does not write a reply after its prompt and end it with a stop token."
+        )
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], prompt: bool, thinking: bool | None = None) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema], prompt: bool, thinking: bool | None = None
+    ) -> str:
         switches = {} if thinking is None else {"open_thinking": thinking, "enable_thinking": thinking}
         return self._template.render(messages=messages, tools=tools or None, add_generation_prompt=prompt, **switches)
 

@@ -24,7 +24,9 @@ def setting(
 ) -> T:
     """A default of None means that the value is chosen automatically, or is not needed; the help says which."""
     limits = {"least": least, "above": above, "most": most, "choices": choices}
-    return dataclasses.field(default=default, metadata={"help": help, "alias": alias, "positional": positional, **limits})
+    return dataclasses.field(
+        default=default, metadata={"help": help, "alias": alias, "positional": positional, **limits}
+    )
 
 
 def redefault(settings: type, name: str, default: T) -> T:
@@ -44,12 +46,16 @@ class Settings:
 
     def given(self) -> dict[str, Any]:
         """The settings that the user chose."""
-        chosen = (field for field in self.fields() if field.name in self.typed or getattr(self, field.name) != field.default)
+        chosen = (
+            field for field in self.fields() if field.name in self.typed or getattr(self, field.name) != field.default
+        )
         return {field.name: getattr(self, field.name) for field in chosen}
 
     def filled(self, **choices: Any) -> Self:
         """These settings, with `choices` for those that were left to be automatic."""
-        return dataclasses.replace(self, **{name: value for name, value in choices.items() if getattr(self, name) is None})
+        return dataclasses.replace(
+            self, **{name: value for name, value in choices.items() if getattr(self, name) is None}
+        )
 
     def __post_init__(self) -> None:
         for field in self.fields():
@@ -65,7 +71,9 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceSettings(Settings):
-    device: str = setting("auto", "cuda, mps, xpu or cpu, such as cuda:1; auto takes the first of these that is present")
+    device: str = setting(
+        "auto", "cuda, mps, xpu or cpu, such as cuda:1; auto takes the first of these that is present"
+    )
     dtype: str = setting("auto", "the type to compute in", choices=("auto", *DTYPES))
 
 

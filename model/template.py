@@ -16,7 +16,9 @@ CHATML = resources.files(__package__).joinpath("chatml.jinja").read_text(encodin
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = _tojson
         # transformers' {% generation %} block only marks the replies, which the renderer finds for itself.
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)

@@ -33,7 +33,9 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         if not (folder / "tokenizer.json").is_file():
-            raise UserError(f"{folder} has no tokenizer.json. Give a folder that `kindling tokenizer` or transformers saved.")
+            raise UserError(
+                f"{folder} has no tokenizer.json. Give a folder that `kindling tokenizer` or transformers saved."
+            )
         settings = read_json(folder / "tokenizer_config.json")
         names = {role: settings.get(role) for role in ("bos_token", "eos_token", "pad_token", "unk_token")}
         roles = {role: name["content"] if isinstance(name, dict) else name for role, name in names.items() if name}
@@ -43,7 +45,9 @@ class Tokenizer:
         if (folder / "chat_template.jinja").is_file():
             template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
         pieces = folder / "tokenizer.model"
-        tokenizer = cls(read_json(folder / "tokenizer.json"), roles, template, pieces.read_bytes() if pieces.is_file() else None)
+        tokenizer = cls(
+            read_json(folder / "tokenizer.json"), roles, template, pieces.read_bytes() if pieces.is_file() else None
+        )
         model = tokenizer.definition.get("model", {})
         if model.get("type") != "BPE" or not (model.get("byte_fallback") or tokenizer.is_byte_level):
             raise UserError(f"{folder}: only byte-level BPE and SentencePiece BPE tokenizers are supported.")
@@ -110,7 +114,11 @@ class Tokenizer:
     @cached_property
     def end_of_text(self) -> int:
         """The token between documents."""
-        return next(self.control[name] for name in (END_OF_TEXT, "<|end_of_text|>", self.roles["eos_token"]) if name in self.control)
+        return next(
+            self.control[name]
+            for name in (END_OF_TEXT, "<|end_of_text|>", self.roles["eos_token"])
+            if name in self.control
+        )
 
     @cached_property
     def start_of_text(self) -> list[int]:

@@ -115,9 +115,10 @@ def new_model(config: ModelConfig, seed: int) -> Transformer:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
-            nn.init.constant_(weight, 0 if name.endswith("bias") else 1)
+            # The last norm's gain scales the logits, and starting it higher lets the model grow confident sooner.
+            nn.init.constant_(weight, 0 if name.endswith("bias") else 3 if name == "norm.weight" else 1)
         elif "embed_tokens" in name or "lm_head" in name or "router" in name:
-            nn.init.normal_(weight, std=0.02, generator=generator)
+            nn.init.normal_(weight, std=0.01, generator=generator)
         else:
             nn.init.normal_(weight, std=0.5 / math.sqrt(weight.size(-1)), generator=generator)
     return model

@@ -72,7 +72,9 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     except RuntimeError as error:
         if "Vocabulary size is smaller" not in str(error):
             raise
-        raise UserError(f"This text has more distinct characters than --vocab_size {vocab_size} has room for. Raise it.") from error
+        raise UserError(
+            f"This text has more distinct characters than --vocab_size {vocab_size} has room for. Raise it."
+        ) from error
     pieces = sentencepiece.SentencePieceProcessor(model_proto=saved.getvalue())
     vocabulary = {pieces.id_to_piece(index): index for index in range(len(pieces))}
     learnt = [

@@ -46,7 +46,10 @@ def check_weights(config: ModelConfig, stored: Mapping[str, Tensor], source: obj
         head = stored.pop("lm_head.weight")
         if not torch.equal(stored.setdefault("model.embed_tokens.weight", head), head):
             raise UserError(f"{source}: tie_word_embeddings is set, but lm_head.weight differs from the embedding.")
-    for problem, names in (("lacks", expected.keys() - stored.keys()), ("has an unexpected", stored.keys() - expected.keys())):
+    for problem, names in (
+        ("lacks", expected.keys() - stored.keys()),
+        ("has an unexpected", stored.keys() - expected.keys()),
+    ):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise UserError(f"{source} {problem} tensor {min(names)}{more}, so its weights do not match its config.")
@@ -57,7 +60,9 @@ def check_weights(config: ModelConfig, stored: Mapping[str, Tensor], source: obj
     return {name: stored[name] for name in expected}
 
 
-def build_model(config: ModelConfig, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> Transformer:
+def build_model(
+    config: ModelConfig, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Transformer:
     """A model holding a copy of checked weights."""
     with torch.device("meta"):
         model = Transformer(config)

@@ -29,7 +29,9 @@ class Diverged(UserError):
         )
 
 
-def save_checkpoint(folder: Path, model: LanguageModel, optimizer: Optimizer, position: Position, run: dict[str, Any]) -> None:
+def save_checkpoint(
+    folder: Path, model: LanguageModel, optimizer: Optimizer, position: Position, run: dict[str, Any]
+) -> None:
     """The one before is removed only once this one is whole."""
     target = folder / "checkpoints" / f"step-{position.step:09d}"
     if target.exists():
@@ -52,5 +54,7 @@ def restore_checkpoint(checkpoint: Path, model: LanguageModel, optimizer: Optimi
     run = read_json(checkpoint / RUN_FILE)
     optimizer.load_state(read_tensors(checkpoint / "optimizer.safetensors"))
     optimizer.scaler.load_state_dict(run["scaler"])
-    model.runtime.set_rng_state({kind: state.clone() for kind, state in read_tensors(checkpoint / "rng.safetensors").items()})
+    model.runtime.set_rng_state(
+        {kind: state.clone() for kind, state in read_tensors(checkpoint / "rng.safetensors").items()}
+    )
     return Position(**run["position"])

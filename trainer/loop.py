@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_CHECKPOINTS = 300
 
 
-def accumulate(model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], scaler: torch.amp.GradScaler) -> Tensor:
+def accumulate(
+    model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], scaler: torch.amp.GradScaler
+) -> Tensor:
     """Add up the gradient of the step's mean loss, one micro-batch at a time, and return that loss."""
     count = max(1, sum(batch.count for batch in batches))
     total = torch.zeros((), device=model.runtime.device)
@@ -77,7 +79,9 @@ class Loop:
                     save_checkpoint(self.folder.path, self.model, self.optimizer, position, self.run)
                     saved_at = position.clock
                 if signals and not finished:
-                    raise Interrupted(signals[0], f"Stopped and saved at step {position.step}. Continue with --from_resume 1.")
+                    raise Interrupted(
+                        signals[0], f"Stopped and saved at step {position.step}. Continue with --from_resume 1."
+                    )
             self.run["after"] = self._evaluate() if measures is None else measures
             if signals:  # The run is finished anyway, but whatever started it should stop too.
                 raise Interrupted(signals[0], "Stopped at the last step. Finish saving with --from_resume 1.")
@@ -86,7 +90,10 @@ class Loop:
         position, plan, began = self.position, self.plan, time.perf_counter()
         span = plan.length.span(position.step)
         rows = shuffled(self.algorithm.data.rows, self.settings.seed, span.start, span.stop)
-        batches = [self.algorithm.batch(self.model, rows[at : at + plan.batch_size]) for at in range(0, len(rows), plan.batch_size)]
+        batches = [
+            self.algorithm.batch(self.model, rows[at : at + plan.batch_size])
+            for at in range(0, len(rows), plan.batch_size)
+        ]
         # The rate at the middle of the step, so that even a run of one step moves.
         halfway = position.clock + position.seconds / max(1, position.step) / 2
         rate = plan.learning_rate * rate_factor(self._progress(position.step + 0.5, halfway))
@@ -103,7 +110,13 @@ class Loop:
         position.step += 1
         position.tokens += sum(batch.tokens for batch in batches)
         position.seconds += time.perf_counter() - began
-        metrics = {"step": position.step, "loss": loss, "lr": rate, "tokens": position.tokens, "seconds": position.seconds}
+        metrics = {
+            "step": position.step,
+            "loss": loss,
+            "lr": rate,
+            "tokens": position.tokens,
+            "seconds": position.seconds,
+        }
         return metrics if overflowed else metrics | {"grad_norm": norm}
 
     def _progress(self, step: float, clock: float) -> float:

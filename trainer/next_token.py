@@ -46,7 +46,9 @@ class NextToken:
     def sample(self, model: LanguageModel) -> str:
         """The reply to a held-out prompt, or what follows the first words of a held-out passage."""
         batch = (self.held_out if len(self.held_out) else self.train).batch([0])
-        lead = int((batch.labels[0] != IGNORED).nonzero()[0]) + 1 if self.corpus.chats else min(8, batch.ids.size(1) // 2)
+        lead = (
+            int((batch.labels[0] != IGNORED).nonzero()[0]) + 1 if self.corpus.chats else min(8, batch.ids.size(1) // 2)
+        )
         prompt = batch.ids[0, :lead].tolist()
         (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
         return f"{self.tokenizer.decode(prompt)[-80:]} ▸{completion.text}"

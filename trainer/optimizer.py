@@ -28,7 +28,9 @@ class Optimizer:
         groups = [{"params": tables, "rate": EMBEDDING_RATE if muon else 1.0}, {"params": others}]
         if not muon:
             groups.append({"params": matrices, "weight_decay": weight_decay})
-        self._parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=(0.8 if muon else 0.9, 0.99), eps=1e-10, weight_decay=0, fused=True)]
+        self._parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, betas=(0.8 if muon else 0.9, 0.99), eps=1e-10, weight_decay=0, fused=True)
+        ]
         if muon:
             self._parts.append(Muon(matrices, 0, weight_decay, runtime.matmul_dtype))
 
@@ -51,7 +53,11 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         """Keyed by each weight's name, so it can be stored as safetensors rather than pickled."""
         states = {weight: state for part in self._parts for weight, state in part.state.items()}
-        return {f"{name}/{kind}": value for name, weight in self.weights.items() for kind, value in states.get(weight, {}).items()}
+        return {
+            f"{name}/{kind}": value
+            for name, weight in self.weights.items()
+            for kind, value in states.get(weight, {}).items()
+        }
 
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         owners = {weight: part for part in self._parts for group in part.param_groups for weight in group["params"]}

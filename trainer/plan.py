@@ -38,7 +38,9 @@ def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> floa
         limits.append(settings.epochs * data.tokens)
     if settings.max_steps:
         rows = (settings.batch_size or 0) * (settings.accumulation_steps or 1)
-        limits.append(settings.max_steps * (rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2)))
+        limits.append(
+            settings.max_steps * (rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2))
+        )
     return min(limits)
 
 
@@ -68,9 +70,13 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
     passes = settings.accumulation_steps or 1
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
     if not (settings.epochs or settings.max_steps or settings.minutes):
-        settings = replace(settings, epochs=max(epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes)))))
+        settings = replace(
+            settings, epochs=max(epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes))))
+        )
     elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
-        log.warning(f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. Add data, or --epochs 4.")
+        log.warning(
+            f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. Add data, or --epochs 4."
+        )
 
     use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)
     log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
@@ -91,7 +97,9 @@ def make_plan(settings: TrainSettings, data: DataSize) -> Plan:
     per_step = settings.batch_size * settings.accumulation_steps
     limits = [count * rows for count, rows in ((settings.epochs, data.rows), (settings.max_steps, per_step)) if count]
     length = Length(per_step, min(limits, default=None), settings.minutes and 60 * settings.minutes)
-    ends = [f"{length.steps:,} steps"] * bool(length.steps) + [f"{settings.minutes or 0:g} minutes"] * bool(settings.minutes)
+    ends = [f"{length.steps or 0:,} steps"] * bool(length.steps) + [f"{settings.minutes or 0:g} minutes"] * bool(
+        settings.minutes
+    )
     log.info(
         f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step; "
         f"{settings.optimizer}, learning rate {settings.learning_rate:g}"

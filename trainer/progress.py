@@ -20,7 +20,9 @@ class Display:
     def __init__(self, stage: str) -> None:
         console = Console(stderr=True)
         columns = (TextColumn(stage), BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=console, expand=True, refresh_per_second=2) if console.is_terminal else None
+        self._bar = (
+            Progress(*columns, console=console, expand=True, refresh_per_second=2) if console.is_terminal else None
+        )
         self._recent: deque[tuple[float, int, float, float, float]] = deque(maxlen=50)
         self._last_line = -float("inf")
 
@@ -54,5 +56,6 @@ class Display:
 def format_measures(measures: dict[str, float], before: dict[str, float] | None = None) -> str:
     names = {"val_loss": "loss", "val_bpb": "bits per byte"}
     return ", ".join(
-        f"{names.get(name, name)} {f'{before[name]:.3f} -> ' if before else ''}{value:.3f}" for name, value in measures.items()
+        f"{names.get(name, name)} {f'{before[name]:.3f} -> ' if before else ''}{value:.3f}"
+        for name, value in measures.items()
     )

@@ -14,7 +14,15 @@ NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "
 MAY_CHANGE = (
     *LENGTH,
     *BATCH,
-    *("data_path", "val_path", "log_interval", "val_interval", "save_interval", "use_compile", "gradient_checkpointing"),
+    *(
+        "data_path",
+        "val_path",
+        "log_interval",
+        "val_interval",
+        "save_interval",
+        "use_compile",
+        "gradient_checkpointing",
+    ),
 )
 
 
@@ -33,10 +41,14 @@ def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) ->
     if any(name in given and given[name] != stored[name] for name in LENGTH):
         stored |= dict.fromkeys(LENGTH)
     rows = stored["batch_size"] * stored["accumulation_steps"]
-    batch_size = given.get("batch_size") or max(1, rows // given.get("accumulation_steps", stored["accumulation_steps"]))
+    batch_size = given.get("batch_size") or max(
+        1, rows // given.get("accumulation_steps", stored["accumulation_steps"])
+    )
     passes = given.get("accumulation_steps") or rows // batch_size
     if batch_size * passes != rows:
-        raise UserError(f"This run takes {rows} rows a step. To resume, --batch_size times --accumulation_steps must still be {rows}.")
+        raise UserError(
+            f"This run takes {rows} rows a step. To resume, --batch_size times --accumulation_steps must still be {rows}."
+        )
     return replace(settings, **stored | given | {"batch_size": batch_size, "accumulation_steps": passes})
 
 
@@ -45,5 +57,9 @@ def is_longer(settings: S, run: dict[str, Any], rows_per_epoch: int) -> bool:
     position, rows = run["position"], (settings.batch_size or 1) * (settings.accumulation_steps or 1)
     if all(getattr(settings, name) == run["settings"][name] for name in LENGTH):
         return False
-    done = {"epochs": position["step"] * rows / rows_per_epoch, "max_steps": position["step"], "minutes": position["clock"] / 60}
+    done = {
+        "epochs": position["step"] * rows / rows_per_epoch,
+        "max_steps": position["step"],
+        "minutes": position["clock"] / 60,
+    }
     return all(getattr(settings, name) is None or getattr(settings, name) > done[name] for name in LENGTH)

@@ -37,7 +37,9 @@ class RunFolder:
         try:
             self._lock.acquire()
         except Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight.") from None
+            raise UserError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight."
+            ) from None
         for unfinished in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.path.glob(f"checkpoints/{DRAFT_PREFIX}*")):
             remove(unfinished)
         return self
@@ -57,11 +59,18 @@ class RunFolder:
             return
         run = read_run(self.path)
         if run and run["lineage"]["starter"]:
-            log.log(logging.DEBUG if quietly else logging.INFO, f"{self.path} was made from the starter data, and will be replaced.")
+            log.log(
+                logging.DEBUG if quietly else logging.INFO,
+                f"{self.path} was made from the starter data, and will be replaced.",
+            )
         elif not run or run["status"] != "training":
-            raise UserError(f"{self.path} is already in use. Choose another --save_weight, or replace it with --overwrite.")
+            raise UserError(
+                f"{self.path} is already in use. Choose another --save_weight, or replace it with --overwrite."
+            )
         elif self.checkpoint or (self.path / "config.json").exists():
-            raise UserError(f"{self.path} holds an unfinished run. Continue it with --from_resume 1, or replace it with --overwrite.")
+            raise UserError(
+                f"{self.path} holds an unfinished run. Continue it with --from_resume 1, or replace it with --overwrite."
+            )
 
     def clear(self) -> None:
         self.path.mkdir(exist_ok=True)

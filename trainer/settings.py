@@ -19,7 +19,9 @@ class OutputSettings(Settings):
     @property
     def folder(self) -> Path:
         if not self.save_weight or self.save_weight.startswith(".") or Path(self.save_weight).name != self.save_weight:
-            raise UserError(f"--save_weight must be a plain name, not {self.save_weight!r}. Choose the place with --save_dir.")
+            raise UserError(
+                f"--save_weight must be a plain name, not {self.save_weight!r}. Choose the place with --save_dir."
+            )
         return self.root / self.save_weight
 
     @property
@@ -29,14 +31,20 @@ class OutputSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class VocabularySettings(Settings):
-    vocab_size: int | None = setting(None, "tokens in a new vocabulary; 6400, or fewer for little text", least=SMALLEST_VOCABULARY + 1, most=1 << 18)
-    tokenizer_type: str | None = setting(None, "the kind of a new tokenizer; bpe by default", choices=("bpe", "sentencepiece"))
+    vocab_size: int | None = setting(
+        None, "tokens in a new vocabulary; 6400, or fewer for little text", least=SMALLEST_VOCABULARY + 1, most=1 << 18
+    )
+    tokenizer_type: str | None = setting(
+        None, "the kind of a new tokenizer; bpe by default", choices=("bpe", "sentencepiece")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeSettings(VocabularySettings):
     tokenizer: str | None = setting(None, "a tokenizer's folder or stage name; by default one is trained on the data")
-    preset: str | None = setting(None, "a new model's shape; by default chosen for the data and the time", choices=tuple(PRESETS))
+    preset: str | None = setting(
+        None, "a new model's shape; by default chosen for the data and the time", choices=tuple(PRESETS)
+    )
     hidden_size: int | None = setting(None, "a new model's width", least=8, most=16384)
     num_hidden_layers: int | None = setting(None, "its depth", least=1, most=256)
     num_attention_heads: int | None = setting(None, "its query heads; about 64 wide by default", least=1)
@@ -51,18 +59,24 @@ class TrainSettings(ShapeSettings, DeviceSettings, OutputSettings, SplitSettings
     from_weight: str = setting("none", "the model to start from: a stage name, a folder, or none for a new model")
     from_resume: bool = setting(False, "continue the run in this folder from its last checkpoint")
 
-    epochs: int | None = setting(None, "passes over the data; of the three limits, the first reached ends the run", least=1)
+    epochs: int | None = setting(
+        None, "passes over the data; of the three limits, the first reached ends the run", least=1
+    )
     max_steps: int | None = setting(None, "optimizer updates; the data repeats as needed", least=1)
     minutes: float | None = setting(None, "end on time, with the learning rate fully decayed", above=0)
 
-    max_seq_len: int | None = setting(None, "tokens in a row; by default fitted to the data or the model", least=2, most=1 << 17)
+    max_seq_len: int | None = setting(
+        None, "tokens in a row; by default fitted to the data or the model", least=2, most=1 << 17
+    )
     batch_size: int | None = setting(None, "packed rows in one forward pass; by default fitted to the run", least=1)
     accumulation_steps: int | None = setting(None, "forward passes in one update", least=1)
     optimizer: str | None = setting(None, "muon for models made here, adamw for others", choices=("muon", "adamw"))
     learning_rate: float | None = setting(None, "the peak, on AdamW's scale; by default fitted to the model", above=0)
     weight_decay: float = setting(0.1, "on the layers' matrices", least=0)
     grad_clip: float = setting(1.0, "the largest gradient norm; 0 turns clipping off", least=0)
-    router_aux_loss_coef: float | None = setting(None, "the weight of the experts' balance loss; 0.01 by default", least=0)
+    router_aux_loss_coef: float | None = setting(
+        None, "the weight of the experts' balance loss; 0.01 by default", least=0
+    )
     seed: int = setting(0, "decides the first weights and the order of the data", least=0, most=2**63 - 1)
 
     gradient_checkpointing: bool = setting(False, "recompute activations: much less memory, a third more time")

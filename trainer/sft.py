@@ -46,4 +46,6 @@ def read_chats(settings: TrainSettings, tokenizer: Tokenizer) -> Corpus:
     return read_corpus(settings, with_our_template(tokenizer), chats=True, save_dir=settings.root)
 
 
-SFT = Stage("sft", SftSettings, prepare, epochs=2, starter_data=starter_chats, starter_settings={"epochs": 1}, parent=PRETRAIN)
+SFT = Stage(
+    "sft", SftSettings, prepare, epochs=2, starter_data=starter_chats, starter_settings={"epochs": 1}, parent=PRETRAIN
+)

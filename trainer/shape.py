@@ -47,7 +47,9 @@ def tokens_wanted(config: ModelConfig) -> float:
     return float(parameters * 2.5 * (parameters / 2.5e6) ** 0.4)
 
 
-def choose_preset(settings: ShapeSettings, vocab_size: int, tokens_seen: Callable[[ModelConfig], float], most: float) -> str:
+def choose_preset(
+    settings: ShapeSettings, vocab_size: int, tokens_seen: Callable[[ModelConfig], float], most: float
+) -> str:
     """The largest preset that will see the tokens it wants. `most` is what the data can supply."""
     chosen = LADDER[0]
     for name in LADDER[1:]:
@@ -60,7 +62,10 @@ def choose_preset(settings: ShapeSettings, vocab_size: int, tokens_seen: Callabl
 
 def check_shape(settings: ShapeSettings, config: ModelConfig) -> None:
     """Shape flags given with a loaded model must describe it."""
-    asked = {name: getattr(settings, name) for name in (*SIZE_FLAGS, "vocab_size", "num_experts", "num_experts_per_tok", "use_moe")}
+    asked = {
+        name: getattr(settings, name)
+        for name in (*SIZE_FLAGS, "vocab_size", "num_experts", "num_experts_per_tok", "use_moe")
+    }
     actual = vars(config) | {"use_moe": bool(config.num_experts)}
     if settings.preset:
         preset = new_config(settings, config.vocab_size)
@@ -68,4 +73,6 @@ def check_shape(settings: ShapeSettings, config: ModelConfig) -> None:
     for name, value in asked.items():
         if value is not None and value != actual[name]:
             flag = name if getattr(settings, name) is not None else "preset"
-            raise UserError(f"--{flag} asks for {name} {int(value)}, but the model has {int(actual[name])}. Leave it out: a saved model knows its shape.")
+            raise UserError(
+                f"--{flag} asks for {name} {int(value)}, but the model has {int(actual[name])}. Leave it out: a saved model knows its shape."
+            )

@@ -31,7 +31,9 @@ def tokens_per_second(model: LanguageModel, row_length: int) -> float:
         start = time.perf_counter()
         with runtime.autocast():
             hidden = transformer(ids).hidden.flatten(0, 1)
-            loss = cross_entropy_sum(hidden, transformer.head, ids.flatten(), runtime.logits_chunk(len(transformer.head)))
+            loss = cross_entropy_sum(
+                hidden, transformer.head, ids.flatten(), runtime.logits_chunk(len(transformer.head))
+            )
         loss.backward()
         runtime.synchronize()
         timings.append(time.perf_counter() - start)

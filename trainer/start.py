@@ -33,7 +33,9 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Toke
     if base:
         check_shape(settings, base.config)
         if given and given.fingerprint != base.tokenizer.fingerprint:
-            raise UserError(f"{base.path} was trained with another tokenizer than {settings.tokenizer}. Leave --tokenizer out.")
+            raise UserError(
+                f"{base.path} was trained with another tokenizer than {settings.tokenizer}. Leave --tokenizer out."
+            )
     tokenizer = base.tokenizer if base else given
     if tokenizer is None:
         if (settings.root / "tokenizer" / "tokenizer.json").is_file():
@@ -41,9 +43,13 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Toke
         return learn_tokenizer(settings.part(TokenizerSettings))
     kind = "bpe" if tokenizer.is_byte_level else "sentencepiece"
     if settings.tokenizer_type not in (None, kind):
-        raise UserError(f"--tokenizer_type is {settings.tokenizer_type}, but the tokenizer in use is {kind}. Leave it out.")
+        raise UserError(
+            f"--tokenizer_type is {settings.tokenizer_type}, but the tokenizer in use is {kind}. Leave it out."
+        )
     if (settings.vocab_size or len(tokenizer)) < len(tokenizer):
-        raise UserError(f"--vocab_size is {settings.vocab_size}, but the tokenizer has {len(tokenizer)} tokens. Leave it out.")
+        raise UserError(
+            f"--vocab_size is {settings.vocab_size}, but the tokenizer has {len(tokenizer)} tokens. Leave it out."
+        )
     return tokenizer
 
 
@@ -68,14 +74,18 @@ def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int)
     def tokens_seen(config: ModelConfig) -> float:
         if settings.minutes:
             return 60 * settings.minutes * tokens_per_second(build(config), data.row_length)
-        return PATIENCE * Runtime.choose(settings.device, "float32").typical_flops / (6 * config.parameters(active=True))
+        return (
+            PATIENCE * Runtime.choose(settings.device, "float32").typical_flops / (6 * config.parameters(active=True))
+        )
 
     tokenizer_run = read_run(tokenizer_folder(settings)) if settings.tokenizer else None
     starter = not settings.tokenizer or bool(tokenizer_run and tokenizer_run["lineage"]["starter"])
     if not has_size(settings):
         most = min(planned_tokens(settings, data, epochs), FRESH_EPOCHS * data.tokens)
         settings = replace(settings, preset=choose_preset(settings, len(tokenizer), tokens_seen, most))
-        log.info(f"Size: --preset {settings.preset}, the largest that {'the time and ' * bool(settings.minutes)}the data can train well")
+        log.info(
+            f"Size: --preset {settings.preset}, the largest that {'the time and ' * bool(settings.minutes)}the data can train well"
+        )
     return settings, build(new_config(settings, len(tokenizer)))
 
 

@@ -32,7 +32,9 @@ def train_tokenizer(settings: TokenizerSettings) -> Path:
         tokenizer = learn_tokenizer(settings)
         folder.clear()
         tokenizer.save(folder.path)
-        folder.write(describe_run("tokenizer", settings, Lineage(starter=not settings.data_path)) | {"status": "finished"})
+        folder.write(
+            describe_run("tokenizer", settings, Lineage(starter=not settings.data_path)) | {"status": "finished"}
+        )
     log.info(f"Saved {folder.path}. Use it with: kindling pretrain --tokenizer {folder.path}")
     return folder.path
 

@@ -85,13 +85,17 @@ def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
     known = vars(saved.config) | {"use_moe": bool(saved.config.num_experts)}
     settings = resumed_settings(settings, run, known)
     if run["status"] == "finished" and not is_longer(settings, run, run["data"]["rows"]):
-        log.info(f"The run in {folder.path} is already finished, at step {run['position']['step']}. Nothing was changed.")
+        log.info(
+            f"The run in {folder.path} is already finished, at step {run['position']['step']}. Nothing was changed."
+        )
         return run
     if folder.checkpoint is None:
         raise UserError(f"{folder.path} has lost its checkpoints. Start a new run from it with --from_weight instead.")
     algorithm = stage.prepare(_with_data(stage, settings), saved.tokenizer)
     if asdict(algorithm.data) != run["data"]:
-        raise UserError(f"The data is not what the run in {folder.path} was started on. Restore it, or start a new run.")
+        raise UserError(
+            f"The data is not what the run in {folder.path} was started on. Restore it, or start a new run."
+        )
     model = load_base(settings, saved, algorithm.tokenizer, algorithm.data)
     _introduce(model, settings)
     choose_compile(settings.use_compile, model.runtime, 0)
@@ -101,9 +105,18 @@ def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
     return _run(model, algorithm, settings, folder, run)
 
 
-def _run(model: LanguageModel, algorithm: Algorithm[Any], settings: TrainSettings, folder: RunFolder, run: Run, setup_seconds: float = 0) -> Run:
+def _run(
+    model: LanguageModel,
+    algorithm: Algorithm[Any],
+    settings: TrainSettings,
+    folder: RunFolder,
+    run: Run,
+    setup_seconds: float = 0,
+) -> Run:
     plan, position = make_plan(settings, algorithm.data), Position()
-    optimizer = Optimizer(model.transformer, model.runtime, settings.optimizer == "muon", settings.weight_decay, settings.grad_clip)
+    optimizer = Optimizer(
+        model.transformer, model.runtime, settings.optimizer == "muon", settings.weight_decay, settings.grad_clip
+    )
     if folder.checkpoint:
         position = restore_checkpoint(folder.checkpoint, model, optimizer)
         folder.trim_metrics(position.step)
@@ -111,7 +124,11 @@ def _run(model: LanguageModel, algorithm: Algorithm[Any], settings: TrainSetting
     if plan.compile:
         for block in model.transformer.layers:
             block.compile()  # The blocks are alike, so one compilation serves them all.
-    run["device"] = {"device": str(model.runtime.device), "name": model.runtime.name, "dtype": dtype_name(model.runtime.dtype)}
+    run["device"] = {
+        "device": str(model.runtime.device),
+        "name": model.runtime.name,
+        "dtype": dtype_name(model.runtime.dtype),
+    }
     run.setdefault("setup_seconds", setup_seconds)
     Loop(model, algorithm, optimizer, settings, plan, folder, run, position).train()
 
@@ -161,7 +178,12 @@ def _introduce(model: LanguageModel, settings: TrainSettings) -> None:
 
 def _with_stage(lineage: Lineage, run: Run) -> Lineage:
     data = [Path(path).name for path in run["settings"]["data_path"]] or ["Kindling's generated starter data"]
-    summary = {"stage": run["stage"], "data": data, "steps": run["position"]["step"], "tokens": run["position"]["tokens"]}
+    summary = {
+        "stage": run["stage"],
+        "data": data,
+        "steps": run["position"]["step"],
+        "tokens": run["position"]["tokens"],
+    }
     return replace(lineage, stages=[*lineage.stages, summary | {"before": run["before"], "after": run["after"]}])
 
 
@@ -172,4 +194,6 @@ def _conclude(run: Run, path: Path) -> None:
     if run["after"]:
         log.info(f"Held out, before -> after: {format_measures(run['after'], run['before'])}")
     if run["after"].get("val_loss", 0) > run["before"].get("val_loss", 0):
-        log.warning("The held-out loss rose, so the model memorised more than it learnt. Try more data, or fewer --epochs.")
+        log.warning(
+            "The held-out loss rose, so the model memorised more than it learnt. Try more data, or fewer --epochs."
+        )

@@ -20,12 +20,12 @@ QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic
 
 def starter_text(save_dir: Path) -> Path:
     rng = Random(1)
-    return _write(save_dir, "text", ({"text": document(rng)} for _ in range(6000)))
+    return _write(save_dir, "text", ({"text": document(rng)} for _ in range(5000)))
 
 
 def starter_chats(save_dir: Path) -> Path:
     rng = Random(2)
-    return _write(save_dir, "chats", (vars(conversation(rng)) for _ in range(16000)))
+    return _write(save_dir, "chats", (vars(conversation(rng)) for _ in range(10000)))
 
 
 def quiz(kind: Callable[[Random], Question], count: int) -> list[Question]:

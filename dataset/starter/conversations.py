@@ -17,18 +17,31 @@ CALCULATOR: ToolSchema = {
         "parameters": {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]},
     },
 }
-OTHER_DESCRIPTIONS = ["Evaluate a math expression", "A calculator.", "Compute the value of an arithmetic expression, such as 2 + 2"]
+OTHER_DESCRIPTIONS = [
+    "Evaluate a math expression",
+    "A calculator.",
+    "Compute the value of an arithmetic expression, such as 2 + 2",
+]
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You are Kindling.", "Answer briefly.", "Be kind and clear."]
 NO_CALCULATOR = "I need my calculator for that, and I have not been given it."
+LONG_ENOUGH = 520  # Characters. Conversations then fit rows of 384 tokens.
 
-KINDS = {questions.fact: 8, questions.reading: 3, questions.small_talk: 1.5, questions.unknown: 1.2, questions.story_request: 0.5}
+KINDS = {
+    questions.fact: 8,
+    questions.reading: 6,
+    questions.small_talk: 1.5,
+    questions.unknown: 1.2,
+    questions.story_request: 1,
+}
 
 
 def conversation(rng: Random) -> Conversation:
-    tools = [_calculator(rng)] if rng.random() < 0.65 else []
-    kinds = KINDS | {questions.arithmetic: 16 if tools else 0.5}
+    tools = [_calculator(rng)] if rng.random() < 0.6 else []
+    kinds = KINDS | {questions.arithmetic: 20 if tools else 0.5}
     messages: list[Message] = [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.1 else []
-    for kind in rng.choices(list(kinds), list(kinds.values()), k=rng.choice([2, 3, 3, 4])):
+    for kind in rng.choices(list(kinds), list(kinds.values()), k=4):
+        if len(str(messages)) > LONG_ENOUGH:
+            break
         question = kind(rng)
         while question.is_held_out:
             question = kind(rng)
@@ -43,7 +56,11 @@ def _exchange(rng: Random, question: Question, has_calculator: bool) -> list[Mes
     replies = [reply]
     if question.expression and has_calculator:
         call = tool_call("calculate_math", {"expression": question.expression})
-        replies = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": question.answer or ""}, reply]
+        replies = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": question.answer or ""},
+            reply,
+        ]
     elif question.expression:
         reply["content"] = NO_CALCULATOR
     if rng.random() < 0.04:  # Rare enough that the model thinks aloud only when a reply is opened with <think>.

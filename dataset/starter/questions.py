@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from .stories import story
-from .world import ANIMALS, COLOURS, NAMES, PLACES, THINGS, TOPICS
+from .stories import scene, story
+from .world import ANIMALS, TOPICS
 
 
 @dataclass(frozen=True)
@@ -29,30 +29,51 @@ class Question:
 def fact(rng: Random) -> Question:
     (topic,) = rng.choices(TOPICS, [len(topic.facts) for topic in TOPICS])
     subject, answer = rng.choice(list(topic.facts.items()))
-    return Question(rng.choice(topic.questions).format(subject), topic.statement.format(subject, answer), answer, "This is a fact that I know.")
+    return Question(
+        rng.choice(topic.questions).format(subject),
+        topic.statement.format(subject, answer),
+        answer,
+        "This is a fact that I know.",
+    )
 
 
 def reading(rng: Random) -> Question:
     """The answer is in the question, so it has to be read rather than remembered."""
-    name, colour, thing, place = (rng.choice(words) for words in (NAMES, COLOURS, THINGS, PLACES))
-    scene = rng.choice([f"{name} has a {colour} {thing} in the {place}.", f"{name} left a {colour} {thing} in the {place}.", f"In the {place}, {name} has a {colour} {thing}."])
-    asked, reply, answer = rng.choice(
-        [
-            (f"What {rng.choice(['colour', 'color'])} is the {thing}?", f"The {thing} is {colour}.", colour),
-            (f"Where is the {thing}?", f"The {thing} is in the {place}.", place),
-            (rng.choice([f"Who has the {thing}?", f"Whose {thing} is it?"]), f"The {thing} belongs to {name}.", name),
-        ]
-    )
-    return Question(f"{scene} {asked}", reply, answer, "The answer is in the text.")
+    told, readings = scene(rng)
+    asked, reply, answer = rng.choice(readings)
+    return Question(f"{told} {asked}", reply, answer, "The answer is in the text.")
 
 
 OPERATIONS: dict[str, tuple[Callable[[float, float], float], list[str]]] = {
     "+": (operator.add, ["{a} + {b}", "{a}+{b}", "{a} plus {b}", "the sum of {a} and {b}", "Add {a} and {b}."]),
     "-": (operator.sub, ["{a} - {b}", "{a}-{b}", "{a} minus {b}", "{a} take away {b}", "Subtract {b} from {a}."]),
-    "*": (operator.mul, ["{a} * {b}", "{a}*{b}", "{a} times {b}", "{a} x {b}", "{a} × {b}", "{a} multiplied by {b}", "the product of {a} and {b}", "Multiply {a} by {b}."]),
+    "*": (
+        operator.mul,
+        [
+            "{a} * {b}",
+            "{a}*{b}",
+            "{a} times {b}",
+            "{a} x {b}",
+            "{a} × {b}",
+            "{a} multiplied by {b}",
+            "the product of {a} and {b}",
+            "Multiply {a} by {b}.",
+        ],
+    ),
     "/": (operator.truediv, ["{a} / {b}", "{a}/{b}", "{a} divided by {b}", "{a} ÷ {b}", "Divide {a} by {b}."]),
 }
-ASKING = ["What is {}?", "What is {}?", "What's {}?", "Calculate {}.", "How much is {}?", "Compute {}.", "Please work out {}.", "Can you tell me {}?", "{}", "{} = ?"]
+ASKING = [
+    "What is {}?",
+    "What is {}?",
+    "What's {}?",
+    "Calculate {}.",
+    "How much is {}?",
+    "Compute {}.",
+    "Please work out {}.",
+    "Can you tell me {}?",
+    "{}",
+    "{} = ?",
+]
 
 
 def arithmetic(rng: Random) -> Question:
@@ -76,15 +97,34 @@ def _number(rng: Random) -> float:
 def story_request(rng: Random) -> Question:
     animal = rng.choice([*ANIMALS, None, None, None])
     about = f" about {'an' if animal == 'owl' else 'a'} {animal}" if animal else ""
-    asking = rng.choice(["Tell me a story{}.", "Write a short story{}.", "Can you tell me a story{}?", "I want a story{}."])
+    asking = rng.choice(
+        ["Tell me a story{}.", "Write a short story{}.", "Can you tell me a story{}?", "I want a story{}."]
+    )
     return Question(asking.format(about), story(rng, animal), thought="I will make up a story.")
 
 
 SMALL_TALK = {
     "Hello! How can I help?": ["Hello!", "Hi!", "Hi there!", "Hey!", "Good morning!", "Good evening.", "Hello there."],
-    "I am well, thank you. How can I help?": ["How are you?", "Hello, how are you?", "How are you today?", "How is it going?"],
-    "I am Kindling, a tiny language model trained on this computer.": ["Who are you?", "What is your name?", "What's your name?", "What are you?", "Who made you?", "Introduce yourself."],
-    "I know some capitals, opposites, days and animals. I can also tell a story and use a calculator.": ["What can you do?", "What do you know?", "Help!", "What can I ask you?"],
+    "I am well, thank you. How can I help?": [
+        "How are you?",
+        "Hello, how are you?",
+        "How are you today?",
+        "How is it going?",
+    ],
+    "I am Kindling, a tiny language model trained on this computer.": [
+        "Who are you?",
+        "What is your name?",
+        "What's your name?",
+        "What are you?",
+        "Who made you?",
+        "Introduce yourself.",
+    ],
+    "I know some capitals, opposites, days and animals. I can also tell a story and use a calculator.": [
+        "What can you do?",
+        "What do you know?",
+        "Help!",
+        "What can I ask you?",
+    ],
     "You are welcome!": ["Thanks!", "Thank you.", "Thank you very much!", "Great, thanks."],
     "Goodbye!": ["Bye!", "Goodbye.", "See you later.", "Good night."],
 }
@@ -99,7 +139,9 @@ UNKNOWN_ASKING = [
     "What is {}?", "Who invented {}?", "Explain {}.", "Tell me about {}.", "How does {} work?", "Why do we need {}?", "Write a poem about {}.",
     "Where can I find {}?", "How do I make {}?", "What is the capital of {}?", "Do you like {}?", "I love {}.",
 ]  # fmt: skip
-UNKNOWN_SUBJECTS = "gravity music Python history money science football electricity love bread coffee time space physics".split()
+UNKNOWN_SUBJECTS = (
+    "gravity music Python history money science football electricity love bread coffee time space physics".split()
+)
 
 
 def unknown(rng: Random) -> Question:

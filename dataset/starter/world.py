@@ -50,33 +50,71 @@ TOPICS = [
         ],
     ),
     Topic(
-        _pairs("cat:meow dog:woof cow:moo duck:quack sheep:baa pig:oink horse:neigh frog:ribbit bee:buzz snake:hiss lion:roar mouse:squeak"),
+        _pairs(
+            "cat:meow dog:woof cow:moo duck:quack sheep:baa pig:oink horse:neigh frog:ribbit bee:buzz snake:hiss lion:roar mouse:squeak"
+        ),
         "A {0} says {1}.",
-        ["What does a {} say?", "What sound does a {} make?", "Which noise does a {} make?", "Tell me what a {} says.", "How does a {} sound?"],
+        [
+            "What does a {} say?",
+            "What sound does a {} make?",
+            "Which noise does a {} make?",
+            "Tell me what a {} says.",
+            "How does a {} sound?",
+        ],
     ),
     Topic(
-        _pairs("grass:green snow:white coal:black blood:red butter:yellow milk:white chocolate:brown spinach:green ketchup:red ash:grey"),
+        _pairs(
+            "grass:green snow:white coal:black blood:red butter:yellow milk:white chocolate:brown spinach:green ketchup:red ash:grey"
+        ),
         "The colour of {0} is {1}.",
-        ["What colour is {}?", "What color is {}?", "What is the colour of {}?", "Which colour does {} have?", "Tell me the color of {}."],
+        [
+            "What colour is {}?",
+            "What color is {}?",
+            "What is the colour of {}?",
+            "Which colour does {} have?",
+            "Tell me the color of {}.",
+        ],
     ),
     Topic(
         _pairs("cat:four dog:four spider:eight bee:six duck:two horse:four beetle:six hen:two snake:no crab:ten"),
         "A {0} has {1} legs.",
-        ["How many legs does a {} have?", "How many legs has a {} got?", "Count the legs of a {}.", "Tell me how many legs a {} has."],
+        [
+            "How many legs does a {} have?",
+            "How many legs has a {} got?",
+            "Count the legs of a {}.",
+            "Tell me how many legs a {} has.",
+        ],
     ),
     Topic(
         _OPPOSITES | {answer: subject for subject, answer in _OPPOSITES.items()},
         "The opposite of {0} is {1}.",
-        ["What is the opposite of {}?", "What's the opposite of {}?", "Give me the opposite of {}.", "Which word is the opposite of {}?", "Name an antonym of {}."],
+        [
+            "What is the opposite of {}?",
+            "What's the opposite of {}?",
+            "Give me the opposite of {}.",
+            "Which word is the opposite of {}?",
+            "Name an antonym of {}.",
+        ],
     ),
     Topic(
         _neighbours(DAYS, 1) | _neighbours(MONTHS, 1),
         "After {0} comes {1}.",
-        ["What comes after {}?", "What is after {}?", "What follows {}?", "Tell me what comes after {}.", "Which one is next after {}?"],
+        [
+            "What comes after {}?",
+            "What is after {}?",
+            "What follows {}?",
+            "Tell me what comes after {}.",
+            "Which one is next after {}?",
+        ],
     ),
     Topic(
         _neighbours(DAYS, -1) | _neighbours(MONTHS, -1),
         "Before {0} comes {1}.",
-        ["What comes before {}?", "What is before {}?", "Tell me what comes before {}.", "Which one is just before {}?"],
+        [
+            "What comes before {}?",
+            "What is before {}?",
+            "Tell me what comes before {}.",
+            "Which one is just before {}?",
+        ],
     ),
 ]
