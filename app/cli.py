@@ -52,7 +52,8 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EFBIG):
             _fail(
-                f"The disk is full ({error}). What was saved before is intact: free some space, then run again (training: with --from_resume 1)."
+                f"The disk is full ({error}). What was saved before is intact: "
+                "free some space, then run again (training: with --from_resume 1)."
             )
         _fail(
             f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
@@ -62,9 +63,7 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
 
         if not is_out_of_memory(error):
             raise
-        _fail(
-            "Out of memory. Try a smaller --batch_size or --max_seq_len, --gradient_checkpointing 1, or a smaller model."
-        )
+        _fail("Out of memory. Try a smaller --batch_size, --max_seq_len or model, or --gradient_checkpointing 1.")
     except KeyboardInterrupt as stop:
         logging.getLogger("kindling").info(str(stop) or "Stopped.")
         sys.exit(getattr(stop, "exit_status", 130))

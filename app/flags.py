@@ -49,7 +49,7 @@ def read_config(path: Path, kinds: dict[str, type]) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name not in kinds:
             raise UserError(f"{path}: unknown setting {key}.{_suggestion(name, kinds)}")
-        kind = kinds[name]
+        kind: Any = kinds[name]
         if (kind, type(value)) in ((float, int), (tuple, list), (tuple, str)) or (kind is bool and value in (0, 1)):
             value = (value,) if isinstance(value, str) else kind(value)
         if type(value) is not kind or (kind is tuple and not all(isinstance(item, str) for item in value)):

@@ -48,7 +48,8 @@ class ToolSettings(Settings):
         toolbox = Toolbox([*functions, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
         if toolbox.names and not Renderer(model.tokenizer).shows_tools:
             raise UserError(
-                "This model's chat template has no place for tools. Leave them out, or tune it on tool calls with `kindling sft`."
+                "This model's chat template has no place for tools. "
+                "Leave them out, or tune it on tool calls with `kindling sft`."
             )
         return toolbox
 

@@ -68,7 +68,7 @@ def _warn_if_little(settings: QuickstartSettings) -> None:
     size = sum(map(len, text_sample(settings)))
     if size < ENOUGH_TEXT:
         log.warning(
-            f"{size:,} characters is too little to learn a language from; that takes {ENOUGH_TEXT:,} at the very least. "
+            f"{size:,} characters is too little to learn a language from; that takes {ENOUGH_TEXT:,} at least. "
             f"To teach this text to a model that already speaks: kindling pretrain --from_weight {PUBLIC_MODEL}"
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..model.folder import LanguageModel
-from ..model.generation import Decoder
+from ..model.generation import Completion, Decoder
 from ..model.messages import Message
 from ..model.renderer import Renderer
 from ..model.sampling import Sampling
@@ -46,6 +46,10 @@ class Assistant:
 
 class Answer:
     """All that follows one question, up to the reply that calls no tool."""
+
+    completion: Completion  # The reply being generated.
+    _shown: Reply
+    _thinking: bool
 
     def __init__(
         self, assistant: Assistant, decoder: Decoder, renderer: Renderer, history: Sequence[Message], draw: int = 0

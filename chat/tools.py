@@ -84,7 +84,7 @@ def load_tools_file(path: Path) -> list[Callable[..., Any]]:
         spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"--tools_file {path} failed to load: {type(error).__name__}: {error}") from error
-    defined = {
+    defined: dict[str, Callable[..., Any]] = {
         name: value
         for name, value in vars(module).items()
         if inspect.isfunction(value) and value.__module__ == spec.name

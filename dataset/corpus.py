@@ -90,8 +90,8 @@ class Corpus:
                 f"No trainable token: every reply starts past --max_seq_len {length}. Raise it to well over {shortest}."
             )
         log.info(
-            f"Data: {len(self.train.records):,} {'conversations' if self.chats else 'passages'}, {train.tokens:,} tokens in "
-            f"{len(train):,} rows of {length} ({train.tokens / (len(train) * length):.1%} real); "
+            f"Data: {len(self.train.records):,} {'conversations' if self.chats else 'passages'}, "
+            f"{train.tokens:,} tokens in {len(train):,} rows of {length} ({train.tokens / (len(train) * length):.1%} real); "
             f"{len(self.held_out.records):,} held out"
         )
         if findings := [f"{count:,} {what}" for what, count in self.findings(length).items() if count]:

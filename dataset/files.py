@@ -78,7 +78,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             yield stream
     except UnicodeDecodeError as error:
         raise UserError(
-            f"{path}, line {_first_undecodable_line(path, encoding or 'utf-8')}: this is not {encoding or 'UTF-8'} text. "
+            f"{path}, line {_first_undecodable_line(path, encoding or 'utf-8')}: "
+            f"this is not {encoding or 'UTF-8'} text. "
             "Save it as UTF-8, or name its encoding, such as --encoding cp1252 (Western Windows) or gb18030 (Chinese)."
         ) from error
 

@@ -22,7 +22,8 @@ def read_row(row: Fields, chats: bool) -> Iterable[Record]:
         return passages([as_text(row["text"], "text")])
     raise BadField(
         "the record",
-        f"has the fields {', '.join(row) or '(none)'}, but needs text, messages, conversations, or instruction and output",
+        f"has the fields {', '.join(row) or '(none)'}, "
+        "but needs text, messages, conversations, or instruction and output",
     )
 
 

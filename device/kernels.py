@@ -93,7 +93,7 @@ def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, *_repeat_heads(query, key, value)))
     output = varlen_attn(q, k, v, offsets, offsets, length, length, window_size=(-1, 0))  # That window means causal.
     assert isinstance(output, Tensor)
-    return output.unflatten(0, (rows, length)).transpose(1, 2)
+    return output.view(rows, length, *output.shape[1:]).transpose(1, 2)
 
 
 def _repeat_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +106,6 @@ def _lower_triangle(length: int, device: torch.device) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=device).tril()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_flash_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -20,7 +20,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulation is up to 80 times slower than float32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "xpu":
         return torch.xpu.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":

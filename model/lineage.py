@@ -30,6 +30,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
         return None
     if run["format_version"] > FORMAT_VERSION:
         raise UserError(
-            f"{folder} is in format {run['format_version']}, and this Kindling reads up to {FORMAT_VERSION}. Upgrade Kindling."
+            f"{folder} is in format {run['format_version']}, and this Kindling reads up to {FORMAT_VERSION}. "
+            "Upgrade Kindling."
         )
     return run

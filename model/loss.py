@@ -12,7 +12,7 @@ IGNORED = -100  # The label of a position that is not trained on.
 
 
 def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
-    """The sum of -log softmax(hidden @ head.T)[label], taken `chunk` positions at a time. `hidden` is [tokens, width]."""
+    """The sum of -log softmax(hidden @ head.T)[label] over `hidden` [tokens, width], `chunk` positions at a time."""
     dtype = compute_dtype(hidden)
     with torch.amp.autocast(hidden.device.type, enabled=False):
         total: Tensor = _CrossEntropy.apply(hidden.to(dtype), head, labels, chunk, torch.is_grad_enabled())

@@ -29,7 +29,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         wide = x.float()
-        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / x.size(-1) + eps).rsqrt_()
+        scale: Tensor = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / x.size(-1) + eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (wide * scale).mul_(weight).to(dtype)
 

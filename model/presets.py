@@ -6,7 +6,7 @@ From width 256 up, widths are multiples of 256 wherever the shape is ours to cho
 from dataclasses import replace
 
 from ..device.errors import UserError
-from .config import ModelConfig
+from .config import Family, ModelConfig
 
 VOCAB_SIZE = 6400
 
@@ -50,5 +50,5 @@ def with_width(config: ModelConfig, width: int, heads: int | None = None) -> Mod
 
 def with_experts(config: ModelConfig, experts: int, per_token: int) -> ModelConfig:
     """The same model with each feed-forward layer as a mixture, or with `experts` 0 as a dense one."""
-    family = "qwen3_moe" if experts else "qwen3"
+    family: Family = "qwen3_moe" if experts else "qwen3"
     return replace(config, model_type=family, num_experts=experts, num_experts_per_tok=per_token if experts else 0)

@@ -50,7 +50,7 @@ class Renderer:
         return self._encode(_extend(self._threads(messages, tools)[-1], text) or [Span(text)]).ids
 
     def examples(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Example]:
-        """What to train on. Usually one example; several where the template rewrites earlier turns as a chat goes on."""
+        """What to train on. One example, or several where the template rewrites earlier turns as a chat goes on."""
         threads = self._threads(self._guard(messages), self._guard(tools))
         return [self._encode(spans) for spans in threads if any(span.trained for span in spans)]
 

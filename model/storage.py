@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -63,7 +64,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         try:
             safetensors.torch.save_file(dict(tensors), temporary, metadata={"format": "pt"})
         except SafetensorError as error:  # It reports a full disk with its own exception.
-            raise OSError(None, str(error), str(path)) from error
+            code = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(code[1]) if code else None, str(error), str(path)) from error
         temporary.chmod(path.parent.stat().st_mode & 0o666)  # It also makes files that only their owner can read.
 
 

@@ -1,4 +1,4 @@
-"""Learn a tokenizer from text, set up so that llama.cpp gives the same ids: no normalising, and a split rule it knows."""
+"""Learn a tokenizer with which llama.cpp gives the same ids: no normalising, and a split rule that it knows."""
 
 import io
 import json

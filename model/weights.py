@@ -16,7 +16,7 @@ WEIGHTS_FILE = "model.safetensors"
 
 def stock_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Views of a state dict as transformers stores it: under `model.`, and with one matrix for each expert."""
-    stock = {}
+    stock: dict[str, Tensor] = {}
     for name, tensor in state.items():
         if tensor.dim() == 3:
             layer, _, projection = name.rpartition(".")

@@ -43,7 +43,7 @@ class Algorithm(Protocol[B]):
         """One micro-batch, made from these rows of the data."""
 
     def loss(self, model: LanguageModel, batch: B) -> Tensor:
-        """A sum, not a mean. The loop divides by the whole step's count, so micro-batches cannot change the gradient."""
+        """A sum, not a mean. The loop divides by the whole step's count, so micro-batches change no gradient."""
 
     def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
         """Measures on held-out data."""

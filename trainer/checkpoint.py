@@ -24,8 +24,8 @@ class Position:
 class Diverged(UserError):
     def __init__(self, step: int) -> None:
         super().__init__(
-            f"The loss is no longer a number (NaN) at step {step}, so training stopped; the last checkpoint, if any, is "
-            "intact. Start again with a lower --learning_rate, or with --dtype float32."
+            f"The loss is no longer a number (NaN) at step {step}, so training stopped; the last checkpoint, if any, "
+            "is intact. Start again with a lower --learning_rate, or with --dtype float32."
         )
 
 

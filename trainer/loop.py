@@ -1,4 +1,4 @@
-"""The one training loop. It owns accumulation, precision, clipping, the schedule, logging, validation and checkpoints."""
+"""The one training loop: accumulation, precision, clipping, the schedule, logging, validation and checkpoints."""
 
 import logging
 import math
@@ -22,6 +22,7 @@ from .progress import Display, format_measures
 from .run_folder import RunFolder
 from .schedule import rate_factor
 from .settings import TrainSettings
+from .trackers import open_trackers
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,11 @@ class Loop:
 
     def train(self) -> None:
         position = self.position
-        with deferred_signals() as signals, Display(self.run["stage"]) as display:
+        with (
+            open_trackers(self.settings, self.run, position.step) as trackers,
+            deferred_signals() as signals,
+            Display(self.run["stage"]) as display,
+        ):
             started = time.perf_counter() - position.clock
             if "before" not in self.run:
                 self.run["before"] = self._evaluate()
@@ -74,7 +79,8 @@ class Loop:
                     measures, validated_at = self._evaluate(), position.clock
                     self._show(measures)
                 if finished or measures or position.step == 1 or position.step % self.settings.log_interval == 0:
-                    self.folder.log_metrics(metrics | (measures or {}))
+                    for track in (self.folder.log_metrics, *trackers):
+                        track(metrics | (measures or {}))
                 if finished or signals or self._checkpoint_is_due(position.clock - saved_at):
                     save_checkpoint(self.folder.path, self.model, self.optimizer, position, self.run)
                     saved_at = position.clock

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
-# that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three such steps train as well as Muon's five.
+# that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three train as well as Muon's five.
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """U V^T, roughly, for each U S V^T in [count, rows, columns] with rows <= columns."""
-    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) * 1.01 + 1e-12)
+    x: Tensor = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) * 1.01 + 1e-12)
     for a, b, c in NEWTON_SCHULZ:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

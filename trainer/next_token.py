@@ -51,7 +51,9 @@ class NextToken:
         )
         prompt = batch.ids[0, :lead].tolist()
         (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
-        return f"{self.tokenizer.decode(prompt)[-80:]} ▸{completion.text}"
+        ends = [0, *(place for place, token in enumerate(prompt) if token in self.tokenizer.stop_ids)]
+        last_turn = prompt[ends[-2] :] if self.corpus.chats and len(ends) > 1 else prompt
+        return f"{self.tokenizer.decode(last_turn)[-120:]} ▸{completion.text}"
 
     def teaches(self, lineage: Lineage) -> Lineage:
         tools = {note.removeprefix("tool ") for note in self.corpus.notes if note.startswith("tool ")}

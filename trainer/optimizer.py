@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from ..device.runtime import Runtime
 from .muon import Muon
 
-# An embedding's row gets a gradient only from the few tokens that use it, and learns best with larger steps than Muon's.
+# An embedding's row gets a gradient only from the tokens that use it, and learns best with larger steps than Muon's.
 EMBEDDING_RATE = 2.5
 
 
@@ -19,13 +20,15 @@ class Optimizer:
     def __init__(self, model: nn.Module, runtime: Runtime, muon: bool, weight_decay: float, grad_clip: float) -> None:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.scaler, self._grad_clip = runtime.grad_scaler(), grad_clip or math.inf
-        matrices, tables, others = [], [], []
+        matrices: list[Tensor] = []
+        tables: list[Tensor] = []
+        others: list[Tensor] = []
         for name, weight in self.weights.items():
             if name.startswith(("embed_tokens", "lm_head")):
                 tables.append(weight)
             else:
                 (matrices if weight.dim() > 1 and "router" not in name else others).append(weight)
-        groups = [{"params": tables, "rate": EMBEDDING_RATE if muon else 1.0}, {"params": others}]
+        groups: list[dict[str, Any]] = [{"params": tables, "rate": EMBEDDING_RATE if muon else 1.0}, {"params": others}]
         if not muon:
             groups.append({"params": matrices, "weight_decay": weight_decay})
         self._parts: list[torch.optim.Optimizer] = [

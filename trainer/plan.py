@@ -33,7 +33,9 @@ def tokens_per_step(run_tokens: float) -> float:
 
 def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> float:
     """What the limits on epochs and steps allow; infinite for a run that only the clock ends."""
-    limits = [math.inf] if settings.minutes or settings.max_steps or settings.epochs else [epochs * data.tokens]
+    limits: list[float] = (
+        [math.inf] if settings.minutes or settings.max_steps or settings.epochs else [epochs * data.tokens]
+    )
     if settings.epochs:
         limits.append(settings.epochs * data.tokens)
     if settings.max_steps:
@@ -75,7 +77,8 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
         )
     elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
         log.warning(
-            f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. Add data, or --epochs 4."
+            f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. "
+            "Add data, or --epochs 4."
         )
 
     use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)

@@ -14,6 +14,7 @@ NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "
 MAY_CHANGE = (
     *LENGTH,
     *BATCH,
+    *("use_wandb", "wandb_project", "use_tensorboard"),
     *(
         "data_path",
         "val_path",
@@ -28,7 +29,9 @@ MAY_CHANGE = (
 
 def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) -> S:
     """`known` holds what was never set but can be read from the model, such as its width."""
-    stored = {name: tuple(value) if isinstance(value, list) else value for name, value in run["settings"].items()}
+    stored: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in run["settings"].items()
+    }
     stored = {name: value for name, value in stored.items() if name not in NOT_STORED}
     given = {name: value for name, value in settings.given().items() if name not in NOT_STORED and value != "auto"}
     for name, value in given.items():
@@ -47,7 +50,8 @@ def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) ->
     passes = given.get("accumulation_steps") or rows // batch_size
     if batch_size * passes != rows:
         raise UserError(
-            f"This run takes {rows} rows a step. To resume, --batch_size times --accumulation_steps must still be {rows}."
+            f"This run takes {rows} rows a step. "
+            f"To resume, --batch_size times --accumulation_steps must still be {rows}."
         )
     return replace(settings, **stored | given | {"batch_size": batch_size, "accumulation_steps": passes})
 

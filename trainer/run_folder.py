@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # All that --overwrite removes. Anything else in the folder is the user's own, and stays.
 OUR_FILES = (
-    *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", "metrics.jsonl"),
+    *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", "metrics.jsonl", "tensorboard"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja", RUN_FILE),
 )
 
@@ -69,7 +69,8 @@ class RunFolder:
             )
         elif self.checkpoint or (self.path / "config.json").exists():
             raise UserError(
-                f"{self.path} holds an unfinished run. Continue it with --from_resume 1, or replace it with --overwrite."
+                f"{self.path} holds an unfinished run. "
+                "Continue it with --from_resume 1, or replace it with --overwrite."
             )
 
     def clear(self) -> None:

@@ -84,3 +84,11 @@ class TrainSettings(ShapeSettings, DeviceSettings, OutputSettings, SplitSettings
     log_interval: int = setting(10, "steps between lines of metrics.jsonl", least=1)
     val_interval: int | None = setting(None, "steps between held-out measures; by default up to ten in a run", least=1)
     save_interval: int | None = setting(None, "steps between checkpoints; by default every five minutes", least=1)
+    use_wandb: bool = setting(False, "also send the metrics to Weights & Biases")
+    wandb_project: str | None = setting(None, "the project there; kindling by default")
+    use_tensorboard: bool = setting(False, "also write the metrics for TensorBoard, in the run's folder")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.wandb_project and not self.use_wandb:
+            raise UserError("--wandb_project has no effect alone. Add --use_wandb.")

@@ -74,5 +74,6 @@ def check_shape(settings: ShapeSettings, config: ModelConfig) -> None:
         if value is not None and value != actual[name]:
             flag = name if getattr(settings, name) is not None else "preset"
             raise UserError(
-                f"--{flag} asks for {name} {int(value)}, but the model has {int(actual[name])}. Leave it out: a saved model knows its shape."
+                f"--{flag} asks for {name} {int(value)}, but the model has {int(actual[name])}. "
+                "Leave it out: a saved model knows its shape."
             )

@@ -83,9 +83,8 @@ def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int)
     if not has_size(settings):
         most = min(planned_tokens(settings, data, epochs), FRESH_EPOCHS * data.tokens)
         settings = replace(settings, preset=choose_preset(settings, len(tokenizer), tokens_seen, most))
-        log.info(
-            f"Size: --preset {settings.preset}, the largest that {'the time and ' * bool(settings.minutes)}the data can train well"
-        )
+        limits = "the time and the data" if settings.minutes else "the data"
+        log.info(f"Size: --preset {settings.preset}, the largest that {limits} can train well")
     return settings, build(new_config(settings, len(tokenizer)))
 
 

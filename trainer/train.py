@@ -26,6 +26,7 @@ from .resume import LENGTH, is_longer, resumed_settings
 from .run_folder import RunFolder, describe_run
 from .settings import ShapeSettings, TrainSettings
 from .start import create_model, load_base, starting_tokenizer
+from .trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ Run = dict[str, Any]  # What run.json holds.
 def train(stage: Stage[S], settings: S) -> Run:
     began = time.perf_counter()
     choose_device(settings.device)
+    check_trackers(settings)
     if settings.from_resume and settings.overwrite:
         raise UserError("--from_resume continues a run and --overwrite replaces it. Give one of them.")
     with RunFolder(settings) as folder:
@@ -189,8 +191,8 @@ def _with_stage(lineage: Lineage, run: Run) -> Lineage:
 
 def _conclude(run: Run, path: Path) -> None:
     position = run["position"]
-    speed = f"{position['tokens']:,} tokens in {position['seconds']:.0f} s ({position['tokens'] / position['seconds']:,.0f} tokens/s)"
-    log.info(f"Saved {path}: {position['step']:,} steps, {speed}")
+    steps, tokens, seconds = position["step"], position["tokens"], position["seconds"]
+    log.info(f"Saved {path}: {steps:,} steps, {tokens:,} tokens in {seconds:.0f} s ({tokens / seconds:,.0f} tokens/s)")
     if run["after"]:
         log.info(f"Held out, before -> after: {format_measures(run['after'], run['before'])}")
     if run["after"].get("val_loss", 0) > run["before"].get("val_loss", 0):

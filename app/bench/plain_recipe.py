@@ -1,4 +1,4 @@
-"""The peer: how small models are usually pretrained. transformers' Qwen3, one padded document to a row, AdamW, cosine."""
+"""The peer: the usual way to pretrain. transformers' Qwen3, one padded document to a row, AdamW, cosine."""
 
 import json
 import math

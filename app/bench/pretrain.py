@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from ...dataset.cache import INDEX, Tokens
 from ...dataset.corpus import DataSettings, text_sample
 from ...dataset.packing import ChatRows
 from ...dataset.passages import passages
-from ...dataset.cache import INDEX, Tokens
 from ...dataset.starter import starter_text
 from ...device.errors import UserError
 from ...device.precision import dtype_name
@@ -89,7 +89,7 @@ class Contest:
         self.device, self.dtype = str(runtime.device), dtype_name(runtime.dtype)
         if not settings.data_path:
             log.warning(
-                "No --data_path: the generated starter data is too easy to tell trainers apart. Give some 10 MB of real text."
+                "No --data_path: the starter data is too easy to tell trainers apart. Give some 10 MB of real text."
             )
             settings = replace(settings, data_path=(str(starter_text(folder)),))
         documents = [

@@ -136,7 +136,8 @@ def small_talk(rng: Random) -> Question:
 
 
 UNKNOWN_ASKING = [
-    "What is {}?", "Who invented {}?", "Explain {}.", "Tell me about {}.", "How does {} work?", "Why do we need {}?", "Write a poem about {}.",
+    "What is {}?", "Who invented {}?", "Explain {}.", "Tell me about {}.", "How does {} work?", "Why do we need {}?",
+    "Write a poem about {}.",
     "Where can I find {}?", "How do I make {}?", "What is the capital of {}?", "Do you like {}?", "I love {}.",
 ]  # fmt: skip
 UNKNOWN_SUBJECTS = (

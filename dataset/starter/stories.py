@@ -12,7 +12,8 @@ OPENINGS = [
 ]
 PLOTS = [
     "One {day}, {name} lost a {colour} {thing}. {friend} found it in the {place}, and {name} thanked {friend}.",
-    "On {day}, {name} found a {colour} {thing} in the {place}. It belonged to {friend}, so {name} gave the {thing} back.",
+    "On {day}, {name} found a {colour} {thing} in the {place}. "
+    "It belonged to {friend}, so {name} gave the {thing} back.",
     "{name} wanted a {colour} {thing}. {friend} made one in the {place}, and gave the {thing} to {name} on {day}.",
     "{name} and {friend} went to the {place} with a {colour} {thing}. It began to rain, so they took the {thing} home.",
 ]

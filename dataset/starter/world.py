@@ -51,7 +51,8 @@ TOPICS = [
     ),
     Topic(
         _pairs(
-            "cat:meow dog:woof cow:moo duck:quack sheep:baa pig:oink horse:neigh frog:ribbit bee:buzz snake:hiss lion:roar mouse:squeak"
+            "cat:meow dog:woof cow:moo duck:quack sheep:baa pig:oink "
+            "horse:neigh frog:ribbit bee:buzz snake:hiss lion:roar mouse:squeak"
         ),
         "A {0} says {1}.",
         [
@@ -64,7 +65,8 @@ TOPICS = [
     ),
     Topic(
         _pairs(
-            "grass:green snow:white coal:black blood:red butter:yellow milk:white chocolate:brown spinach:green ketchup:red ash:grey"
+            "grass:green snow:white coal:black blood:red butter:yellow milk:white "
+            "chocolate:brown spinach:green ketchup:red ash:grey"
         ),
         "The colour of {0} is {1}.",
         [

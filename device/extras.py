@@ -1,0 +1,16 @@
+"""Libraries that only some settings need."""
+
+import importlib
+from types import ModuleType
+
+from .errors import UserError
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{needed_by} needs {error.name}, which is not installed. "
+            f'In the Kindling folder, run: pip install -e ".[{extra}]"'
+        ) from None

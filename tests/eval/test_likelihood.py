@@ -1,0 +1,26 @@
+import math
+
+import pytest
+import torch
+
+from kindling.dataset.corpus import SplitSettings, read_corpus
+from kindling.eval.likelihood import measure_likelihood
+from kindling.model.folder import LanguageModel
+from kindling.model.transformer import new_model
+from kindling.model.vocabulary import SMALLEST_VOCABULARY, train_bpe
+from support import CPU, config, write_rows
+
+
+def test_a_uniform_byte_model_costs_8_bits_per_byte(tmp_path):
+    single_bytes = train_bpe(["a"], SMALLEST_VOCABULARY)
+    assert sum(len(single_bytes.token_bytes[token]) for token in single_bytes.encode("añ🦉")) == 7
+    transformer = new_model(config(vocab_size=len(single_bytes), tie_word_embeddings=False), seed=0)
+    with torch.no_grad():  # Every position gives the same hidden state, and the head rules out all but the bytes.
+        for name, weight in transformer.named_parameters():
+            weight.fill_(name in ("embed_tokens.weight", "norm.weight"))
+        transformer.head[: SMALLEST_VOCABULARY - 256] = -1
+    settings = SplitSettings(data_path=(str(write_rows(tmp_path / "a.jsonl", [{"text": "añ🦉"}])),))
+    rows, _ = read_corpus(settings, single_bytes, False, tmp_path).rows(5, seed=0)
+    measures = measure_likelihood(LanguageModel(transformer, single_bytes, CPU), rows, batch_size=1)
+    assert measures["val_bpb"] == pytest.approx(8.0)
+    assert measures["val_loss"] == pytest.approx(math.log(256) + 32 / 8, rel=1e-4)  # The end of the text counts here.

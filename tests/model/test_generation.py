@@ -1,0 +1,107 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from kindling.model import Sampling, generate, generation
+from kindling.model.generation import Decoder, PromptTooLong, stream
+from kindling.model.sampling import distribution, next_tokens, penalise_repeats
+from kindling.model.streaming import TextStream
+from support import MOE, logits, random_ids, random_model
+
+GREEDY = Sampling(temperature=0, max_new_tokens=12)
+PROMPTS = [random_ids(1, 40)[0, start:stop].tolist() for start, stop in ((0, 1), (3, 9), (3, 9), (5, 38))]
+
+
+def uncached(model, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(logits(model, [ids])[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+@pytest.mark.parametrize("shape", [{}, MOE], ids=["dense", "moe"])
+def test_cached_and_batched_equals_uncached_and_alone(shape, monkeypatch):
+    monkeypatch.setattr(generation, "PREFILL_CHUNK", 16)
+    model = random_model(tie_word_embeddings=False, **shape)
+    for prompt, completion in zip(PROMPTS, generate(model, PROMPTS, GREEDY), strict=True):
+        assert len(set(completion.ids)) > 2
+        assert completion.ids == uncached(model, prompt, len(completion.ids))
+
+
+def test_sequences_may_join_and_leave_a_running_batch():
+    model = random_model(tie_word_embeddings=False)
+    decoder = Decoder(model, max_rows=2)
+    leaver, *others = (decoder.add(prompt, GREEDY) for prompt in PROMPTS)
+    decoder.step()
+    decoder.remove(leaver)
+    while decoder.busy:
+        assert len(decoder.step()) <= 2
+    assert len(leaver.ids) == 1
+    assert [other.ids for other in others] == [uncached(model, prompt, 12) for prompt in PROMPTS[1:]]
+
+
+def test_a_seed_gives_the_same_text_whatever_else_is_in_the_batch():
+    model = random_model()
+
+    def first(prompts, seed):
+        return generate(model, prompts, Sampling(temperature=2, top_p=1, max_new_tokens=10, seed=seed))[0].ids
+
+    assert first(PROMPTS, 1) == first(PROMPTS[:1], 1) != first(PROMPTS[:1], 2)
+
+
+def test_samples_of_one_prompt_differ_from_the_first_token():
+    flat = Sampling(temperature=100, top_p=1, max_new_tokens=1, seed=0)
+    assert len({completion.ids[0] for completion in generate(random_model(), [[5, 6]] * 64, flat)}) > 50
+
+
+def test_the_stream_equals_the_whole_reply():
+    model, sampling = random_model(), Sampling(temperature=3, max_new_tokens=60, seed=0)
+    pieces = [completion.latest for completion in stream(model, PROMPTS[1], sampling)]
+    assert "".join(pieces) == model.tokenizer.decode(generate(model, [PROMPTS[1]], sampling)[0].ids)
+
+
+def test_generation_ends_at_the_context_and_a_longer_prompt_is_refused():
+    model = random_model(max_position_embeddings=36)
+    (completion,) = generate(model, PROMPTS[3:], GREEDY)
+    assert (completion.length, completion.finish) == (36, "length")
+    with pytest.raises(PromptTooLong, match=r"40 tokens.*36 tokens"):
+        generate(model, [[5] * 40], GREEDY)
+
+
+LOGITS = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"top_k": 2}, [0.625, 0.375]),
+        ({"top_p": 0.75}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 1e-9}, [1, 0, 0, 0]),
+        ({"temperature": 0.5}, [0.25 / 0.365, 0.09 / 0.365, 0.0225 / 0.365, 0.0025 / 0.365]),
+    ],
+)
+def test_each_control_shapes_the_distribution(settings, expected):
+    probabilities, _ = distribution(LOGITS, Sampling(**{"temperature": 1, "top_p": 1} | settings))
+    assert probabilities[0].tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_draws_follow_the_distribution_and_never_land_on_an_excluded_token():
+    draws = [(index + 0.5) / 1000 for index in range(1000)] + [1 - 1e-12]
+    tokens = next_tokens(LOGITS.expand(1001, -1), Sampling(temperature=1, top_p=0.75), [], draws)
+    assert Counter(tokens.tolist()) == {0: 625, 1: 376}
+
+
+def test_the_repetition_penalty_lowers_logits_of_either_sign():
+    assert penalise_repeats(torch.tensor([[2.0, -2.0, 2.0]]), [[0, 1]], 2).tolist() == [[1, -4, 2]]
+
+
+def test_a_character_split_over_tokens_is_released_whole():
+    text = TextStream()
+    assert [text.feed(bytes([byte])) for byte in "🦉七".encode()] == ["", "", "", "🦉", "", "", "七"]
+
+
+def test_a_stop_string_split_over_tokens_is_cut_off():
+    text = TextStream(["END"])
+    assert [text.feed(piece) for piece in (b"an E", b"el E", b"ND more")] == ["an ", "Eel ", ""]
+    assert text.stopped

@@ -1,0 +1,125 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+
+from kindling.device import kernels
+from kindling.model import load
+from kindling.model.config import Yarn
+from kindling.model.experts import balance_loss
+from kindling.model.loss import IGNORED, cross_entropy_sum
+from kindling.model.norm import RMSNorm
+from kindling.model.presets import PRESETS
+from kindling.model.transformer import Transformer
+from support import CPU, MOE, logits, random_ids, random_model
+
+SHAPES = {
+    "dense": {},
+    "untied": {"tie_word_embeddings": False},
+    "moe": MOE,
+    "top-1 moe": MOE | {"num_experts_per_tok": 1},
+    "yarn": {"rope_scaling": Yarn(4, 128), "head_dim": 32},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_equal_those_of_transformers(shape, tmp_path):
+    model, ids = random_model(**SHAPES[shape]), random_ids(length=200)
+    model.save(tmp_path)
+    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert (stock(ids).logits - logits(model, ids)).abs().max() < 1e-4
+    assert torch.equal(logits(load(tmp_path), ids), logits(model, ids))
+
+
+def test_yarn_changes_the_logits():
+    plain, stretched = random_model(head_dim=32), random_model(**SHAPES["yarn"])
+    assert (logits(plain, random_ids()) - logits(stretched, random_ids())).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_has_the_size_that_it_is_named_for(name):
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in Transformer(PRESETS[name]).parameters())
+    assert count == PRESETS[name].parameters()
+    named = int(next(part for part in name.split("-") if part[0].isdigit())[:-1])
+    assert count / 1e6 == pytest.approx(named, rel=0.05, abs=0.6)
+
+
+def test_no_position_sees_the_future():
+    model, ids = random_model(), random_ids()
+    changed = ids.clone()
+    changed[:, 10] += 1
+    moved = (logits(model, ids) - logits(model, changed)).abs().amax(dim=(0, 2))
+    assert moved[:10].max() == 0
+    assert moved[10:].min() > 1e-4
+
+
+def test_packed_documents_do_not_leak():
+    transformer, ids = random_model().transformer, random_ids(rows=1)
+    changed = torch.cat([ids[:, :10].flip(1), ids[:, 10:]], dim=1)
+    isolated = kernels.document_attention(torch.tensor([[1] * 10 + [2] * 14]), CPU)
+
+    def movement(attend):
+        before, after = (transformer.logits(transformer(row, attend).hidden)[:, 10:] for row in (ids, changed))
+        return (before - after).abs().max()
+
+    assert movement(isolated) < 1e-5
+    assert movement(kernels.causal_attention) > 1e-2
+
+
+def gradients(transformer):
+    transformer.zero_grad()
+    ids = random_ids()
+    F.cross_entropy(transformer.logits(transformer(ids).hidden).flatten(0, 1), ids.flatten().flip(0)).backward()
+    return {name: weight.grad.clone() for name, weight in transformer.named_parameters()}
+
+
+def test_a_top_1_router_gets_a_gradient_from_the_labels_alone():
+    assert gradients(random_model(**SHAPES["top-1 moe"]).transformer)["layers.0.mlp.router"].norm() > 1e-3
+
+
+@pytest.mark.parametrize("shape", ["dense", "moe"])
+def test_activation_checkpointing_changes_no_gradient(shape):
+    transformer, calls = random_model(**SHAPES[shape]).transformer, []
+    plain = gradients(transformer)
+    transformer.recompute = True
+    transformer.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(gradients(transformer), plain)
+    assert len(calls) == 2
+
+
+def test_the_balance_loss_is_1_when_even_and_the_number_of_experts_when_collapsed():
+    even, collapsed = torch.eye(4), torch.eye(4)[[0, 0, 0, 0]]
+    real = torch.ones(2, 4, dtype=torch.bool)
+    assert balance_loss(torch.stack([even, collapsed])[None], real, per_token=1).tolist() == [1, 4]
+
+
+def assert_same_values_and_gradients(fast, plain, inputs):
+    upstream = torch.randn_like(plain)
+    torch.testing.assert_close(fast, plain)
+    expected = torch.autograd.grad(plain, inputs, upstream)
+    torch.testing.assert_close(torch.autograd.grad(fast, inputs, upstream), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_chunked_loss_equals_the_plain_one():
+    torch.manual_seed(0)
+    hidden, head = torch.randn(37, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
+    labels = torch.randint(50, (37,)).masked_fill(torch.arange(37) % 3 == 0, IGNORED)
+    plain = F.cross_entropy(hidden @ head.T, labels, reduction="sum")
+    assert_same_values_and_gradients(cross_entropy_sum(hidden, head, labels, chunk=8), plain, (hidden, head))
+
+
+def test_the_written_out_norm_equals_the_plain_one():
+    torch.manual_seed(0)
+    norm, x = RMSNorm(16, 1e-6), torch.randn(2, 5, 16, requires_grad=True)
+    torch.nn.init.normal_(norm.weight)
+    assert_same_values_and_gradients(norm(x), F.rms_norm(x, (16,), norm.weight, 1e-6), (x, norm.weight))
+
+
+def test_tiled_attention_equals_the_plain_one():
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, 21, 8, requires_grad=True) for heads in (4, 2, 2)]
+    tiled = kernels._tiled_attention(*inputs, torch.ones(1, 1, 21, 21, dtype=torch.bool).tril(), tile=8)
+    plain = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    assert_same_values_and_gradients(tiled, plain, inputs)

@@ -1,0 +1,156 @@
+"""What many tests share: tiny models and files, and ways to run a command."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from kindling.app.cli import main
+from kindling.dataset.starter.stories import document
+from kindling.device.runtime import Runtime
+from kindling.model.config import ModelConfig
+from kindling.model.folder import LanguageModel
+from kindling.model.lineage import Lineage
+from kindling.model.transformer import new_model
+from kindling.model.vocabulary import train_bpe, train_sentencepiece
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("KINDLING_TEST_DATA", ROOT.parent / "shared" / "data"))
+CPU = Runtime(torch.device("cpu"))
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "max_seq_len": 64}  # Flags for a model that trains at once.
+MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
+
+AWKWARD = [
+    "1234567 and 3.14159",
+    "I'LL say we're done, don't",
+    "runs   of    spaces  \t\ttabs ",
+    " leading space",
+    "line one\r\nline two\n\n\nline three",
+    "西游记：孙悟空大闹天宫。",
+    "cafe\u0301 and café",
+    "owls 🦉🦉 and a family 👨‍👩‍👧",
+    "# Title\n\n- `code()` **bold**",
+]
+
+
+def need(present, what):
+    """Skip where something outside the project is absent. CI, which installs all of it, fails instead."""
+    if not present:
+        (pytest.fail if os.environ.get("KINDLING_TESTS_MUST_RUN") else pytest.skip)(f"needs {what}")
+    return present
+
+
+def program(name):
+    return need(shutil.which(name), f"{name} on PATH")
+
+
+def real_data(name):
+    need((DATA / name).exists(), f"{name} in the folder that KINDLING_TEST_DATA names")
+    return DATA / name
+
+
+def stories(count, seed=0):
+    rng = Random(seed)
+    return [document(rng) for _ in range(count)]
+
+
+@cache
+def tokenizer(kind="bpe"):
+    texts = [*stories(200), *AWKWARD * 5, "system user assistant tool\n\n\n7 ping pong"]
+    return (train_bpe if kind == "bpe" else train_sentencepiece)(texts, 512)
+
+
+def config(**changes):
+    return replace(ModelConfig(512, 32, 2, 4, 2, 8, 64, max_position_embeddings=512), **changes)
+
+
+def random_model(kind="bpe", runtime=CPU, **changes):
+    """With every weight large enough to matter, norms and biases too, so that a misplaced one shows in the logits."""
+    transformer, generator = new_model(config(**changes), seed=0), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in transformer.parameters():
+            weight.add_(torch.randn(weight.shape, generator=generator) * 0.1)
+    return LanguageModel(transformer.to(runtime.device).eval(), tokenizer(kind), runtime, Lineage(chats=True))
+
+
+@torch.no_grad()
+def logits(model, ids):
+    ids = torch.as_tensor(ids).to(model.runtime.device)
+    return model.transformer.logits(model.transformer(ids).hidden).cpu()
+
+
+def random_ids(rows=2, length=24):
+    return torch.randint(512, (rows, length), generator=torch.Generator().manual_seed(0))
+
+
+def exchange(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def read_run(folder):
+    return json.loads((folder / "run.json").read_text(encoding="utf-8"))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def words(command, flags):
+    result = command.split()
+    for name, value in flags.items():
+        result += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
+    return result
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def attempt(command, **flags):
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main(words(command, flags))
+        except SystemExit as stop:
+            status = stop.code
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def kindling(command, **flags):
+    outcome = attempt(command, **flags)
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def refusal(command, **flags):
+    """The one message of a command that must end as a user's mistake does."""
+    outcome = attempt(command, **flags)
+    assert (outcome.status, outcome.err.count("error: ")) == (2, 1), outcome.err
+    return outcome.err.partition("error: ")[2]
+
+
+def spawn(command, options=None, **flags):
+    arguments = [sys.executable, "-m", "kindling.app", *words(command, flags)]
+    return subprocess.Popen(arguments, **{"stderr": subprocess.PIPE, "text": True} | (options or {}))

@@ -1,0 +1,76 @@
+"""On real hardware: `make test-gpu`."""
+
+import pytest
+import torch
+
+from kindling.dataset.packing import Batch
+from kindling.device.runtime import Runtime
+from kindling.eval.likelihood import labelled_states
+from kindling.model import Sampling, generate, load
+from kindling.model.loss import cross_entropy_sum
+from support import CPU, MOE, kindling, random_ids, random_model, read_run
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = pytest.mark.parametrize("shape", [{}, MOE], ids=["dense", "moe"])
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+
+
+def gradient(runtime, shape, isolated):
+    model, ids = random_model(runtime=runtime, head_dim=32, **shape), random_ids(2, 64)
+    documents = torch.tensor([[1] * 20 + [2] * 44, [1] * 50 + [0] * 14])
+    with runtime.autocast():
+        hidden, labels, _ = labelled_states(model, Batch(ids, ids.roll(-1), documents, isolated))
+        cross_entropy_sum(hidden, model.transformer.head, labels, chunk=32).backward()
+    return torch.cat([weight.grad.flatten().cpu() for weight in model.transformer.parameters()])
+
+
+@SHAPES
+@DTYPES
+@pytest.mark.parametrize("isolated", [False, True])
+def test_gradients_equal_the_cpus(gpu, shape, dtype, isolated):
+    expected, tolerance = gradient(CPU, shape, isolated), 1e-4 if dtype == "float32" else 0.15
+    assert (gradient(Runtime.choose(gpu, dtype), shape, isolated) - expected).norm() < tolerance * expected.norm()
+    assert (gradient(CPU, shape, not isolated) - expected).norm() > 0.3 * expected.norm()
+
+
+@SHAPES
+def test_generation_equals_the_cpus(gpu, shape):
+    prompts = [random_ids(1, 300)[0, :length].tolist() for length in (1, 7, 250)]
+    for sampling in (Sampling(temperature=0, max_new_tokens=20), Sampling(seed=0, top_k=5, max_new_tokens=20)):
+        models = (
+            random_model(runtime=r, tie_word_embeddings=False, **shape) for r in (CPU, Runtime.choose(gpu, "float32"))
+        )
+        expected, found = ([completion.ids for completion in generate(model, prompts, sampling)] for model in models)
+        assert found == expected
+
+
+def test_random_state_is_restored(gpu):
+    runtime = Runtime.choose(gpu)
+    state, first = runtime.rng_state(), torch.rand(3, device=runtime.device)
+    runtime.set_rng_state(state)
+    assert torch.equal(torch.rand(3, device=runtime.device), first)
+
+
+@DTYPES
+@pytest.mark.parametrize("use_moe", [0, 1])
+def test_a_model_trains_resumes_and_chats(gpu, dtype, use_moe, pretraining, files, tmp_path):
+    kindling("pretrain", **pretraining | {"device": gpu}, dtype=dtype, use_moe=use_moe, max_steps=30)
+    kindling("pretrain", device=gpu, from_resume=1, max_steps=40)
+    kindling("sft", data_path=files / "chats.jsonl", device=gpu, dtype=dtype, max_steps=30)
+    for stage in ("pretrain", "full_sft"):
+        run = read_run(tmp_path / "out" / stage)
+        assert run["device"]["device"].startswith(gpu)
+        assert run["after"]["val_loss"] < 0.8 * run["before"]["val_loss"]
+    assert kindling("chat", device=gpu, dtype=dtype, prompt="Once upon a time", max_new_tokens=8, seed=0).out.strip()
+    assert all(weight.isfinite().all() for weight in load("full_sft", "cpu").transformer.parameters())
+
+
+@pytest.mark.parametrize("use_moe", [0, 1])
+def test_compiling_learns_the_same(gpu, use_moe, files, tmp_path):
+    flags = {"data_path": files / "chats.jsonl", "tokenizer": files / "tokenizer", "from_weight": "none"}
+    flags |= {"hidden_size": 64, "num_hidden_layers": 2, "use_moe": use_moe, "device": gpu, "max_steps": 20}
+    for value in (0, 1):
+        kindling("sft", **flags, use_compile=value, save_weight=f"run{value}")
+    plain, compiled = (read_run(tmp_path / f"out/run{value}")["after"] for value in (0, 1))
+    assert compiled == pytest.approx(plain, rel=0.05)

@@ -1,0 +1,140 @@
+import signal
+import sys
+import time
+
+import pytest
+
+from kindling.model import load
+from kindling.trainer.loop import Loop
+from support import attempt, kindling, read_rows, read_run, refusal, snapshot, spawn, tokenizer, write_rows
+
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def curve(folder):
+    return [(row["step"], row["loss"], row["lr"], row["tokens"]) for row in read_rows(folder / "metrics.jsonl")]
+
+
+def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
+    original = Loop._step
+
+    def step_and_signal(loop):
+        if loop.position.step + 1 == step:
+            signal.raise_signal(number)
+        return original(loop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", step_and_signal)
+        return attempt(command, **flags)
+
+
+@pytest.mark.parametrize(
+    ("number", "changes"),
+    [
+        (signal.SIGINT, {}),
+        (signal.SIGTERM, {"use_moe": 1}),
+        (signal.SIGINT, {"optimizer": "adamw", "dtype": "float16"}),
+    ],
+)
+def test_12_steps_equal_5_and_7(number, changes, pretraining, tmp_path, monkeypatch):
+    flags = pretraining | changes | {"max_steps": 12, "batch_size": 2, "log_interval": 1}
+    kindling("pretrain", **flags, save_weight="whole")
+    stopped = interrupted(monkeypatch, "pretrain", 5, number, **flags)
+    assert stopped.status == 128 + number
+    assert "saved at step 5" in stopped.err
+    assert "Resuming from step 5" in kindling("pretrain", from_resume=1).err
+    assert weights(tmp_path / "out/pretrain") == weights(tmp_path / "out/whole")
+    assert curve(tmp_path / "out/pretrain") == curve(tmp_path / "out/whole")
+
+
+@POSIX
+def test_kill_9_and_resume_gives_bit_identical_weights(files, pretrained, tmp_path):
+    flags = {"data_path": files / "chats.jsonl", "from_weight": pretrained, "max_steps": 150, "batch_size": 1}
+    flags |= {"save_interval": 3, "log_interval": 1}
+    folder = tmp_path / "out/full_sft"
+    with spawn("sft", **flags) as process:
+        while process.poll() is None and not any(folder.glob("checkpoints/step-*")):
+            time.sleep(0.01)
+        process.kill()
+    assert read_run(folder)["status"] == "training"
+    assert "Resuming from step" in kindling("sft", **flags, from_resume=1).err
+    kindling("sft", **flags | {"save_interval": 1000}, save_weight="whole")
+    assert weights(folder) == weights(tmp_path / "out/whole")
+    assert curve(folder) == curve(tmp_path / "out/whole")
+
+
+@POSIX
+def test_a_full_disk_leaves_the_last_checkpoint_intact(pretraining, tmp_path, monkeypatch):
+    import resource
+
+    flags = pretraining | {"max_steps": 8, "batch_size": 2, "save_interval": 2}
+    interrupted(monkeypatch, "pretrain", 2, **flags)
+    before = snapshot(tmp_path / "out/pretrain/checkpoints")
+    small_files = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))}
+    process = spawn("pretrain", small_files, from_resume=1)
+    assert "error: The disk is full" in process.communicate()[1]
+    assert process.returncode == 2
+    assert snapshot(tmp_path / "out/pretrain/checkpoints") == before
+    assert "8 steps" in kindling("pretrain", from_resume=1).err
+
+
+def test_finished_work_is_never_replaced_by_accident(pretraining, tmp_path):
+    folder = tmp_path / "out/pretrain"
+    kindling("pretrain", **pretraining, max_steps=2)
+    (folder / "my notes.txt").write_text("mine")
+    before = snapshot(folder)
+    assert "--overwrite" in refusal("pretrain", **pretraining, max_steps=3)
+    assert "already finished" in kindling("pretrain", **pretraining, max_steps=2, from_resume=1).err
+    assert "no file or folder" in refusal("pretrain", data_path="typo.txt", overwrite=1)
+    assert "which it starts from" in refusal("pretrain", **pretraining, from_weight="pretrain", overwrite=1)
+    assert snapshot(folder) == before
+    kindling("pretrain", **pretraining, max_steps=3, overwrite=1)
+    assert read_run(folder)["position"]["step"] == 3
+    assert (folder / "my notes.txt").read_text() == "mine"
+
+
+def test_a_finished_run_can_be_made_longer(pretraining, tmp_path):
+    kindling("pretrain", **pretraining, max_steps=4, log_interval=1)
+    kindling("pretrain", max_steps=9, from_resume=1)
+    steps = curve(tmp_path / "out/pretrain")
+    assert [step for step, *_ in steps] == list(range(1, 10))
+    assert all(rate > 0 for _, _, rate, _ in steps)
+    assert len(read_run(tmp_path / "out/pretrain")["lineage"]["stages"]) == 1
+
+
+def test_resume_refuses_what_would_make_it_another_run(pretraining, tmp_path, monkeypatch):
+    interrupted(monkeypatch, "pretrain", 2, **pretraining, max_steps=6, batch_size=4)
+    other = write_rows(tmp_path / "other.jsonl", [{"text": "Other words."}])
+    assert "--learning_rate is 0.5" in refusal("pretrain", from_resume=1, learning_rate=0.5)
+    assert "data is not what" in refusal("pretrain", from_resume=1, data_path=other)
+    assert "must still be 4" in refusal("pretrain", from_resume=1, batch_size=3)
+    assert "has not finished" in refusal("chat", load_from="pretrain", prompt="a")
+    assert "2 x 2 rows" in kindling("pretrain", from_resume=1, batch_size=2).err
+
+
+def test_two_runs_cannot_share_a_folder(pretraining, monkeypatch):
+    original, refusals = Loop.train, []
+
+    def train_beside_a_second_run(loop):
+        refusals.append(refusal("pretrain", **pretraining, overwrite=1))
+        original(loop)
+
+    monkeypatch.setattr(Loop, "train", train_beside_a_second_run)
+    kindling("pretrain", **pretraining, max_steps=1)
+    assert "Another run is writing" in refusals[0]
+
+
+def test_a_model_loads_from_its_folder_alone_and_refuses_another_tokenizer(files, tmp_path):
+    shape = {"num_hidden_layers": 3, "hidden_size": 96, "vocab_size": 333}
+    kindling("pretrain", data_path=files / "text.jsonl", **shape, max_steps=1)
+    folder = (tmp_path / "out/pretrain").rename(tmp_path / "moved")
+    assert shape.items() <= vars(load(folder).transformer.config).items()
+    tuning = {"data_path": files / "chats.jsonl", "from_weight": folder}
+    assert "another tokenizer" in refusal("sft", **tuning, tokenizer=files / "tokenizer")
+    assert "--hidden_size asks for" in refusal("sft", **tuning, hidden_size=64)
+    tokenizer().save(folder)
+    assert "another tokenizer" in refusal("sft", **tuning)
