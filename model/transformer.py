@@ -83,6 +83,11 @@ class Transformer(nn.Module):
         self.recompute = False  # Activation checkpointing: keep only each block's input, and run it again backward.
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the stream between the blocks. Under LoRA, the frozen matrices may be stored in a narrower one."""
+        return self.norm.weight.dtype
+
+    @property
     def head(self) -> Tensor:
         """[vocabulary, width]. Applying it is left to the caller, who rarely needs logits at every position."""
         return (self.lm_head or self.embed_tokens).weight
@@ -93,7 +98,7 @@ class Transformer(nn.Module):
         """`ids` is [rows, length]. `attend` decides who sees whom; a KV cache passes one for each layer."""
         if positions is None:
             positions = torch.arange(ids.size(1), device=ids.device).unsqueeze(0)
-        x = self.embed_tokens(ids)
+        x = self.embed_tokens(ids).to(self.dtype)
         rotation = self.rope(positions, compute_dtype(x))
         routings = []
         for index, block in enumerate(self.layers):
@@ -106,7 +111,7 @@ class Transformer(nn.Module):
         return Output(self.norm(x), torch.stack(routings) if self.config.num_experts else None)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head).float()
+        return F.linear(hidden.to(self.head.dtype), self.head).float()
 
 
 def new_model(config: ModelConfig, seed: int) -> Transformer:
@@ -115,9 +120,11 @@ def new_model(config: ModelConfig, seed: int) -> Transformer:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
-            # The last norm's gain scales the logits, and starting it higher lets the model grow confident sooner.
-            nn.init.constant_(weight, 0 if name.endswith("bias") else 3 if name == "norm.weight" else 1)
-        elif "embed_tokens" in name or "lm_head" in name or "router" in name:
+            nn.init.constant_(weight, 0 if name.endswith("bias") else 1)
+        elif "embed_tokens" in name or "lm_head" in name:
+            # The first updates move every row of a tied table the same way. Rows that start small end up alike.
+            nn.init.normal_(weight, std=min(0.08, 1.28 / math.sqrt(config.hidden_size)), generator=generator)
+        elif "router" in name:
             nn.init.normal_(weight, std=0.01, generator=generator)
         else:
             nn.init.normal_(weight, std=0.5 / math.sqrt(weight.size(-1)), generator=generator)

@@ -28,7 +28,7 @@ class Muon(torch.optim.Optimizer):
     """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both."""
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.9
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.85
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype

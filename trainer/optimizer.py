@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ..device.runtime import Runtime
 from .muon import Muon
 
-# An embedding's row gets a gradient only from the tokens that use it, and learns best with larger steps than Muon's.
-EMBEDDING_RATE = 2.5
+# Beside Muon, embeddings and norms learn best with larger steps than its, and with a long memory of their gradient's
+# size: a rare token's row gets a gradient only now and then.
+RATE_BESIDE_MUON, BETAS_BESIDE_MUON = 3.0, (0.7, 0.999)
+BETAS = (0.9, 0.99)
 
 
 class Optimizer:
@@ -21,19 +23,21 @@ class Optimizer:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.scaler, self._grad_clip = runtime.grad_scaler(), grad_clip or math.inf
         matrices: list[Tensor] = []
-        tables: list[Tensor] = []
+        routers: list[Tensor] = []
         others: list[Tensor] = []
         for name, weight in self.weights.items():
-            if name.startswith(("embed_tokens", "lm_head")):
-                tables.append(weight)
-            else:
-                (matrices if weight.dim() > 1 and "router" not in name else others).append(weight)
-        groups: list[dict[str, Any]] = [{"params": tables, "rate": EMBEDDING_RATE if muon else 1.0}, {"params": others}]
+            is_matrix = weight.dim() > 1 and name.startswith("layers")
+            (routers if "router" in name else matrices if is_matrix else others).append(weight)
+        groups: list[dict[str, Any]] = [
+            {"params": others, "rate": RATE_BESIDE_MUON if muon else 1},
+            {"params": routers},
+        ]
         if not muon:
             groups.append({"params": matrices, "weight_decay": weight_decay})
-        self._parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(groups, betas=(0.8 if muon else 0.9, 0.99), eps=1e-10, weight_decay=0, fused=True)
-        ]
+        adamw = torch.optim.AdamW(
+            groups, betas=BETAS_BESIDE_MUON if muon else BETAS, eps=1e-10, weight_decay=0, fused=True
+        )
+        self._parts: list[torch.optim.Optimizer] = [adamw] if others or not muon else []
         if muon:
             self._parts.append(Muon(matrices, 0, weight_decay, runtime.matmul_dtype))
 
