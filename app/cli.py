@@ -26,6 +26,8 @@ COMMANDS = {
     "tokenizer": Command("trainer.tokenizer", "TokenizerSettings", "train_tokenizer", "train a tokenizer on your text"),
     "pretrain": Command("trainer.pretrain", "PretrainSettings", "PRETRAIN", "teach a model language from plain text"),
     "sft": Command("trainer.sft", "SftSettings", "SFT", "teach a model to chat, from conversations"),
+    "lora": Command("trainer.lora", "LoraSftSettings", "LORA", "the same in less memory, by training a small adapter"),
+    "export": Command("app.export", "ExportSettings", "export", "write a model for llama.cpp, Ollama or transformers"),
     "chat": Command("app.terminal", "ChatSettings", "chat", "talk to a model in the terminal"),
     "bench": Command("app.bench", "BenchSettings", "bench", "measure Kindling beside a peer on this machine"),
 }

@@ -81,7 +81,7 @@ def _add_flag(
 ) -> None:
     shown = "" if default in (None, (), "", False) else f" (default: {int(default) if kind is bool else default})"
     options: dict[str, Any] = {
-        "type": kind,
+        "type": str.lower if choices else kind,
         "metavar": "|".join(choices) if choices else {int: "N", float: "X"}.get(kind, "TEXT"),
     }
     if kind is bool:

@@ -8,7 +8,7 @@ from ..device.errors import UserError
 from ..device.runtime import Runtime
 from ..model.config import Yarn
 from ..model.folder import LanguageModel, SavedModel
-from ..model.reference import open_model
+from ..model.reference import open_model, with_adapter
 from ..model.renderer import Renderer
 from ..model.settings import DeviceSettings, Settings, setting
 
@@ -17,14 +17,24 @@ YARN_FACTOR = 4
 
 @dataclass(frozen=True, kw_only=True)
 class SourceSettings(Settings):
-    load_from: str = setting("full_sft", "the model: a stage name or a folder", alias="weight")
+    load_from: str = setting(
+        "full_sft", "the model or adapter: a stage name, folder, Hub id or .pth file", alias="weight"
+    )
+    lora_weight: str | None = setting(None, "an adapter to put on that model, named in the same ways")
+    tokenizer: str | None = setting(None, "the tokenizer's folder, for a .pth file")
     save_dir: str = setting("out", "where stage names are looked up")
     inference_rope_scaling: bool = setting(
         False, f"stretch the context to {YARN_FACTOR} times its trained length, with YaRN"
     )
 
+    @property
+    def root(self) -> Path:
+        return Path(self.save_dir).expanduser()
+
     def open(self) -> SavedModel:
-        saved = open_model(self.load_from, Path(self.save_dir).expanduser())
+        saved = open_model(self.load_from, self.root, self.tokenizer)
+        if self.lora_weight and self.lora_weight.lower() != "none":
+            saved = with_adapter(saved, self.lora_weight, self.root)
         return _stretched(saved) if self.inference_rope_scaling else saved
 
 

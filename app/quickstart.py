@@ -1,4 +1,4 @@
-"""`kindling quickstart`: a tokenizer, pretraining and fine-tuning, and then a look at what the model can do."""
+"""`kindling quickstart`: a tokenizer, pretraining, fine-tuning and a GGUF file; then what the model can do."""
 
 import logging
 import shlex
@@ -13,19 +13,21 @@ from ..dataset.starter.questions import Question
 from ..device.runtime import choose_device
 from ..eval.quiz import ask, is_right
 from ..model.folder import LanguageModel
-from ..model.reference import load
+from ..model.reference import PUBLIC_MODEL, load
 from ..model.settings import DeviceSettings, setting
 from ..trainer.pretrain import PRETRAIN, PretrainSettings
 from ..trainer.run_folder import RunFolder
 from ..trainer.sft import SFT, SftSettings
 from ..trainer.tokenizer import TokenizerSettings, train_tokenizer
-from ..trainer.train import PUBLIC_MODEL, train
+from ..trainer.train import train
 from .console import printable
+from .export import ExportSettings, export
 
 log = logging.getLogger(__name__)
 
 ENOUGH_TEXT = 2_000_000  # Characters. With fewer, a model learns spelling and little grammar.
 QUIZ_SIZE = 200
+GGUF_FILE = "quickstart.gguf"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,8 @@ def quickstart(settings: QuickstartSettings) -> None:
     train(PRETRAIN, pretrain)
     log.info("\n3. Fine-tuning on conversations")
     train(SFT, sft)
+    log.info("\n4. A file for llama.cpp and Ollama")
+    export(settings.part(ExportSettings, output=str(sft.root / GGUF_FILE), overwrite=True))
     _demonstrate(load(sft.folder, settings.device, settings.dtype))
     _suggest(settings)
 

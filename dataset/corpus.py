@@ -91,7 +91,8 @@ class Corpus:
             )
         log.info(
             f"Data: {len(self.train.records):,} {'conversations' if self.chats else 'passages'}, "
-            f"{train.tokens:,} tokens in {len(train):,} rows of {length} ({train.tokens / (len(train) * length):.1%} real); "
+            f"{train.tokens:,} tokens in {len(train):,} rows of {length} "
+            f"({train.tokens / (len(train) * length):.1%} real); "
             f"{len(self.held_out.records):,} held out"
         )
         if findings := [f"{count:,} {what}" for what, count in self.findings(length).items() if count]:

@@ -54,7 +54,8 @@ def grouped_linear(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if inputs.dtype == torch.bfloat16 and aligned and _has_flash_kernels(inputs.device):
         return F.grouped_mm(inputs, weights.to(inputs.dtype).mT, offs=counts.cumsum(0, dtype=torch.int32))
     groups = inputs.split(counts.tolist())
-    return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
+    pairs = zip(groups, weights.unbind(), strict=True)
+    return torch.cat([F.linear(group, weight.to(group.dtype)) for group, weight in pairs])
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,22 +1,23 @@
 """The saved model: a stock transformers folder, which needs no flags and no code of ours to load."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
+from .adapter_folder import Base, fingerprint, write_adapter
 from .config import ModelConfig
 from .config_json import config_from_json, config_to_json
+from .frozen import build_frozen
 from .lineage import Lineage, read_run
+from .lora import Adapter, attach, merge
 from .storage import read_json, write_json, write_tensors
 from .tokenizer import Tokenizer
 from .transformer import Transformer
-from .weights import WEIGHTS_FILE, build_model, check_weights, read_weights, stock_weights
+from .weights import WEIGHTS_FILE, Weights, build_model, check_weights, read_weights, stock_weights
 
 
 @dataclass
@@ -27,13 +28,21 @@ class LanguageModel:
     tokenizer: Tokenizer
     runtime: Runtime
     lineage: Lineage = field(default_factory=Lineage)
+    lora: tuple[Adapter, Base] | None = None  # The adapter that is attached, and the model that it is attached to.
 
     @property
     def context(self) -> int:
         return self.transformer.config.max_position_embeddings
 
     def save(self, folder: Path) -> None:
-        save_folder(folder, self.transformer.config, stock_weights(self.transformer.state_dict()), self.tokenizer)
+        """Under LoRA, the adapter alone."""
+        config = self.transformer.config
+        self.tokenizer.save(folder)
+        if self.lora:
+            write_adapter(folder, *self.lora, config)
+        else:
+            write_tensors(folder / WEIGHTS_FILE, stock_weights(self.transformer.state_dict()))
+            write_config(folder, config, self.tokenizer, self.transformer.dtype)
 
 
 @dataclass(frozen=True)
@@ -42,9 +51,11 @@ class SavedModel:
 
     path: Path
     config: ModelConfig
-    weights: Mapping[str, Tensor] = field(repr=False)
+    weights: Weights = field(repr=False)  # Without the adapter.
     tokenizer: Tokenizer
     lineage: Lineage
+    base: Base  # Where `weights` come from.
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         if len(self.tokenizer) > self.config.vocab_size:
@@ -53,39 +64,49 @@ class SavedModel:
                 f"{self.config.vocab_size:,}. Use the tokenizer that the model was trained with."
             )
 
+    def merged(self) -> "SavedModel":
+        return replace(self, weights=merge(self.weights, self.adapter), adapter=None) if self.adapter else self
+
     def load(self, runtime: Runtime, dtype: torch.dtype | None = None) -> LanguageModel:
         """The weights take the runtime's type unless another is given: training keeps them in float32."""
-        transformer = build_model(self.config, self.weights, runtime.device, dtype or runtime.dtype)
-        return LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage)
+        return self._with(build_model(self.config, self.weights, runtime.device, dtype or runtime.dtype), runtime)
+
+    def load_frozen(self, runtime: Runtime, storage: str) -> LanguageModel:
+        """To train the adapter, which is float32 while the base is held as `storage`."""
+        return self._with(build_frozen(self.config, self.weights, runtime, storage), runtime)
+
+    def identified_base(self) -> Base:
+        return replace(self.base, fingerprint=fingerprint(self.weights))
+
+    def _with(self, transformer: Transformer, runtime: Runtime) -> LanguageModel:
+        lora = (attach(transformer, self.adapter), self.identified_base()) if self.adapter else None
+        return LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage, lora)
 
 
-def open_folder(folder: Path, name: str | None = None) -> SavedModel:
-    """`name` is what the user calls a model from elsewhere, such as its Hub id."""
-    run, fields = read_run(folder), read_json(folder / "config.json")
+def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
+    run, config, tokenizer = read_run(folder), read_config(folder, hub_id), Tokenizer.load(folder)
+    check_tokenizer(folder, tokenizer)
+    base = Base(hub_id, revision=folder.name) if hub_id else Base(str(folder.resolve()))
+    outside = Lineage(origin=hub_id or folder.resolve().name, chats=bool(tokenizer.template))
+    weights = check_weights(config, read_weights(folder), hub_id or folder)
+    return SavedModel(folder, config, weights, tokenizer, Lineage(**run["lineage"]) if run else outside, base)
+
+
+def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    if (read_run(folder) or {}).get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
+        raise UserError(f"{folder} holds another tokenizer than its weights were trained with. Put the original back.")
+
+
+def read_config(folder: Path, hub_id: str | None = None) -> ModelConfig:
+    fields = read_json(folder / "config.json")
     try:
-        config = config_from_json(fields)
+        return config_from_json(fields)
     except UserError as error:
-        raise UserError(f"{name or folder}: in config.json, {error}") from None
-    tokenizer = Tokenizer.load(folder)
-    if fields.get("kindling_tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
-        raise UserError(
-            f"{folder} holds another tokenizer than the one its weights were trained with. Put the original back."
-        )
-    lineage = Lineage(**run["lineage"]) if run else Lineage(origin=name or str(folder), chats=bool(tokenizer.template))
-    return SavedModel(folder, config, check_weights(config, read_weights(folder), name or folder), tokenizer, lineage)
+        raise UserError(f"{hub_id or folder}: in config.json, {error}") from None
 
 
-def save_folder(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer) -> None:
-    """config.json is written last, so a folder that has one is whole."""
-    write_tensors(folder / WEIGHTS_FILE, weights)
-    tokenizer.save(folder)
-    ids = {
-        f"{role}_token_id": tokenizer.control.get(tokenizer.roles.get(f"{role}_token", ""))
-        for role in ("bos", "eos", "pad")
-    }
+def write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """Call this last: a folder that has a config.json is taken to be whole."""
+    ids = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos", "pad")}
     write_json(folder / "generation_config.json", ids | {"eos_token_id": tokenizer.stop_ids})
-    dtype = dtype_name(next(iter(weights.values())).dtype)
-    write_json(
-        folder / "config.json",
-        config_to_json(config) | ids | {"dtype": dtype, "kindling_tokenizer": tokenizer.fingerprint},
-    )
+    write_json(folder / "config.json", config_to_json(config) | ids | {"dtype": dtype_name(dtype)})

@@ -115,15 +115,14 @@ class Decoder:
         inputs = torch.tensor(newest).T.unsqueeze(-1).to(self._runtime.device)
 
         def logits(inputs: Tensor) -> Tensor:
-            hidden = self._forward(inputs, 0, window)[:, 0]
-            return self._transformer.logits(hidden.to(self._transformer.head.dtype))
+            return self._transformer.logits(self._forward(inputs, 0, window)[:, 0])
 
         # An embedding table may have rows to spare, which stand for no token.
         return self._replay((rows, window), logits, inputs)[: len(self.running), : len(self.model.tokenizer)]
 
     def _forward(self, inputs: Tensor, first_row: int, window: int) -> Tensor:
         ids, positions = inputs
-        with self._runtime.autocast(enabled=self._transformer.head.dtype != self._runtime.dtype):
+        with self._runtime.autocast(enabled=self._transformer.dtype != self._runtime.dtype):
             hidden: Tensor = self._transformer(
                 ids, self._cache.attention(first_row, positions, window), positions
             ).hidden

@@ -29,10 +29,10 @@ def setting(
     )
 
 
-def redefault(settings: type, name: str, default: T) -> T:
+def redefault(settings: type, name: str, default: T, alias: str | None = None) -> T:
     """A base class's setting with another default."""
     inherited = next(field for field in dataclasses.fields(settings) if field.name == name)
-    return dataclasses.field(default=default, metadata=inherited.metadata)
+    return dataclasses.field(default=default, metadata=dict(inherited.metadata) | ({"alias": alias} if alias else {}))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

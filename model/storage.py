@@ -21,18 +21,25 @@ DRAFT_PREFIX = ".draft-"
 
 
 @contextmanager
-def draft(target: Path) -> Iterator[Path]:
-    """A path to write a file or folder at. It becomes `target` if the block succeeds, and is removed otherwise."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    path = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{target.name}")
+def scratch(near: Path) -> Iterator[Path]:
+    """A path on the same disk, to write a file or folder at. What is left there afterwards is removed."""
+    near.parent.mkdir(parents=True, exist_ok=True)
+    path = near.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{near.name}")
     try:
+        yield path
+    finally:
+        remove(path)
+
+
+@contextmanager
+def draft(target: Path) -> Iterator[Path]:
+    """A scratch path that becomes `target` if the block succeeds."""
+    with scratch(target) as path:
         yield path
         for file in path.rglob("*") if path.is_dir() else [path]:
             _flush(file)
         path.replace(target)
         _flush(target.parent)
-    finally:
-        remove(path)
 
 
 def remove(path: Path) -> None:
@@ -69,12 +76,17 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         temporary.chmod(path.parent.stat().st_mode & 0o666)  # It also makes files that only their owner can read.
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors are mapped from the file, so they cost no memory until they are used."""
+def open_tensors(path: Path) -> Any:
+    """Its tensors are mapped from the file: they cost memory only once they are used, and only while they are held."""
     try:
-        return safetensors.torch.load_file(path)
+        return safetensors.safe_open(path, "pt")
     except (SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    file = open_tensors(path)
+    return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 def _flush(path: Path) -> None:

@@ -28,7 +28,7 @@ class Tokenizer:
     definition: dict[str, Any] = field(repr=False)  # tokenizer.json
     roles: dict[str, str]  # Such as {"eos_token": "<|im_end|>"}.
     template: str | None = field(repr=False)
-    sentencepiece: bytes | None = field(default=None, repr=False)  # tokenizer.model, which GGUF's scores come from.
+    sentencepiece: bytes | None = field(default=None, repr=False)  # tokenizer.model, kept for other programs.
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -66,6 +66,10 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def role_id(self, role: str) -> int | None:
+        """The id of the bos, eos, pad or unk token."""
+        return self.control.get(self.roles.get(f"{role}_token", ""))
 
     def encode(self, text: str, continuing: bool = False) -> list[int]:
         """With `continuing`, without the space that some SentencePiece models put before a text."""
@@ -124,7 +128,7 @@ class Tokenizer:
     def start_of_text(self) -> list[int]:
         """What the tokenizer puts before a plain text: a BOS token, or nothing."""
         first = self._backend.encode("a").ids[0]
-        return [first] if first == self.control.get(self.roles.get("bos_token", "")) else []
+        return [first] if first == self.role_id("bos") else []
 
     @cached_property
     def is_byte_level(self) -> bool:

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from kindling.device.runtime import present_devices
+from stand_in_hub import StandInHub
 from support import TINY, exchange, kindling, need, stories, tokenizer, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -60,3 +63,21 @@ def tuned(pretrained, files):
         "sft", data_path=files / "chats.jsonl", save_dir=pretrained.parent, max_steps=12, val_fraction=0.2, device="cpu"
     )
     return pretrained.parent / "full_sft"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """For commands in a process of their own: the Hub's library reads these when it is imported."""
+    server = StandInHub()
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": tmp_path / "hub",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in (settings | {"HF_HUB_DISABLE_PROGRESS_BARS": 1, "HF_HUB_DISABLE_TELEMETRY": 1}).items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.close()

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,12 +19,16 @@ import torch
 
 from kindling.app.cli import main
 from kindling.dataset.starter.stories import document
+from kindling.device.errors import UserError
 from kindling.device.runtime import Runtime
 from kindling.model.config import ModelConfig
 from kindling.model.folder import LanguageModel
+from kindling.model.hub import download
 from kindling.model.lineage import Lineage
+from kindling.model.reference import MODEL_FILES, PUBLIC_MODEL
 from kindling.model.transformer import new_model
 from kindling.model.vocabulary import train_bpe, train_sentencepiece
+from kindling.trainer.loop import Loop
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("KINDLING_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -60,6 +65,15 @@ def real_data(name):
     return DATA / name
 
 
+@cache
+def public_model():
+    try:
+        download(PUBLIC_MODEL, MODEL_FILES)
+    except UserError as error:
+        need(False, f"a download: {error}")
+    return PUBLIC_MODEL
+
+
 def stories(count, seed=0):
     rng = Random(seed)
     return [document(rng) for _ in range(count)]
@@ -82,6 +96,34 @@ def random_model(kind="bpe", runtime=CPU, **changes):
         for weight in transformer.parameters():
             weight.add_(torch.randn(weight.shape, generator=generator) * 0.1)
     return LanguageModel(transformer.to(runtime.device).eval(), tokenizer(kind), runtime, Lineage(chats=True))
+
+
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+STOCK_SHAPES = {
+    "llama": ("llama", {}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 64}}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "raw gates": ("qwen3_moe", EXPERTS),
+}
+
+
+def stock_model(shape, folder):
+    """Made, and saved in shards, by transformers."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    family, changes = STOCK_SHAPES[shape]
+    sizes = {"vocab_size": 520, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes)).requires_grad_(False)
+    for weight in model.parameters():
+        weight.add_(torch.randn_like(weight) * 0.15)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    tokenizer().save(folder)
+    return model.eval()
 
 
 @torch.no_grad()
@@ -149,6 +191,19 @@ def refusal(command, **flags):
     outcome = attempt(command, **flags)
     assert (outcome.status, outcome.err.count("error: ")) == (2, 1), outcome.err
     return outcome.err.partition("error: ")[2]
+
+
+def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
+    original = Loop._step
+
+    def step_and_signal(loop):
+        if loop.position.step + 1 == step:
+            signal.raise_signal(number)
+        return original(loop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_step", step_and_signal)
+        return attempt(command, **flags)
 
 
 def spawn(command, options=None, **flags):

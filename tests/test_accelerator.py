@@ -1,5 +1,7 @@
 """On real hardware: `make test-gpu`."""
 
+import importlib.util
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from kindling.device.runtime import Runtime
 from kindling.eval.likelihood import labelled_states
 from kindling.model import Sampling, generate, load
 from kindling.model.loss import cross_entropy_sum
-from support import CPU, MOE, kindling, random_ids, random_model, read_run
+from support import CPU, MOE, kindling, need, random_ids, random_model, read_rows, read_run
 
 pytestmark = pytest.mark.gpu
 
@@ -61,9 +63,22 @@ def test_a_model_trains_resumes_and_chats(gpu, dtype, use_moe, pretraining, file
     for stage in ("pretrain", "full_sft"):
         run = read_run(tmp_path / "out" / stage)
         assert run["device"]["device"].startswith(gpu)
-        assert run["after"]["val_loss"] < 0.8 * run["before"]["val_loss"]
+        losses = [row["loss"] for row in read_rows(tmp_path / "out" / stage / "metrics.jsonl")]
+        assert losses[-1] < 0.8 * losses[0]
     assert kindling("chat", device=gpu, dtype=dtype, prompt="Once upon a time", max_new_tokens=8, seed=0).out.strip()
     assert all(weight.isfinite().all() for weight in load("full_sft", "cpu").transformer.parameters())
+
+
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "nf4"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_adapter_trains_and_chats(gpu, dtype, storage, files, pretrained, tmp_path):
+    if storage == "nf4":
+        need(importlib.util.find_spec("bitsandbytes"), "bitsandbytes")
+    flags = {"device": gpu, "dtype": dtype}
+    kindling("lora", **flags, from_weight=pretrained, data_path=files / "chats.jsonl", base_dtype=storage, max_steps=30)
+    run = read_run(tmp_path / "out/lora")
+    assert run["after"]["val_loss"] < 0.95 * run["before"]["val_loss"]
+    kindling("chat", **flags, load_from="lora", prompt="Once upon a time", max_new_tokens=8)
 
 
 @pytest.mark.parametrize("use_moe", [0, 1])

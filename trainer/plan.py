@@ -49,6 +49,8 @@ def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> floa
 def choose_learning_rate(model: LanguageModel, optimizer: str, from_scratch: bool) -> float:
     """Wider models want smaller steps, and so do models that already know something."""
     width = model.transformer.config.hidden_size
+    if model.lora:  # An adapter wants several times the rate of the weights that it stands in for.
+        return min(0.01, 0.3 / width)
     if model.lineage.origin:
         return 0.06 / width
     rate = (6e-3 if optimizer == "muon" else 2.5e-3) * math.sqrt(128 / width)
@@ -67,7 +69,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
 
     rows = max(1, min(data.rows, round(tokens_per_step(tokens) / data.row_length)))
     if settings.batch_size is None:
-        most = micro_batch_rows(config, runtime, data.row_length, settings.gradient_checkpointing)
+        most = micro_batch_rows(model, data.row_length)
         settings = settings.filled(accumulation_steps=math.ceil(rows / most))
     passes = settings.accumulation_steps or 1
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
@@ -83,7 +85,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
 
     use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)
     log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
-    optimizer = settings.optimizer or ("adamw" if model.lineage.origin else "muon")
+    optimizer = settings.optimizer or ("adamw" if model.lineage.origin or model.lora else "muon")
     return replace(settings, dtype=dtype_name(runtime.dtype)).filled(
         max_seq_len=data.row_length,
         batch_size=batch_size,

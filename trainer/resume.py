@@ -53,7 +53,8 @@ def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) ->
             f"This run takes {rows} rows a step. "
             f"To resume, --batch_size times --accumulation_steps must still be {rows}."
         )
-    return replace(settings, **stored | given | {"batch_size": batch_size, "accumulation_steps": passes})
+    given |= {"batch_size": batch_size, "accumulation_steps": passes}
+    return replace(settings, **stored | given)
 
 
 def is_longer(settings: S, run: dict[str, Any], rows_per_epoch: int) -> bool:

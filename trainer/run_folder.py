@@ -11,6 +11,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from ..device.errors import UserError
+from ..model.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, read_base
 from ..model.lineage import FORMAT_VERSION, RUN_FILE, Lineage, read_run
 from ..model.settings import Settings
 from ..model.storage import DRAFT_PREFIX, draft, remove, write_json
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # All that --overwrite removes. Anything else in the folder is the user's own, and stays.
 OUR_FILES = (
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE),
     *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", "metrics.jsonl", "tensorboard"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja", RUN_FILE),
 )
@@ -59,6 +61,10 @@ class RunFolder:
             return
         run = read_run(self.path)
         if run and run["lineage"]["starter"]:
+            if dependent := self._dependent_adapter():
+                raise UserError(
+                    f"Your adapter {dependent} needs {self.path}. Choose another --save_dir, or give --overwrite."
+                )
             log.log(
                 logging.DEBUG if quietly else logging.INFO,
                 f"{self.path} was made from the starter data, and will be replaced.",
@@ -72,6 +78,13 @@ class RunFolder:
                 f"{self.path} holds an unfinished run. "
                 "Continue it with --from_resume 1, or replace it with --overwrite."
             )
+
+    def _dependent_adapter(self) -> Path | None:
+        for folder in (config.parent for config in self.path.parent.glob(f"*/{ADAPTER_CONFIG}")):
+            run = read_run(folder)
+            if read_base(folder).name == str(self.path.resolve()) and not (run and run["lineage"]["starter"]):
+                return folder
+        return None
 
     def clear(self) -> None:
         self.path.mkdir(exist_ok=True)

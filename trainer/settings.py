@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..dataset.corpus import SplitSettings
 from ..device.errors import UserError
+from ..model.frozen import STORAGES
 from ..model.presets import PRESETS
 from ..model.settings import DeviceSettings, Settings, setting
 from ..model.vocabulary import SMALLEST_VOCABULARY
@@ -41,7 +42,9 @@ class VocabularySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeSettings(VocabularySettings):
-    tokenizer: str | None = setting(None, "a tokenizer's folder or stage name; by default one is trained on the data")
+    tokenizer: str | None = setting(
+        None, "a tokenizer's folder, stage name or Hub id; by default one is trained on the data"
+    )
     preset: str | None = setting(
         None, "a new model's shape; by default chosen for the data and the time", choices=tuple(PRESETS)
     )
@@ -55,8 +58,29 @@ class ShapeSettings(VocabularySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(ShapeSettings, DeviceSettings, OutputSettings, SplitSettings):
-    from_weight: str = setting("none", "the model to start from: a stage name, a folder, or none for a new model")
+class LoraSettings(Settings):
+    lora_rank: int = setting(0, "train a LoRA adapter of this rank; 0 trains every weight", least=0, most=1024)
+    lora_alpha: float | None = setting(None, "scales the adapter by alpha / rank; twice the rank by default", above=0)
+    lora_dropout: float | None = setting(None, "on the adapter's input; 0 by default", least=0, most=0.9)
+    lora_targets: str | None = setting(None, "the kinds of layer to adapt, such as q_proj,v_proj; all by default")
+    lora_layers: int | None = setting(None, "adapt only this many blocks, the last ones; all by default", least=1)
+    base_dtype: str | None = setting(
+        None, "how the frozen base is held; nf4 is 4 bits; as --dtype by default", choices=STORAGES
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.lora_rank and (
+            idle := [field.name for field in LoraSettings.fields() if getattr(self, field.name)]
+        ):
+            raise UserError(f"--{idle[0]} applies only to LoRA. Add --lora_rank 16, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(LoraSettings, ShapeSettings, DeviceSettings, OutputSettings, SplitSettings):
+    from_weight: str = setting(
+        "none", "the model to start from: a stage name, folder, Hub id or .pth file; none for a new model"
+    )
     from_resume: bool = setting(False, "continue the run in this folder from its last checkpoint")
 
     epochs: int | None = setting(
@@ -70,7 +94,9 @@ class TrainSettings(ShapeSettings, DeviceSettings, OutputSettings, SplitSettings
     )
     batch_size: int | None = setting(None, "packed rows in one forward pass; by default fitted to the run", least=1)
     accumulation_steps: int | None = setting(None, "forward passes in one update", least=1)
-    optimizer: str | None = setting(None, "muon for models made here, adamw for others", choices=("muon", "adamw"))
+    optimizer: str | None = setting(
+        None, "muon for models made here, adamw for others and for LoRA", choices=("muon", "adamw")
+    )
     learning_rate: float | None = setting(None, "the peak, on AdamW's scale; by default fitted to the model", above=0)
     weight_decay: float = setting(0.1, "on the layers' matrices", least=0)
     grad_clip: float = setting(1.0, "the largest gradient norm; 0 turns clipping off", least=0)

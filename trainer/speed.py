@@ -4,27 +4,26 @@ import time
 
 import torch
 
-from ..device.runtime import Runtime
-from ..model.config import ModelConfig
 from ..model.folder import LanguageModel
 from ..model.loss import cross_entropy_sum
 
 OPTIMIZER_SHARE = 0.1  # Of a step's time, at the default batch size.
 
 
-def micro_batch_rows(config: ModelConfig, runtime: Runtime, row_length: int, recompute: bool) -> int:
+def micro_batch_rows(model: LanguageModel, row_length: int) -> int:
     """As many rows as keep the device busy, within half of the memory that weights and optimizer leave."""
+    config, runtime, recompute = model.transformer.config, model.runtime, model.transformer.recompute
     inner = config.intermediate_size * max(1, config.num_experts_per_tok)
     values = 12 * config.hidden_size + 4 * inner + 2 * config.num_attention_heads * row_length * runtime.keeps_scores
     per_token = values * runtime.dtype.itemsize * (2 if recompute else config.num_hidden_layers)
-    room = (runtime.total_memory() - 18 * config.parameters()) // 2
+    room = (runtime.total_memory() - (runtime.dtype.itemsize if model.lora else 18) * config.parameters()) // 2
     return max(1, min(runtime.micro_batch_tokens, room // per_token) // row_length)
 
 
 def tokens_per_second(model: LanguageModel, row_length: int) -> float:
     """Measured over a second or so of forward and backward passes, which change no weight."""
     transformer, runtime = model.transformer, model.runtime
-    rows = micro_batch_rows(transformer.config, runtime, row_length, transformer.recompute)
+    rows = micro_batch_rows(model, row_length)
     ids = runtime.put(torch.arange(rows * row_length).view(rows, -1) % transformer.config.vocab_size)
     timings: list[float] = []
     while len(timings) < 6 and sum(timings) < 1.5:

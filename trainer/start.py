@@ -7,12 +7,15 @@ from pathlib import Path
 import torch
 
 from ..device.errors import UserError
+from ..device.precision import dtype_name
 from ..device.runtime import Runtime
 from ..model.config import ModelConfig
 from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import Lineage, read_run
+from ..model.reference import open_tokenizer
 from ..model.tokenizer import Tokenizer
 from ..model.transformer import new_model
+from .adapter import choose_adapter
 from .algorithm import DataSize, S
 from .plan import planned_tokens
 from .settings import TrainSettings
@@ -29,14 +32,12 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Toke
     """The base model's, the one given, or one trained now. Flags that contradict it are refused."""
     if base is None:
         new_config(settings, 1)  # A shape that cannot work is refused before any work is done.
-    given = Tokenizer.load(tokenizer_folder(settings)) if settings.tokenizer else None
-    if base:
+        if settings.lora_rank:
+            raise UserError("LoRA adapts a model that is already trained. Name one with --from_weight.")
+        tokenizer = open_tokenizer(settings.tokenizer, settings.root) if settings.tokenizer else None
+    else:
         check_shape(settings, base.config)
-        if given and given.fingerprint != base.tokenizer.fingerprint:
-            raise UserError(
-                f"{base.path} was trained with another tokenizer than {settings.tokenizer}. Leave --tokenizer out."
-            )
-    tokenizer = base.tokenizer if base else given
+        tokenizer = base.tokenizer
     if tokenizer is None:
         if (settings.root / "tokenizer" / "tokenizer.json").is_file():
             log.info(f"Training a new tokenizer. To use the one in {settings.root}, give --tokenizer tokenizer.")
@@ -53,14 +54,21 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Toke
     return tokenizer
 
 
-def tokenizer_folder(settings: TrainSettings) -> Path:
-    stage = settings.root / str(settings.tokenizer)
-    return stage if stage.is_dir() else Path(str(settings.tokenizer)).expanduser()
-
-
-def load_base(settings: TrainSettings, base: SavedModel, tokenizer: Tokenizer, data: DataSize) -> LanguageModel:
+def load_base(settings: S, base: SavedModel, tokenizer: Tokenizer, data: DataSize) -> tuple[S, LanguageModel]:
+    """The model, and the settings with the adapter's choices filled in. Without LoRA, a base's adapter is merged."""
     runtime = Runtime.choose(settings.device, settings.dtype, base.config.hidden_size)
-    return replace(base, config=_with_context(base.config, data), tokenizer=tokenizer).load(runtime, torch.float32)
+    base = replace(base, config=_with_context(base.config, data), tokenizer=tokenizer)
+    if not settings.lora_rank:
+        return settings, base.merged().load(runtime, torch.float32)
+    adapter, storage = choose_adapter(settings, base), settings.base_dtype or dtype_name(runtime.dtype)
+    settings = replace(
+        settings, lora_rank=adapter.rank, lora_alpha=adapter.alpha, lora_dropout=adapter.dropout, base_dtype=storage
+    )
+    log.info(
+        f"LoRA: rank {adapter.rank} on {len(adapter.matrices)} layers, {adapter.parameters:,} parameters; "
+        f"the base is held in {storage}"
+    )
+    return settings, replace(base, adapter=adapter).load_frozen(runtime, storage)
 
 
 def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int) -> tuple[S, LanguageModel]:
@@ -78,7 +86,9 @@ def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int)
             PATIENCE * Runtime.choose(settings.device, "float32").typical_flops / (6 * config.parameters(active=True))
         )
 
-    tokenizer_run = read_run(tokenizer_folder(settings)) if settings.tokenizer else None
+    tokenizer_run = settings.tokenizer and (
+        read_run(settings.root / settings.tokenizer) or read_run(Path(settings.tokenizer))
+    )
     starter = not settings.tokenizer or bool(tokenizer_run and tokenizer_run["lineage"]["starter"])
     if not has_size(settings):
         most = min(planned_tokens(settings, data, epochs), FRESH_EPOCHS * data.tokens)

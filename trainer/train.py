@@ -13,9 +13,9 @@ from ..device.compiler import choose_compile
 from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import choose_device
-from ..model.folder import LanguageModel, SavedModel, open_folder
+from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import Lineage, read_run
-from ..model.reference import ModelNotFound, open_model
+from ..model.reference import PUBLIC_MODEL, ModelNotFound, open_model
 from .algorithm import Algorithm, S, Stage
 from .checkpoint import Position, restore_checkpoint
 from .loop import Loop
@@ -30,7 +30,6 @@ from .trackers import check_trackers
 
 log = logging.getLogger(__name__)
 
-PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Run = dict[str, Any]  # What run.json holds.
 
 
@@ -62,7 +61,7 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
     base = _find_base(stage, settings)
     algorithm = stage.prepare(_with_data(stage, settings), starting_tokenizer(settings, base))
     if base:
-        model = load_base(settings, base, algorithm.tokenizer, algorithm.data)
+        settings, model = load_base(settings, base, algorithm.tokenizer, algorithm.data)
     else:
         settings, model = create_model(settings, algorithm.tokenizer, algorithm.data, stage.epochs)
     if settings.router_aux_loss_coef is not None and not model.transformer.config.num_experts:
@@ -73,7 +72,10 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
     _introduce(model, settings)
     settings = complete(settings, model, algorithm.data, stage.epochs, from_scratch=base is None)
 
-    run = describe_run(stage.name, settings, model.lineage) | {"data": asdict(algorithm.data)}
+    run = describe_run(stage.name, settings, model.lineage) | {
+        "data": asdict(algorithm.data),
+        "tokenizer": model.tokenizer.fingerprint,
+    }
     folder.clear()
     folder.write(run)
     torch.manual_seed(settings.seed)
@@ -83,7 +85,7 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
 def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
     if run["stage"] != stage.name:
         raise UserError(f"{folder.path} holds a {run['stage']} run, which `kindling {stage.name}` cannot resume.")
-    saved = open_folder(folder.checkpoint or folder.path)
+    saved = open_model(str((folder.checkpoint or folder.path).resolve()), settings.root)
     known = vars(saved.config) | {"use_moe": bool(saved.config.num_experts)}
     settings = resumed_settings(settings, run, known)
     if run["status"] == "finished" and not is_longer(settings, run, run["data"]["rows"]):
@@ -98,7 +100,7 @@ def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
         raise UserError(
             f"The data is not what the run in {folder.path} was started on. Restore it, or start a new run."
         )
-    model = load_base(settings, saved, algorithm.tokenizer, algorithm.data)
+    settings, model = load_base(settings, saved, algorithm.tokenizer, algorithm.data)
     _introduce(model, settings)
     choose_compile(settings.use_compile, model.runtime, 0)
     run |= describe_run(stage.name, settings, model.lineage)
@@ -146,7 +148,7 @@ def _find_base(stage: Stage[S], settings: S) -> SavedModel | None:
     if settings.from_weight.lower() == "none":
         return None
     try:
-        base = open_model(settings.from_weight, settings.root)
+        base = open_model(settings.from_weight, settings.root, settings.tokenizer)
     except ModelNotFound as missing:
         if stage.parent is None or settings.from_weight != stage.parent.settings().save_weight:
             raise
@@ -161,8 +163,9 @@ def _find_base(stage: Stage[S], settings: S) -> SavedModel | None:
         handed_on = ("save_dir", "device", "dtype", "seed", *(field.name for field in ShapeSettings.fields()))
         train(stage.parent, stage.parent.settings(**{name: getattr(settings, name) for name in handed_on}))
         base = open_model(settings.from_weight, settings.root)
-    if base.path.resolve().is_relative_to(settings.folder.resolve()):
-        raise UserError(f"This run would replace {base.path}, which it starts from. Choose another --save_weight.")
+    for source in (base.path, Path(base.base.name)):
+        if source.resolve().is_relative_to(settings.folder.resolve()):
+            raise UserError(f"This run would replace {source}, which it starts from. Choose another --save_weight.")
     if base.lineage.starter and settings.data_path:
         log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
     return base

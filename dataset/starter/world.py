@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-NAMES = "Mia Tom Ana Ben Lily Sam Zoe Max Ravi Nina Omar Lucy Kai Emma Leo Sara Ivan Mei Jack Ada Noah Rosa Finn Tara".split()
+NAMES = """Mia Tom Ana Ben Lily Sam Zoe Max Ravi Nina Omar Lucy
+    Kai Emma Leo Sara Ivan Mei Jack Ada Noah Rosa Finn Tara""".split()
 COLOURS = "red blue green yellow black white pink brown purple grey".split()
 THINGS = "ball kite hat book cup box drum boat key bell coat lamp bag ring shoe pen".split()
 PLACES = "garden kitchen park forest school barn shop cave field attic library harbour".split()

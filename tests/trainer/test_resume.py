@@ -6,7 +6,7 @@ import pytest
 
 from kindling.model import load
 from kindling.trainer.loop import Loop
-from support import attempt, kindling, read_rows, read_run, refusal, snapshot, spawn, tokenizer, write_rows
+from support import interrupted, kindling, read_rows, read_run, refusal, snapshot, spawn, tokenizer, write_rows
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -17,19 +17,6 @@ def weights(folder):
 
 def curve(folder):
     return [(row["step"], row["loss"], row["lr"], row["tokens"]) for row in read_rows(folder / "metrics.jsonl")]
-
-
-def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
-    original = Loop._step
-
-    def step_and_signal(loop):
-        if loop.position.step + 1 == step:
-            signal.raise_signal(number)
-        return original(loop)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", step_and_signal)
-        return attempt(command, **flags)
 
 
 @pytest.mark.parametrize(

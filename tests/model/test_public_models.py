@@ -1,0 +1,179 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from kindling.model import Sampling, generate, load
+from kindling.model.reference import open_model
+from kindling.model.renderer import Renderer
+from kindling.model.weights import stock_weights
+from support import (
+    CPU,
+    MOE,
+    STOCK_SHAPES,
+    exchange,
+    kindling,
+    logits,
+    public_model,
+    random_ids,
+    random_model,
+    refusal,
+    spawn,
+    stock_model,
+)
+
+
+@pytest.mark.parametrize("shape", STOCK_SHAPES)
+def test_a_model_that_transformers_made_gives_the_same_logits_and_stays_what_it_was(shape, tmp_path):
+    stock, ids = stock_model(shape, tmp_path / "stock"), random_ids(length=100)
+    assert len(list(tmp_path.glob("stock/*.safetensors"))) > 1
+    model = load("stock")
+    assert (logits(model, ids) - stock(ids).logits).abs().max() < 1e-4
+    kindling("export", load_from="stock", output="again")
+    again = transformers.AutoModelForCausalLM.from_pretrained("again")
+    assert type(again) is type(stock)
+    assert torch.equal(again(ids).logits, stock(ids).logits)
+
+
+def test_smollm2_equals_transformers():
+    model = load(public_model())
+    stock = transformers.AutoModelForCausalLM.from_pretrained(public_model(), dtype=torch.float32)
+    stock_tokenizer = transformers.AutoTokenizer.from_pretrained(public_model())
+    for question in ("What is the capital of France?", "Write a haiku about 3 owls 🦉."):
+        prompt = Renderer(model.tokenizer).prompt(exchange(question))
+        expected = stock_tokenizer.apply_chat_template(
+            exchange(question), add_generation_prompt=True, return_dict=False
+        )
+        assert prompt == expected
+        whole = stock.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)
+        assert (
+            prompt + generate(model, [prompt], Sampling(temperature=0, max_new_tokens=16))[0].ids == whole[0].tolist()
+        )
+        with torch.no_grad():
+            assert (logits(model, whole) - stock(whole).logits).abs().max() < 1e-4
+
+
+def edit_config(folder, **changes):
+    fields = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(
+        json.dumps({name: value for name, value in fields.items() if value is not None})
+    )
+
+
+@pytest.mark.parametrize("dropped", ["rope_theta", "rope_parameters"])
+def test_the_rope_base_is_read_in_either_spelling(dropped, tmp_path):
+    random_model(rope_theta=777.0).save(tmp_path)
+    edit_config(tmp_path, **{dropped: None})
+    assert load(tmp_path).transformer.config.rope_theta == 777
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma3"}, "gemma3"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "unexpected tensor model.layers.1"),
+        ({"intermediate_size": 48}, "calls for floats [48, 32]"),
+        ({"hidden_size": None}, "hidden_size"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(changes, message, tmp_path):
+    random_model().save(tmp_path / "model")
+    edit_config(tmp_path / "model", **changes)
+    assert message in refusal("export", load_from="model", output="made/model.gguf")
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_cut_off_weights_file_is_named(tmp_path):
+    random_model().save(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-100])
+    assert "model.safetensors is missing or damaged" in refusal("chat", load_from=tmp_path, prompt="a")
+
+
+def test_a_tied_head_that_is_stored_twice_must_agree(tmp_path):
+    random_model().save(tmp_path)
+    weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"] + 1}, tmp_path / "model.safetensors")
+    assert "tie_word_embeddings" in refusal("chat", load_from=tmp_path, prompt="a")
+
+
+def save_pth(path, **shape):
+    model = random_model(rope_theta=1e6, **shape)
+    weights = stock_weights(model.transformer.state_dict())
+    path.parent.mkdir(exist_ok=True)
+    torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, path)
+    return model
+
+
+@pytest.mark.parametrize("shape", [{}, MOE | {"num_experts_per_tok": 1}], ids=["dense", "moe"])
+def test_a_minimind_file_is_found_by_its_stage_name(shape, files, tmp_path):
+    model = save_pth(tmp_path / "out/full_sft_32.pth", **shape)
+    opened = open_model("full_sft", tmp_path / "out", str(files / "tokenizer"))
+    assert torch.equal(logits(opened.load(CPU), random_ids()), logits(model, random_ids()))
+    assert "--tokenizer" in refusal("chat", weight="full_sft", prompt="a")
+
+
+def test_a_minimind_file_can_be_tuned_and_its_own_adapters_apply(files, tmp_path):
+    model = save_pth(tmp_path / "out/full_sft_32.pth")
+    kindling("lora", tokenizer=files / "tokenizer", data_path=files / "chats.jsonl", lora_name="mine", max_steps=2)
+    kindling("chat", load_from="mine", prompt="a", max_new_tokens=1)
+
+    a, b, layer = torch.randn(4, 32), torch.randn(32, 4), "model.layers.1.self_attn.q_proj"
+    torch.save({f"{layer}.lora.A.weight": a, f"{layer}.lora.B.weight": b}, tmp_path / "out/lora_identity_32.pth")
+    kindling("export", weight="full_sft", lora_weight="lora_identity", tokenizer=files / "tokenizer", output="merged")
+    expected = model.transformer.layers[1].self_attn.q_proj.weight + b @ a
+    torch.testing.assert_close(load_file("merged/model.safetensors")[f"{layer}.weight"], expected.detach())
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+def test_a_pth_file_runs_no_code_and_is_checked_key_by_key(files, tmp_path):
+    flags = {"load_from": "model.pth", "tokenizer": files / "tokenizer", "prompt": "a"}
+    torch.save({"model.embed_tokens.weight": Trap()}, "model.pth")
+    assert "never loaded" in refusal("chat", **flags)
+    assert not (tmp_path / "sprung").exists()
+    save_pth(tmp_path / "model.pth")
+    torch.save(torch.load("model.pth") | {"model.layers.0.extra": torch.ones(1)}, "model.pth")
+    assert "unexpected tensor model.layers.0.extra" in refusal("chat", **flags)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"), [("GatedRepo", "is gated"), ("RepoNotFound", "has no model"), (None, "cannot be reached")]
+)
+def test_a_hub_model_that_cannot_be_had_is_refused(code, message, hub):
+    hub.refuse(code)
+    process = spawn("chat", load_from="someone/model", prompt="a")
+    said = process.communicate()[1]
+    assert (process.returncode, said.count("\n")) == (2, 1), said
+    assert message in said
+
+
+def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files = {"config.json": b'{"model_type": "gpt2"}', "model.safetensors": b"gigabytes"}
+    assert (
+        "someone/model: in config.json, model_type 'gpt2'" in spawn("chat", load_from="someone/model").communicate()[1]
+    )
+    assert set(hub.fetched) == {"config.json"}
+
+
+def test_a_downloaded_model_and_its_adapter_work_without_a_network(hub, files, tmp_path):
+    random_model().save(tmp_path / "source")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+    training = spawn("lora", from_weight="someone/model", data_path=files / "chats.jsonl", max_steps=1)
+    assert "Saved out" in training.communicate()[1]
+    assert (
+        json.loads((tmp_path / "out/lora/adapter_config.json").read_text())["base_model_name_or_path"]
+        == "someone/model"
+    )
+    hub.close()
+    assert "Saved" in spawn("export", load_from="lora", output="merged").communicate()[1]
