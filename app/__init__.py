@@ -1,1 +1,1 @@
-"""What a person faces: the command line, the terminal chat, the quickstart and the benchmarks."""
+"""What a person faces: the command line, chat, the server, the web page, export, the quickstart and the benchmarks."""

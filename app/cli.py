@@ -29,6 +29,8 @@ COMMANDS = {
     "lora": Command("trainer.lora", "LoraSftSettings", "LORA", "the same in less memory, by training a small adapter"),
     "export": Command("app.export", "ExportSettings", "export", "write a model for llama.cpp, Ollama or transformers"),
     "chat": Command("app.terminal", "ChatSettings", "chat", "talk to a model in the terminal"),
+    "web": Command("app.web", "WebSettings", "web", "chat with your models in a browser, and compare them"),
+    "serve": Command("app.server", "ServeSettings", "serve", "serve a model with OpenAI's API"),
     "bench": Command("app.bench", "BenchSettings", "bench", "measure Kindling beside a peer on this machine"),
 }
 

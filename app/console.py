@@ -15,7 +15,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time: a progress bar replaces sys.stderr in order to keep itself below the messages.
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 def show_logs() -> None:

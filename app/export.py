@@ -60,8 +60,7 @@ def export(settings: ExportSettings) -> Path:
     # Merged, an adapter's small changes would round away in the base's half precision.
     own = next((name for name in FLOATS if FLOATS[name] == stored and not saved.adapter), "f32")
     quant = settings.quant or (own if as_folder else "q8_0")
-    source = settings.lora_weight if saved.adapter and settings.lora_weight else settings.load_from
-    name = Path(source).resolve().name.removesuffix(".pth")
+    name = settings.name.rpartition("/")[2]
     output = Path(settings.output or settings.root / f"{name}-{quant}{'' if as_folder else '.gguf'}").expanduser()
     (_export_folder if as_folder else _export_gguf)(
         settings, saved.merged() if settings.merge else saved, name, quant, output

@@ -1,4 +1,4 @@
-"""The flags by which chatting commands name a model, and the tools that it is offered."""
+"""The flags by which chatting commands name a model, and say how it should answer."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +8,10 @@ from ..device.errors import UserError
 from ..device.runtime import Runtime
 from ..model.config import Yarn
 from ..model.folder import LanguageModel, SavedModel
+from ..model.hub import is_hub_id
 from ..model.reference import open_model, with_adapter
 from ..model.renderer import Renderer
+from ..model.sampling import Sampling
 from ..model.settings import DeviceSettings, Settings, setting
 
 YARN_FACTOR = 4
@@ -31,10 +33,20 @@ class SourceSettings(Settings):
     def root(self) -> Path:
         return Path(self.save_dir).expanduser()
 
+    @property
+    def name(self) -> str:
+        """What to call the model, without the folders above it."""
+        reference = self._adapter or self.load_from
+        return reference if is_hub_id(reference) else Path(reference).resolve().name.removesuffix(".pth")
+
+    @property
+    def _adapter(self) -> str | None:
+        return None if str(self.lora_weight).lower() == "none" else self.lora_weight
+
     def open(self) -> SavedModel:
         saved = open_model(self.load_from, self.root, self.tokenizer)
-        if self.lora_weight and self.lora_weight.lower() != "none":
-            saved = with_adapter(saved, self.lora_weight, self.root)
+        if self._adapter:
+            saved = with_adapter(saved, self._adapter, self.root)
         return _stretched(saved) if self.inference_rope_scaling else saved
 
 
@@ -46,7 +58,9 @@ class ModelSettings(DeviceSettings, SourceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolSettings(Settings):
+class AssistantSettings(Sampling):
+    system: str | None = setting(None, "a system prompt; none by default")
+    open_thinking: bool | None = setting(None, "start each reply with <think>")
     tools: bool | None = setting(None, "offer the built-in tools; by default those that the model was trained with")
     tools_file: str | None = setting(None, "a Python file whose functions are offered as tools")
     max_turns: int = setting(6, "the most replies to one question, when the model keeps calling tools", least=1)

@@ -107,7 +107,7 @@ def _suggest(settings: QuickstartSettings) -> None:
     command = "kindling" if shutil.which("kindling") else shlex.quote(str(Path(sys.executable).with_name("kindling")))
     where = "" if settings.save_dir == "out" else f" --save_dir {shlex.quote(settings.save_dir)}"
     print(
-        f"\nWhat to try next:\n  {command} chat{where}\n"
+        f"\nWhat to try next:\n  {command} chat{where}\n  {command} web{where}\n"
         f"  {command} pretrain{where} --data_path YOUR_BOOKS --minutes 10\n"
         f"  {command} sft{where} --data_path YOUR_CHATS.jsonl"
     )

@@ -14,7 +14,7 @@ from ..model.messages import Message
 from ..model.sampling import Sampling
 from ..model.settings import setting
 from .console import printable
-from .loading import ModelSettings, ToolSettings
+from .loading import AssistantSettings, ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,8 @@ ASIDES = {"reasoning": "(thinking) ", "call": "(tool call) ", "result": "(tool r
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(ToolSettings, Sampling, ModelSettings):
+class ChatSettings(AssistantSettings, ModelSettings):
     prompt: str | None = setting(None, "answer this and exit; without it the chat is interactive")
-    system: str | None = setting(None, "a system prompt; none by default")
-    open_thinking: bool | None = setting(None, "start each reply with <think>")
 
 
 def chat(settings: ChatSettings) -> None:

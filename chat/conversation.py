@@ -1,11 +1,12 @@
 """The one conversation loop: generate, run the tools that were called, append their results, and go on."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..model.folder import LanguageModel
-from ..model.generation import Completion, Decoder
+from ..model.generation import Completion, Decoder, check_length
 from ..model.messages import Message
 from ..model.renderer import Renderer
 from ..model.sampling import Sampling
@@ -124,12 +125,15 @@ class Answer:
         """Drop the oldest exchanges until there is room to reply. A model is of little use past its trained length."""
         assistant = self._assistant
         limit = assistant.model.lineage.length or assistant.model.context
-        while True:
-            prompt = self._renderer.prompt(history, assistant.toolbox.schemas, assistant.thinking)
-            questions = [index for index, message in enumerate(history) if message["role"] == "user"]
-            if len(questions) < 2 or len(prompt) + min(assistant.sampling.max_new_tokens, limit // 4) <= limit:
-                return history, prompt
-            history = history[: questions[0]] + history[questions[1] :]
+        room, tools = limit - min(assistant.sampling.max_new_tokens, limit // 4), assistant.toolbox.schemas
+        check_length(assistant.model, history[-1]["content"])
+        starts = [index for index, message in enumerate(history) if message["role"] == "user"] or [0]
+
+        def since(start: int) -> list[Message]:
+            return history[: starts[0]] + history[start:]
+
+        first = bisect_left(starts[:-1], True, key=lambda start: self._renderer.length(since(start), tools) <= room)
+        return since(starts[first]), self._renderer.prompt(since(starts[first]), tools, assistant.thinking)
 
 
 def opens_thinking(model: LanguageModel, prompt: list[int]) -> bool:

@@ -17,13 +17,31 @@ from .sampling import Sampling, next_tokens
 from .streaming import TextStream
 
 PREFILL_CHUNK = 512  # A long prompt is read this many tokens at a time, which bounds the memory of its attention.
+QUICKLY_TOKENISED = 300_000  # Characters.
+IDLE_CACHE_BYTES = 1 << 28
 
 
 class PromptTooLong(UserError):
-    def __init__(self, length: int, context: int) -> None:
+    def __init__(self, length: int | str, context: int) -> None:
         super().__init__(
             f"The prompt has {length} tokens, but this model's context is {context} tokens, reply included. Shorten it."
         )
+
+
+def check_prompt(model: LanguageModel, prompt: list[int]) -> list[int]:
+    if not prompt:
+        raise UserError("The prompt is empty. Give some text to continue.")
+    if len(prompt) >= model.context:
+        raise PromptTooLong(len(prompt), model.context)
+    return prompt
+
+
+def check_length(model: LanguageModel, text: str) -> None:
+    """Refuse a huge text from its beginning, since tokenising all of it would take seconds."""
+    if len(text) > QUICKLY_TOKENISED:
+        start = len(model.tokenizer.encode(text[:QUICKLY_TOKENISED]))
+        if start > 2 * model.context:
+            raise PromptTooLong(f"about {start * len(text) // QUICKLY_TOKENISED}", model.context)
 
 
 @dataclass(eq=False)
@@ -60,14 +78,14 @@ class Decoder:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def can_admit(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self.max_rows
+
     def add(self, prompt: Sequence[int], sampling: Sampling, stop: Sequence[str] = (), draw: int = 0) -> Completion:
         """Queue a prompt. Completions with one seed and different `draw`s are independent samples."""
-        if not prompt:
-            raise UserError("The prompt is empty. Give some text to continue.")
-        if len(prompt) >= self.model.context:
-            raise PromptTooLong(len(prompt), self.model.context)
         rng = random.Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
-        self.waiting.append(Completion(list(prompt), sampling, rng, TextStream(stop)))
+        self.waiting.append(Completion(check_prompt(self.model, list(prompt)), sampling, rng, TextStream(stop)))
         return self.waiting[-1]
 
     @torch.no_grad()
@@ -82,11 +100,22 @@ class Decoder:
                 self.running[row] = last
 
     @torch.no_grad()
+    def admit(self) -> None:
+        """Read the prompt that has waited longest into the cache."""
+        self.running.append(self.waiting.popleft())
+        self._prefill(len(self.running) - 1)
+
+    def shrink(self) -> None:
+        """When idle, give back a cache that a long prompt or a large batch has made big."""
+        if not self.running and self._cache.block.nbytes > IDLE_CACHE_BYTES:
+            self._cache = KVCache(self._transformer.config, self._runtime.device, self._runtime.dtype)
+            self._replay.forget()
+
+    @torch.no_grad()
     def step(self) -> list[Completion]:
         """Admit what fits, and give every running completion one more token. Returns those completions."""
-        while self.waiting and len(self.running) < self.max_rows:
-            self.running.append(self.waiting.popleft())
-            self._prefill(len(self.running) - 1)
+        while self.can_admit:
+            self.admit()
         batch = list(self.running)
         for completion, token in zip(batch, self._sample(self._decode()), strict=True):
             self._append(completion, token)
@@ -181,4 +210,5 @@ def stream(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
 def document_prompt(model: LanguageModel, text: str) -> list[int]:
     """The prompt for continuing plain text: what comes before a document in pretraining, and then the text."""
     tokenizer = model.tokenizer
+    check_length(model, text)
     return (tokenizer.start_of_text + tokenizer.encode(text)) or [tokenizer.end_of_text]

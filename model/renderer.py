@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..device.errors import UserError
-from .messages import Message, ToolSchema
+from .messages import Message, ToolSchema, tool_call
 from .template import CHATML, ChatTemplate
 from .tokenizer import END_OF_TURN, Tokenizer
 
@@ -49,6 +49,10 @@ class Renderer:
         text = self._render(messages, tools, True, thinking)
         return self._encode(_extend(self._threads(messages, tools)[-1], text) or [Span(text)]).ids
 
+    def length(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
+        """That of `prompt`, to within a token or so. It runs the template once, rather than for every turn."""
+        return len(self._encode([Span(self._render(self._guard(messages), self._guard(tools), True))]).ids)
+
     def examples(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Example]:
         """What to train on. One example, or several where the template rewrites earlier turns as a chat goes on."""
         threads = self._threads(self._guard(messages), self._guard(tools))
@@ -70,10 +74,11 @@ class Renderer:
 
     @property
     def shows_tools(self) -> bool:
-        """Many templates silently drop the tools that they are given."""
-        question: Message = {"role": "user", "content": "?"}
+        """Many templates silently drop the tools that they are given, or write calls in a way that we cannot read."""
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [tool_call("probe_call", {})]}
         probe = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        return "probe_tool" in self._render([question], [{"type": "function", "function": probe}], True)
+        text = self._render([{"role": "user", "content": "?"}, call], [{"type": "function", "function": probe}], False)
+        return "probe_tool" in text and bool(re.search(r'<tool_call>\s*\{"name": "probe_call"', text))
 
     @property
     def shows_reasoning(self) -> bool:

@@ -45,7 +45,7 @@ def test_help_imports_no_torch():
     assert all(name in listing for name in COMMANDS)
 
 
-@pytest.mark.parametrize("script", sources("scripts"), ids=lambda path: path.name)
+@pytest.mark.parametrize("script", [*sources("scripts"), ROOT / "web_demo.py"], ids=lambda path: path.name)
 def test_each_script_is_its_command(script, monkeypatch, capsys):
     import runpy
 

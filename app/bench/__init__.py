@@ -1,25 +1,36 @@
 """`kindling bench`: Kindling beside a peer, on this machine and in one run."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from ...model.settings import setting
+from ...device.errors import UserError
+from ...model.settings import Settings, setting
 from .pretrain import PretrainBenchSettings, bench_pretrain
+from .report import Report
+from .serve import ServeBenchSettings, bench_serve
 
-BENCHMARKS = {"pretrain": bench_pretrain}
+BENCHMARKS: dict[str, tuple[type[Settings], Callable[[Any], Report]]] = {
+    "pretrain": (PretrainBenchSettings, bench_pretrain),
+    "serve": (ServeBenchSettings, bench_serve),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(PretrainBenchSettings):
+class BenchSettings(ServeBenchSettings, PretrainBenchSettings):
     benchmark: str = setting("pretrain", "what to measure", choices=tuple(BENCHMARKS), positional=True)
     json: bool = setting(False, "print JSON instead of a table")
 
 
 def bench(settings: BenchSettings) -> None:
-    report = BENCHMARKS[settings.benchmark](settings)
+    kind, measure = BENCHMARKS[settings.benchmark]
+    if foreign := settings.given().keys() - {"benchmark", "json", *(field.name for field in kind.fields())}:
+        raise UserError(f"--{min(foreign)} does not apply to `kindling bench {settings.benchmark}`. Leave it out.")
+    report = measure(settings.part(kind))
     if settings.json:
         print(json.dumps(vars(report), indent=2))
         return
