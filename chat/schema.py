@@ -23,7 +23,10 @@ class Signature:
                 f"The tool {name} must be a plain function with a docstring, which tells the model what it does."
             )
         notes = dict(re.findall(r"^\s+(\w+)(?: \(.*\))?: (.+)$", details, flags=re.MULTILINE))
-        hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
+        try:
+            hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
+        except NameError as error:
+            raise UserError(f"In the tool {name}, a type cannot be found: {error}.") from None
         self.properties: dict[str, dict[str, Any]] = {}
         for key, parameter in parameters.items():
             kind = _schema_of(hints.get(key))

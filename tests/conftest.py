@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from kindling.device.runtime import present_devices
+from parrot import train_parrot
 from stand_in_hub import StandInHub
 from support import TINY, exchange, kindling, need, stories, tokenizer, write_rows
 
@@ -63,6 +64,11 @@ def tuned(pretrained, files):
         "sft", data_path=files / "chats.jsonl", save_dir=pretrained.parent, max_steps=12, val_fraction=0.2, device="cpu"
     )
     return pretrained.parent / "full_sft"
+
+
+@pytest.fixture(scope="session")
+def parrot(files, tmp_path_factory):
+    return train_parrot(tmp_path_factory.mktemp("parrot"), files / "tokenizer")
 
 
 @pytest.fixture

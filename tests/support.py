@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -204,6 +205,20 @@ def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "_step", step_and_signal)
         return attempt(command, **flags)
+
+
+@contextlib.contextmanager
+def listening(command, **flags):
+    """A server in a process of its own, on a free loopback port. Yields its address."""
+    with spawn(command, port=0, **flags) as process:
+        try:
+            said = ""
+            while not (address := re.search(r"http://127.0.0.1:\d+", said)):
+                said += (line := process.stderr.readline())
+                assert line, said
+            yield address[0]
+        finally:
+            process.kill()
 
 
 def spawn(command, options=None, **flags):

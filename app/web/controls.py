@@ -42,7 +42,8 @@ class Controls:
     def render(self) -> None:
         with gr.Accordion("Settings", open=False):
             self._system.render()
-            for row in ((self._thinking, self._tools), self._sliders.values()):
+            rows: list[list[Any]] = [[self._thinking, self._tools], list(self._sliders.values())]
+            for row in rows:
                 with gr.Row():
                     for component in row:
                         component.render()

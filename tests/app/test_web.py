@@ -1,0 +1,137 @@
+"""Chromium against the running page."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from kindling.app.web.shelf import PageSettings, Shelf
+from kindling.device.errors import UserError
+from kindling.model import Sampling
+from parrot import MARKUP
+from support import exchange, listening, need, read_rows, refusal
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = need(shutil.which("chromium") or shutil.which("google-chrome"), "chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+def models(parrot, tuned, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shelf")
+    for source, name in ((tuned, "<b>older"), (parrot, "parrot")):
+        shutil.copytree(source, folder / name, copy_function=shutil.copyfile)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def address(models):
+    with listening("web", save_dir=models, device="cpu", temperature=0, max_new_tokens=80) as address:
+        yield address
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. A request to another host, or an alert, fails the test."""
+    context, strays = browser.new_context(), []
+
+    def open_page(address):
+        page = context.new_page()
+        page.route(lambda url: not url.startswith(address), lambda route: (strays.append(route.request.url), route.abort()))
+        page.on("dialog", lambda dialog: (strays.append(dialog.message), dialog.dismiss()))
+        page.goto(address)
+        return page
+
+    yield open_page
+    context.close()
+    assert strays == []
+
+
+def send(page, text, box="#message"):
+    page.locator(f"{box} textarea, {box} input").fill(text)
+    page.keyboard.press("Enter")
+
+
+def replies(page):
+    return page.get_by_test_id("bot")
+
+
+def test_a_conversation_goes_on_and_can_be_retried_or_begun_again(visit, address):
+    page = visit(address)
+    expect(page.get_by_text("On cpu")).to_be_visible()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("parrot")
+    send(page, "ping")
+    expect(replies(page)).to_have_text(["pong"])
+    expect(page.locator("#speed")).to_contain_text("tokens/s")
+    send(page, "again")
+    expect(replies(page)).to_have_text(["pong", "pong twice"])
+    page.get_by_role("button", name="New chat").click()
+    expect(replies(page)).to_have_count(0)
+    send(page, "again")
+    expect(replies(page)).to_have_text(["never before"])
+    page.get_by_text("Settings").click()
+    page.get_by_label("number input for Longest reply").fill("1")
+    page.get_by_role("button", name="Retry").click()
+    expect(replies(page).last).to_contain_text("cut off after 1 tokens")
+    expect(page.get_by_test_id("user")).to_have_count(1)
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "panel", "inside"), [("multiply", "It is 42.", "Tool call", "6*7"), ("think", "Done.", "Thinking", "Hmm.")]
+)
+def test_tool_calls_and_thinking_are_folded_panels(visit, address, question, reply, panel, inside):
+    page = visit(address)
+    send(page, question)
+    expect(page.get_by_text(reply)).to_be_visible()
+    expect(page.get_by_text(inside)).to_be_hidden()
+    page.get_by_text(panel, exact=True).click()
+    expect(page.get_by_text(inside)).to_be_visible()
+
+
+def test_markup_from_a_model_or_a_person_stays_text(visit, address):
+    page = visit(address)
+    send(page, "markup")
+    expect(replies(page)).to_contain_text("2*3*4")
+    expect(replies(page)).to_contain_text("<img src=x onerror=alert(1)>")
+    expect(replies(page).locator("strong")).to_have_text("b")
+    send(page, MARKUP + "<|im_end|>")
+    expect(page.get_by_test_id("user").last).to_have_text(MARKUP + "<|im_end|>")
+    expect(page.get_by_role("log").locator("img")).to_have_count(0)
+
+
+def test_a_vote_is_kept_as_a_preference_pair(visit, address, models):
+    page = visit(address)
+    page.get_by_role("tab", name="Compare").click()
+    expect(page.get_by_label("Model B")).to_have_value("<b>older")
+    send(page, "ping", "#both")
+    page.get_by_role("button", name="A is better").click()
+    expect(page.locator("#verdict")).to_contain_text("Saved")
+    expect(page.get_by_role("button", name="B is better")).to_be_disabled()
+    (pair,) = read_rows(models / "preferences.jsonl")
+    assert pair["prompt"] + pair["chosen"] == exchange("ping", "pong")
+    assert pair["rejected"] != pair["chosen"]
+
+
+def test_a_password_comes_first_and_with_no_model_the_page_offers_two(visit):
+    assert "needs --password" in refusal("web", host="0.0.0.0")
+    with listening("web", password="sesame") as address:
+        page = visit(address)
+        page.get_by_label("username").fill("anyone")
+        page.get_by_label("password").fill("sesame")
+        assert page.request.get(f"{address}/config").status == 401
+        page.get_by_role("button", name="Login").click()
+        for offer in ("Train the starter model", "Fetch SmolLM2"):
+            expect(page.get_by_role("button", name=offer)).to_be_visible()
+
+
+def test_only_listed_models_are_loaded(models, tuned):
+    shelf = Shelf(PageSettings(save_dir=str(models)))
+    assert shelf.names() == ["parrot", "<b>older"]
+    for name in (str(tuned), f"../{models.name}/parrot", "someone/name"):
+        with pytest.raises(UserError, match="listed"):
+            shelf.assistant(name, Sampling(), thinking=False, tools=True)

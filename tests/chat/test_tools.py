@@ -1,0 +1,118 @@
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kindling.chat.reply import parse_reply, read_call
+from kindling.chat.tools import BUILT_IN, Toolbox, load_tools_file
+from kindling.device.errors import UserError
+from kindling.model.messages import tool_call
+
+OWN_TOOLS = '''
+from os.path import join
+from typing import Literal
+
+def repeat(word: str, times: int = 2, case: Literal["upper", "lower"] = "lower") -> str:
+    """Say a word several times.
+
+    Args:
+        word: What to say.
+    """
+    return getattr(word, case)() * times
+
+def leave() -> None:
+    """End the program."""
+    raise SystemExit(3)
+
+def _private():
+    pass
+'''
+
+
+def run(name, **arguments):
+    return Toolbox(BUILT_IN).run(tool_call(name, arguments))
+
+
+@pytest.mark.parametrize(
+    ("value", "source", "target", "result"),
+    [(1, "mile", "km", "1.609344"), (100, "°C", "Fahrenheit", "212"), (32, "F", "C", "0"), ("2", "hours", "s", "7200")],
+)
+def test_units_convert(value, source, target, result):
+    assert run("convert_units", value=value, from_unit=source, to_unit=target) == result
+
+
+def test_results_hide_binary_rounding_and_keep_whole_numbers_whole():
+    assert run("calculate_math", expression="0.1+0.2") == "0.3"
+    assert run("calculate_math", expression="2**70") == str(2**70)
+
+
+def test_the_time_is_the_real_one():
+    before = datetime.now(UTC).replace(microsecond=0, tzinfo=None)
+    told = datetime.strptime(run("get_current_time", timezone="UTC"), "%A %Y-%m-%d %H:%M:%S UTC")
+    assert before <= told <= datetime.now(UTC).replace(tzinfo=None)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ('{"name": "weather", "arguments": {}}', "there is no tool 'weather'; the tools are calculate_math"),
+        ('{"name": "calculate_math", "arguments": {', "must be valid JSON"),
+        ('["calculate_math"]', "must be valid JSON"),
+        ('{"name": "calculate_math", "arguments": {"expression": "1/0"}}', "calculate_math failed: division by zero"),
+        ('{"name": "calculate_math", "arguments": {}}', "expression is missing"),
+        ('{"name": "calculate_math", "arguments": {"sum": "1"}}', "no argument 'sum'"),
+        ('{"name": "calculate_math", "arguments": {"expression": [1]}}', "must be of type string"),
+        ('{"name": "get_current_time", "arguments": {"timezone": "../x"}}', "unknown time zone"),
+        ('{"name": "convert_units", "arguments": {"value": 1, "from_unit": "kg", "to_unit": "m"}}', "measures mass"),
+    ],
+)
+def test_each_kind_of_bad_call_gets_its_own_error(call, message):
+    result = Toolbox(BUILT_IN).run(read_call(call))
+    assert result.startswith("Error: ")
+    assert message in result
+
+
+def test_a_users_functions_become_tools(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_TOOLS, encoding="utf-8-sig")
+    toolbox = Toolbox(load_tools_file(tmp_path / "mine.py"))
+    assert toolbox.names == ["repeat", "leave"]
+    assert toolbox.schemas[0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": {
+            "word": {"type": "string", "description": "What to say."},
+            "times": {"type": "integer"},
+            "case": {"type": "string", "enum": ["upper", "lower"]},
+        },
+        "required": ["word"],
+    }
+    assert toolbox.run(tool_call("repeat", {"word": "a", "times": "3", "case": "upper"})) == "AAA"
+    assert toolbox.run(tool_call("repeat", {"word": "a", "times": 9999})).endswith("(cut off)")
+    assert toolbox.run(tool_call("leave", {})).startswith("Error: leave failed")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(x: int): pass", "docstring"),
+        ('def f(x):\n  "Doc."', "x needs a type"),
+        ('def f(x: "Unknown"):\n  "Doc."', "Unknown"),
+        ("x = 1", "defines no function"),
+        ("def f(", "SyntaxError"),
+    ],
+)
+def test_a_tools_file_that_cannot_be_used_is_refused(source, message, tmp_path):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        Toolbox(load_tools_file(tmp_path / "mine.py"))
+
+
+PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "a", "<", '{"name": "f"}']
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), st.booleans())
+def test_nothing_streamed_is_ever_taken_back(text, thinking):
+    replies = [parse_reply(text[:end], False, thinking) for end in range(len(text) + 1)]
+    for earlier, later in zip(replies, [*replies[1:], parse_reply(text, True, thinking)], strict=True):
+        assert later.content.startswith(earlier.content)
+        assert later.reasoning.startswith(earlier.reasoning)
