@@ -23,6 +23,9 @@ COMMANDS = {
     "quickstart": Command(
         "app.quickstart", "QuickstartSettings", "quickstart", "from text to a chat model in a few minutes"
     ),
+    "inspect": Command(
+        "app.inspection", "InspectSettings", "inspect", "see what a model would be taught from your data"
+    ),
     "tokenizer": Command("trainer.tokenizer", "TokenizerSettings", "train_tokenizer", "train a tokenizer on your text"),
     "pretrain": Command("trainer.pretrain", "PretrainSettings", "PRETRAIN", "teach a model language from plain text"),
     "sft": Command("trainer.sft", "SftSettings", "SFT", "teach a model to chat, from conversations"),

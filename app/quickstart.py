@@ -7,7 +7,8 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..dataset.corpus import DataSettings, text_sample
+from ..dataset.sample import text_sample
+from ..dataset.settings import DataSettings
 from ..dataset.starter import QUIZ_KINDS, quiz, starter_chats
 from ..dataset.starter.questions import Question
 from ..device.runtime import choose_device
@@ -44,7 +45,9 @@ def quickstart(settings: QuickstartSettings) -> None:
     pretrain = settings.part(
         PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes
     )
-    sft = settings.part(SftSettings, data_path=(), encoding=None, epochs=1, minutes=0.85 * settings.minutes)
+    sft = settings.part(
+        SftSettings, data_path=(), columns=None, encoding=None, epochs=1, minutes=0.85 * settings.minutes
+    )
     for stage in (tokenizer, pretrain, sft):
         with RunFolder(stage) as folder:
             folder.check_replaceable(quietly=True)
@@ -69,7 +72,7 @@ def quickstart(settings: QuickstartSettings) -> None:
 
 
 def _warn_if_little(settings: QuickstartSettings) -> None:
-    size = sum(map(len, text_sample(settings)))
+    size = sum(map(len, text_sample(settings, "pretrain")))
     if size < ENOUGH_TEXT:
         log.warning(
             f"{size:,} characters is too little to learn a language from; that takes {ENOUGH_TEXT:,} at least. "

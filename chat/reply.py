@@ -41,7 +41,7 @@ def parse_reply(text: str, finished: bool, thinking: bool = False, tools: bool =
         return Reply()
     if not tools:
         return Reply(reasoning, text)
-    content, *blocks = text.split(CALL)
+    content, *blocks = (text if finished else _without_unfinished(text, CALL)).split(CALL)
     calls = []
     for block in blocks:
         call, closed, after = block.partition(END_CALL)
@@ -49,8 +49,6 @@ def parse_reply(text: str, finished: bool, thinking: bool = False, tools: bool =
             break
         calls.append(call.strip())
         content = content.rstrip() + after
-    if not finished:
-        content = _without_unfinished(content, CALL)
     return Reply(reasoning, content if finished and not blocks else content.rstrip(), calls)
 
 

@@ -1,8 +1,11 @@
 """The token cache: tokenise once, then map the result into memory, so that data larger than memory trains too."""
 
+import hashlib
+import struct
+import time
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,64 +13,107 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from ..device.errors import UserError
 from ..model.storage import DRAFT_PREFIX, draft, read_json, remove, write_json
 from .encoding import Encoded
+from .files import Files, suffix
+from .tally import Tally
 
-# `lead` counts the tokens before the first trained one.
-INDEX = np.dtype([(name, np.int64) for name in ("start", "length", "lead", "prompt", "content", "size")])
+VERSION = 1  # Raise it whenever the same files would give other tokens.
+SIZES = "sizes.json"
+SETTLED_SECONDS = 3  # Some disks keep time in steps of two seconds, so a younger file could change unnoticed.
+# Where a record's tokens are, and the rest of Encoded.
+COLUMNS = {
+    "start": "q",
+    "length": "i",
+    "lead": "i",
+    "reach": "i",
+    "size": "i",
+    "source": "i",
+    "prompt": "q",
+    "content": "q",
+}
+INDEX = np.dtype(list(COLUMNS.items()))
 
 
 @dataclass(frozen=True)
 class Tokens:
     ids: NDArray[np.unsignedinteger]  # Every record's tokens, end to end.
-    trained: NDArray[np.bool_]  # Beside `ids`; empty for plain text.
+    marks: NDArray[np.uint8]  # Beside `ids`; empty for plain text.
     index: NDArray[np.void]  # One entry for each record.
-    notes: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
 
 
-def cached_tokens(folder: Path, vocabulary: int, encode: Callable[[Counter[str]], Iterable[Encoded]]) -> Tokens:
-    """The folder appears only once it is whole, and a second run that needs it waits for the first to finish it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    kind = np.dtype(np.uint16 if vocabulary <= 1 << 16 else np.uint32)
-    with FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
-            for stale in (folder, *folder.parent.glob(f"{DRAFT_PREFIX}*-{folder.name}")):
-                remove(stale)
-            with draft(folder) as temporary:
-                _build(temporary, kind, encode)
-    ids, trained, index = (
-        _map(folder / name, dtype) for name, dtype in (("ids", kind), ("trained", bool), ("index", INDEX))
-    )
-    return Tokens(ids, trained, index, Counter(read_json(folder / "summary.json")["notes"]))
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    def fingerprint(self, files: Files) -> str:
+        """Follows from the content alone, so it survives a move or a copy. It is remembered until a file is touched."""
+        stats = [(file.path.resolve(), file.path.stat()) for file in files.found]
+        state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats]
+        memo = self.root / f"files-{_digest(state)}.json"
+        with suppress(UserError, KeyError):
+            return str(read_json(memo)["fingerprint"])
+        settled = all(time.time() - max(stat.st_mtime, stat.st_ctime) > SETTLED_SECONDS for _, stat in stats)
+        digest = hashlib.sha256()
+        for path, _ in stats:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        if settled:
+            write_json(memo, {"fingerprint": digest.hexdigest()[:16]})
+        return digest.hexdigest()[:16]
+
+    def folder(self, files: Files, recipe: object, build: Callable[[Path], None]) -> Path:
+        """It appears only once it is whole, and a second run that needs it waits for the first to finish it."""
+        kinds = [(suffix(file.path), file.source, file.named) for file in files.found]
+        folder = self.root / _digest((VERSION, self.fingerprint(files), kinds, recipe))
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                for stale in (folder, *self.root.glob(f"{DRAFT_PREFIX}*-{folder.name}")):
+                    remove(stale)
+                with draft(folder) as temporary:
+                    temporary.mkdir()
+                    build(temporary)
+                    write_json(temporary / SIZES, {file.name: file.stat().st_size for file in temporary.iterdir()})
+        return folder
 
 
-def _build(folder: Path, kind: np.dtype, encode: Callable[[Counter[str]], Iterable[Encoded]]) -> None:
-    folder.mkdir()
-    notes: Counter[str] = Counter()
+def write_tokens(folder: Path, records: Iterable[Encoded], tally: Tally, vocabulary: int) -> None:
+    """`tally` is complete once `records` is used up."""
+    kind, entry = "H" if vocabulary <= 1 << 16 else "I", struct.Struct("=" + "".join(COLUMNS.values()))
     with (
         (folder / "ids").open("wb") as ids,
-        (folder / "trained").open("wb") as trained,
+        (folder / "marks").open("wb") as marks,
         (folder / "index").open("wb") as index,
     ):
         start = 0
-        for record in encode(notes):
-            ids.write(array(kind.char, record.ids))
-            trained.write(bytes(record.trained or ()))
-            lead = record.trained.index(True) if record.trained else 0
-            index.write(array("q", (start, len(record.ids), lead, record.prompt, record.content, record.size)))
+        for record in records:
+            ids.write(array(kind, record.ids))
+            marks.write(record.marks)
+            index.write(entry.pack(start, len(record.ids), *record[2:]))
             start += len(record.ids)
-    write_json(
-        folder / "summary.json",
-        {"bytes": {file.name: file.stat().st_size for file in folder.iterdir()}, "notes": notes},
-    )
+    write_json(folder / "summary.json", {"type": kind, "tally": vars(tally)})
+
+
+def read_tokens(folder: Path) -> Tokens:
+    summary = read_json(folder / "summary.json")
+    types = {"ids": np.dtype(summary["type"]), "marks": np.dtype(np.uint8), "index": INDEX}
+    ids, marks, index = (_map(folder / name, dtype) for name, dtype in types.items())
+    return Tokens(ids, marks, index, Tally(**summary["tally"]))
 
 
 def _is_whole(folder: Path) -> bool:
-    if not (folder / "summary.json").is_file():
+    try:
+        return all((folder / name).stat().st_size == size for name, size in read_json(folder / SIZES).items())
+    except (UserError, FileNotFoundError):
         return False
-    sizes = read_json(folder / "summary.json")["bytes"]
-    return all((folder / name).is_file() and (folder / name).stat().st_size == size for name, size in sizes.items())
 
 
-def _map(path: Path, dtype: np.dtype | type) -> np.ndarray:
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def _map(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)

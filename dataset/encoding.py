@@ -1,66 +1,160 @@
-"""Records to token ids, with what the split and the packer need to know about each."""
+"""Records to token ids, with what the split and the packer need to know about each.
+
+Text is tokenised a group at a time, on every core, while the next group is being read.
+"""
 
 import hashlib
-import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from ..device.errors import UserError
-from ..model.renderer import Renderer
+from ..model.messages import Message
+from ..model.renderer import Example, Renderer, Span
 from ..model.tokenizer import Tokenizer
-from .records import Conversation, Passage, Record
+from .fields import BadField
+from .reader import Placed, Reader
+from .records import Conversation, Pair, Passage, Problem, Record, Solution, messages_of
 
-Placed = Iterable[tuple[str, Record]]
+GROUP_BYTES = 1 << 20
+# The bits of a token's mark. WORSE is on a pair's rejected side, and on the end of a wrong step.
+TRAINED, WORSE = 1, 2
 
 
 class Encoded(NamedTuple):
+    """A pair is its prompt, the chosen side and then the rejected one."""
+
     ids: list[int]
-    trained: list[bool] | None  # None when every token is.
-    prompt: int  # A hash. Records that share it stay on one side of the held-out split.
-    content: int  # A hash of the whole record, to count duplicates by.
-    size: int  # In bytes, which unlike tokens do not depend on the tokenizer.
+    marks: bytes  # Beside `ids`; empty for plain text, all of which is trained on.
+    lead: int  # The tokens before the first trained one.
+    reach: int  # How long a row it needs: for a pair, the prompt and the longer side.
+    size: int = 0  # In bytes, which unlike tokens do not depend on the tokenizer.
+    source: int = 0
+    prompt: int = 0  # A hash. Records that share it stay on one side of the held-out split.
+    content: int = 0  # A hash of the whole record, to count duplicates by.
 
 
-def encode_passages(records: Placed, tokenizer: Tokenizer) -> Iterator[Encoded]:
-    stream = iter(records)
-    while group := [_passage(place, record) for place, record in islice(stream, 512)]:
-        for passage, ids in zip(group, tokenizer.encode_batch([passage.text for passage in group]), strict=True):
-            ids = tokenizer.start_of_text * passage.first + ids + [tokenizer.end_of_text] * passage.last
-            content = _hash(text := passage.text.encode())
-            yield Encoded(ids, None, content, content, len(text))
+class Draft(NamedTuple):
+    """A record that has been through the template."""
+
+    record: Record
+    threads: list[list[Span]]
+    identity: tuple[int, int, int, int]  # The last four fields of Encoded.
 
 
-def encode_conversations(records: Placed, renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
-    """`notes` gains the count of conversations with no reply, and of the uses of each tool."""
-    for place, record in records:
-        if not isinstance(record, Conversation):
-            raise UserError(
-                f"{place} holds plain text, and this stage learns from conversations. "
-                "Use `kindling pretrain` for text, or give records with messages, or with instruction and output."
-            )
+def encode(reader: Reader, tokenizer: Tokenizer) -> Iterator[Encoded]:
+    if reader.stage == "pretrain":
+        return _pipelined(map(_passage_draft, reader), partial(_encode_passages, tokenizer))
+    renderer = Renderer(tokenizer)
+    return _pipelined(_rendered(reader, renderer), partial(_encode_rendered, renderer))
+
+
+def encode_record(record: Conversation | Pair | Problem | Solution, renderer: Renderer) -> list[Encoded]:
+    return _encode_rendered(renderer, [Draft(record, _threads(record, renderer), (0, 0, 0, 0))])
+
+
+def prompt_hash(messages: list[Message]) -> int:
+    """Of the first question, whatever its letter case and spacing."""
+    question = next((message["content"] for message in messages if message["role"] == "user"), "")
+    return _hash(" ".join(question.casefold().split()).encode())
+
+
+def _pipelined(drafts: Iterable[Draft], finish: Callable[[list[Draft]], list[Encoded]]) -> Iterator[Encoded]:
+    with ThreadPoolExecutor(1) as pool:
+        pending, size = pool.submit(finish, []), 0
+        group: list[Draft] = []
+        for draft in drafts:
+            group.append(draft)
+            size += max(256, draft.identity[0])
+            if size >= GROUP_BYTES:
+                done, pending, group, size = pending, pool.submit(finish, group), [], 0
+                yield from done.result()
+        yield from pending.result()
+    yield from finish(group)
+
+
+def _passage_draft(placed: Placed) -> Draft:
+    assert isinstance(placed.record, Passage)
+    content = _hash(text := placed.record.text.encode())
+    return Draft(placed.record, [], (len(text), placed.source, content, content))
+
+
+def _encode_passages(tokenizer: Tokenizer, drafts: list[Draft]) -> list[Encoded]:
+    passages = [draft.record for draft in drafts if isinstance(draft.record, Passage)]
+    encoded = []
+    for draft, passage, ids in zip(drafts, passages, tokenizer.encode_batch([p.text for p in passages]), strict=True):
+        ids[:0] = tokenizer.start_of_text * passage.first
+        ids += [tokenizer.end_of_text] * passage.last
+        encoded.append(Encoded(ids, b"", 0, 0, *draft.identity))
+    return encoded
+
+
+def _rendered(reader: Reader, renderer: Renderer) -> Iterator[Draft]:
+    tally = reader.tally
+    for record, place, source in reader:
+        assert not isinstance(record, Passage)
         try:
-            examples = renderer.examples(record.messages, record.tools)
+            threads = _threads(record, renderer)
         except UserError as error:
-            raise UserError(f"{place}: {error}") from None
-        notes["no reply"] += not examples
-        notes["reasoning"] += any("reasoning_content" in message for message in record.messages)
-        notes["tools"] += bool(record.tools) or any("tool_calls" in message for message in record.messages)
-        notes.update(f"tool {tool['function']['name']}" for tool in record.tools)
-        question = next((message["content"] for message in record.messages if message["role"] == "user"), "")
-        prompt = _hash(" ".join(question.casefold().split()).encode())
-        whole = json.dumps([record.messages, record.tools], ensure_ascii=False).encode()
-        for number, example in enumerate(examples):
-            yield Encoded(example.ids, example.trained, prompt, _hash(whole + b" " * number), len(whole))
+            reader.reject(place, BadField("the conversation", f"cannot be used ({str(error).rstrip('.')})"))
+            continue
+        messages, tools = messages_of(record), [] if isinstance(record, Solution) else record.tools
+        tally.features["reasoning"] += any("reasoning_content" in message for message in messages)
+        tally.features["tools"] += bool(tools) or any("tool_calls" in message for message in messages)
+        for tool in tools:
+            tally.tools[tool["function"]["name"]] += 1
+        whole = repr(record).encode()
+        yield Draft(record, threads, (len(whole), source, prompt_hash(messages), _hash(whole)))
 
 
-def _passage(place: str, record: Record) -> Passage:
-    if not isinstance(record, Passage):
-        raise UserError(
-            f"{place} holds a conversation, and this stage learns from plain text. Use `kindling sft` for it."
-        )
-    return record
+def _threads(record: Conversation | Pair | Problem | Solution, renderer: Renderer) -> list[list[Span]]:
+    if isinstance(record, Conversation):
+        return renderer.lessons(record.messages, record.tools)
+    if isinstance(record, Pair):
+        context: list[Message] = [{**message, "weight": 0} for message in record.prompt]
+        sides = [renderer.lessons([*context, *side], record.tools) for side in (record.chosen, record.rejected)]
+        if any(len(threads) != 1 for threads in sides):
+            raise UserError("the chat template does not write each side of the pair as one text")
+        return sides[0] + sides[1]
+    if isinstance(record, Solution):
+        return [renderer.prompt_spans(record.prompt), *([renderer.reply_span(f"{step}\n")] for step in record.steps)]
+    return [renderer.prompt_spans(record.prompt, record.tools)]
+
+
+def _encode_rendered(renderer: Renderer, drafts: list[Draft]) -> list[Encoded]:
+    examples = iter(renderer.encode([thread for draft in drafts for thread in draft.threads]))
+    encoded = []
+    for record, threads, (size, source, prompt, content) in drafts:
+        own = [next(examples) for _ in threads]
+        if isinstance(record, Pair):
+            parts = [_pair(*own)]
+        elif isinstance(record, Solution):
+            parts = [_solution(own[0], own[1:], record.labels)]
+        else:
+            parts = [_whole(example.ids, bytes(example.trained)) for example in own]
+        encoded += [Encoded(*part[:4], size, source, prompt, content ^ number) for number, part in enumerate(parts)]
+    return encoded
+
+
+def _whole(ids: list[int], marks: bytes) -> Encoded:
+    return Encoded(ids, marks, len(marks) - len(marks.lstrip(b"\0")), len(ids))
+
+
+def _pair(chosen: Example, rejected: Example) -> Encoded:
+    lead = min(side.trained.index(True) for side in (chosen, rejected))
+    lead = next((place for place in range(lead) if chosen.ids[place] != rejected.ids[place]), lead)
+    marks = bytes(chosen.trained) + bytes(WORSE | trained for trained in rejected.trained[lead:])
+    return Encoded(chosen.ids + rejected.ids[lead:], marks, lead, max(len(chosen.ids), len(rejected.ids)))
+
+
+def _solution(prompt: Example, steps: list[Example], labels: list[bool]) -> Encoded:
+    """Each step is judged at its last token."""
+    ids, marks = list(prompt.ids), bytes(len(prompt.ids))
+    for step, right in zip(steps, labels, strict=True):
+        ids += step.ids
+        marks += bytes(len(step.ids) - 1) + bytes([TRAINED if right else TRAINED | WORSE])
+    return _whole(ids, marks)
 
 
 def _hash(data: bytes) -> int:

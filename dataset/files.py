@@ -1,99 +1,117 @@
-"""From the paths that a user gives to open streams of text."""
+"""From what a user gives as a path to the files that it stands for."""
 
-import codecs
-import hashlib
+import glob
+import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple
 
 from ..device.errors import UserError
+from ..model.hub import download
 
-TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
-JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+READ_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".pq")
+HUB_PATH = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<path>.+?)/*")
 
-# UTF-32's mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+
+class File(NamedTuple):
+    path: Path
+    source: int  # Which of the given paths it comes from.
+    named: bool  # Rather than found in a folder.
 
 
 @dataclass(frozen=True)
 class Files:
-    paths: list[Path]
-    unread: list[Path]  # In a folder that was given, but of a kind that is not read.
+    found: list[File] = field(default_factory=list)
+    unread: list[Path] = field(default_factory=list)  # In a folder that was given, but of a kind that is not read.
+    sources: list[str] = field(default_factory=list)
+    weights: list[float | None] = field(default_factory=list)
 
-    def fingerprint(self) -> str:
-        """Follows from the content alone, so it survives a move or a copy."""
-        digest = hashlib.sha256()
-        for path in self.paths:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+    @property
+    def size(self) -> int:
+        return sum(file.path.stat().st_size for file in self.found)
 
 
 def find_files(names: Sequence[str]) -> Files:
-    found = Files([], [])
-    for name in names:
-        path = Path(name).expanduser()
-        if not name or not path.exists():
-            raise UserError(f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}.")
-        if not path.is_dir():
-            found.paths.append(path)
-            continue
-        inside = [file for file in sorted(path.rglob("*")) if file.is_file() and not _is_hidden(file.relative_to(path))]
-        readable = {file for file in inside if file.suffix.lower() in TEXT_SUFFIXES | JSON_SUFFIXES}
-        if not readable:
+    files = Files()
+    for source, given in enumerate(names):
+        name, weight = split_weight(given)
+        paths = _download(name) if name.startswith("hf://") else _expand(name)
+        found = [file for path in paths for file in _files_at(path, source, len(paths) == 1, files.unread)]
+        if not found:
+            others = f" It has {list_paths(files.unread)}." if files.unread else ""
             raise UserError(
-                f"{path} holds no file to train on. Kindling reads {', '.join(sorted(TEXT_SUFFIXES | JSON_SUFFIXES))}."
+                f"{name} holds no file to train on.{others} Kindling reads {', '.join(READ_SUFFIXES)}, also as .gz."
             )
-        found.paths.extend(file for file in inside if file in readable)
-        found.unread.extend(file for file in inside if file not in readable)
-    return found
+        files.found.extend(found)
+        files.sources.append(name)
+        files.weights.append(weight)
+    return files
 
 
-@contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """A byte-order mark decides the encoding, else `encoding`, else UTF-8. Every kind of line end reads as \\n."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding)
-    if encoding is None and b"\0" in head:
-        raise UserError(
-            f"{path} is not a text file, or is UTF-16 without a mark. Save it as UTF-8, or give --encoding."
-        )
+def split_weight(given: str) -> tuple[str, float | None]:
+    weighted = re.fullmatch(r"(.+):(-?(?:\d+\.?\d*|\.\d+))", given)
+    if not weighted or Path(given).expanduser().exists():
+        return given, None
+    if not 0 < float(weighted[2]) < 1e9:
+        raise UserError(f"The weight in {given} must be above 0, and below a billion. Change it, or leave it out.")
+    return weighted[1], float(weighted[2])
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def list_paths(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths[:10])) + (f" and {len(paths) - 10:,} more" if len(paths) > 10 else "")
+
+
+def _expand(name: str, root: Path = Path()) -> list[Path]:
+    """A name that exists is never a pattern, even with brackets in it."""
+    path = root / Path(name).expanduser()
+    if name and path.exists():
+        return [path]
+    matches = sorted(glob.glob(str(Path(name).expanduser()), root_dir=root, recursive=True)) if name else []  # noqa: PTH207
+    paths = [root / match for match in matches]
+    folders = set(paths)
+    if outermost := [path for path in paths if folders.isdisjoint(path.parents)]:
+        return outermost
+    raise UserError(f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}.")
+
+
+def _download(name: str) -> list[Path]:
+    parts = HUB_PATH.fullmatch(name)
+    if not parts or ".." in parts["path"].split("/") or parts["path"].startswith(("/", "~")):
+        raise UserError(f"{name} should name files of a dataset, as in hf://datasets/owner/name/data/train-*.parquet.")
+    pattern = parts["path"].replace("**/", "*")  # The Hub's * crosses folders.
+    root = download(parts["name"], [pattern, f"{pattern}/*"], parts["revision"], kind="dataset")
     try:
-        "a".encode(encoding or "utf-8")
-    except LookupError:
-        raise UserError(
-            f"Unknown --encoding {encoding!r}. Common ones are cp1252, latin-1, gb18030 and utf-16-le."
-        ) from None
-    try:
-        with path.open(encoding=encoding or "utf-8") as stream:
-            yield stream
-    except UnicodeDecodeError as error:
-        raise UserError(
-            f"{path}, line {_first_undecodable_line(path, encoding or 'utf-8')}: "
-            f"this is not {encoding or 'UTF-8'} text. "
-            "Save it as UTF-8, or name its encoding, such as --encoding cp1252 (Western Windows) or gb18030 (Chinese)."
-        ) from error
+        return _expand(parts["path"], root)
+    except UserError:
+        raise UserError(f"{parts['name']} has no {parts['path']}. Look at its files on Hugging Face.") from None
 
 
-def _first_undecodable_line(path: Path, encoding: str) -> int:
-    line = 1
-    with path.open(encoding=encoding, errors="replace") as stream:
-        while block := stream.read(1 << 20):
-            before, replacement, _ = block.partition("\ufffd")
-            line += before.count("\n")
-            if replacement:
-                break
-    return line
+def _files_at(path: Path, source: int, alone: bool, unread: list[Path]) -> Iterator[File]:
+    """A file that is named on its own is tried whatever its extension."""
+    if alone and not path.is_dir():
+        if not path.is_file():
+            raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it as a file.")
+        yield File(path, source, named=True)
+        return
+    for file in sorted(_visible(path)) if path.is_dir() else [path]:
+        if file.is_file() and suffix(file) in READ_SUFFIXES:
+            yield File(file, source, named=False)
+        else:
+            unread.append(file)
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
+def _visible(folder: Path) -> Iterator[Path]:
+    """A link to a folder is not followed, since it may lead in a circle."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith((".", "__MACOSX", "~$")):
+                yield from _visible(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else [Path(entry.path)]

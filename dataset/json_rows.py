@@ -5,35 +5,40 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-LARGEST_RECORD = 16_000_000  # Characters.
-BLOCK = 1 << 20
+from .decoding import BLOCK
+from .fields import LARGEST_RECORD, BadField, too_deep, too_large
+
 DECODER = json.JSONDecoder(strict=False)  # People do leave tabs and line breaks inside strings.
 SPACE = re.compile(r"\s*")
 
 
 class BadJson(ValueError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(problem)
-        self.line = line
+    """In an array or an indented file, where there is no telling where the next record begins."""
+
+    def __init__(self, line: int, problem: BadField) -> None:
+        super().__init__(f"line {line}: {problem}. {problem.remedy}")
 
 
-def json_values(stream: TextIO) -> Iterator[tuple[int, Any]]:
-    """The content decides which of the three it is, since extensions are often wrong."""
-    head = stream.read(4096).lstrip()
-    stream.seek(0)
-    one_per_line = re.match(r"\{[^\n]*\S", head) and not re.match(r"[^\n]*[\[{,] *\n[ \t]", head)
-    return _lines(stream) if one_per_line else _values(stream, in_array=head.startswith("["))
+def json_rows(stream: TextIO, head: str) -> Iterator[tuple[int, Any]]:
+    """The file's `head` decides which of the three it is, since extensions are often wrong."""
+    head = head.lstrip()
+    in_array = head.startswith("[") and not re.match(r"[^\n]*\] *\n\s*\[", head)
+    indented = re.match(r'\{ *\n|[^\n]*[\[{,] *\n[ \t"]', head)
+    return _values(stream, in_array) if in_array or indented else _lines(stream)
 
 
 def _lines(stream: TextIO) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(iter(lambda: stream.readline(LARGEST_RECORD + 1), ""), start=1):
         if len(line) > LARGEST_RECORD:
-            raise _too_large(number)
-        if line := line.strip().removeprefix("\ufeff"):  # Joined files keep their byte-order marks.
+            yield number, too_large()
+            while line and not line.endswith("\n"):
+                line = stream.readline(BLOCK)
+        elif line := line.strip().removeprefix("\ufeff"):  # Joined files keep their byte-order marks.
             try:
-                yield number, DECODER.decode(line)
+                value = DECODER.decode(line.removesuffix(","))
             except (ValueError, RecursionError) as error:
-                raise _invalid(number, error) from None
+                value = _invalid(error)
+            yield number, value
 
 
 def _values(stream: TextIO, in_array: bool) -> Iterator[tuple[int, Any]]:
@@ -46,7 +51,7 @@ def _values(stream: TextIO, in_array: bool) -> Iterator[tuple[int, Any]]:
             break
     if in_array != scanner.take("]") or scanner.peek():
         problem = "has something unexpected here" if scanner.peek() else "ends before its closing ]"
-        raise BadJson(scanner.line, f"the JSON {problem}. Check for a missing comma or a cut-off end.")
+        raise BadJson(scanner.line, BadField("the JSON", problem, "Check for a missing comma or a cut-off end."))
 
 
 class _Scanner:
@@ -75,11 +80,11 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if may_be_cut and len(self.text) - self.at > LARGEST_RECORD:
-                    raise _too_large(self.line) from None
+                    raise BadJson(self.line, too_large()) from None
                 if not (may_be_cut and self._read_more()):
-                    raise _invalid(self.line + self.text.count("\n", self.at, error.pos), error) from None
+                    raise BadJson(self.line + self.text.count("\n", self.at, error.pos), _invalid(error)) from None
             except (ValueError, RecursionError) as error:
-                raise _invalid(self.line, error) from None
+                raise BadJson(self.line, _invalid(error)) from None
             else:
                 self._advance(end)
                 return value
@@ -94,16 +99,10 @@ class _Scanner:
         return bool(more)
 
 
-def _invalid(line: int, error: Exception) -> BadJson:
+def _invalid(error: Exception) -> BadField:
     if isinstance(error, RecursionError):
-        return BadJson(line, "the record is nested too deeply. Flatten or remove it.")
+        return too_deep("the record")
     detail = (
         error.msg.removesuffix(" at").removesuffix(" starting") if isinstance(error, json.JSONDecodeError) else error
     )
-    return BadJson(line, f"this is not valid JSON ({detail}). Repair or remove the record; it may be cut off.")
-
-
-def _too_large(line: int) -> BadJson:
-    return BadJson(
-        line, f"the record is longer than {LARGEST_RECORD:,} characters. Split it, or save it as plain text."
-    )
+    return BadField("the record", f"is not valid JSON ({detail})", "Repair or remove it; it may be cut off.")

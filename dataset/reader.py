@@ -1,46 +1,180 @@
 """Files to records, as a stream. Every error names the file and the line."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple
 
 from ..device.errors import UserError
-from .fields import BadField, as_fields
-from .files import JSON_SUFFIXES, Files, open_text
-from .json_rows import BLOCK, BadJson, json_values
-from .layouts import read_row
+from .containers import Prose, Rows, open_container
+from .decoding import check_encoding
+from .fields import BadField, Fields, as_fields, check_depth
+from .files import File, Files
+from .json_rows import BadJson
+from .layouts import check_columns, recognise
+from .layouts.problems import has_marks, with_calls, without_marks
+from .layouts.row import USUAL_NAMES, Row, Useless, WrongLayout, parse_columns, top_names
 from .passages import passages
-from .records import Record
+from .records import STAGES, Conversation, Passage, Record, messages_of
+from .settings import DataSettings
+from .tally import Tally
+
+LONGEST_CONVERSATION = 1_000_000  # Characters. It is tokenised whole, and no row could hold more.
+MOST_TURNS = 1000  # A template is run again for each.
+MOST_FIELDS_NAMED = 30
+WRAPPERS = ("data", "rows", "records", "examples", "items", "train")  # As in {"data": [...]}.
 
 
-def read_records(files: Files, chats: bool, encoding: str | None = None) -> Iterator[tuple[str, Record]]:
-    """Each record with its place. `chats` says whether the stage wants conversations or plain text."""
-    empty = True
-    for path in files.paths:
-        with open_text(path, encoding) as stream:
-            for place, record in _read_file(path, stream, chats):
-                empty = False
-                yield place, record
-    if empty:
-        raise UserError(
-            f"{', '.join(map(str, files.paths[:3]))}: there is nothing to train on, since the data is empty."
+class Placed(NamedTuple):
+    record: Record
+    place: str
+    source: int
+
+
+class Reader:
+    """For one stage, or with None for whichever suits each row. Iterate once; `tally` then has the account."""
+
+    def __init__(self, files: Files, settings: DataSettings, stage: str | None, held_out: bool = False) -> None:
+        self.files, self.stage, self.tally = files, stage, Tally()
+        self._settings, self._columns = settings, parse_columns(settings.columns)
+        self._names = USUAL_NAMES | top_names(self._columns)
+        # Files may differ in layout, so a setting need not apply to each. It must apply to some of the training data.
+        self._idle = {} if held_out else {flag: why for flag, why in IDLE.items() if getattr(settings, flag)}
+        self._mapped = False  # Whether --columns applies to the file being read.
+        self._needed: list[str] = []  # The fields that were used in its last good row.
+        check_columns(self._columns, stage)
+        check_encoding(settings.encoding)
+
+    def __iter__(self) -> Iterator[Placed]:
+        for file in self.files.found:
+            self._mapped, self._needed = False, []
+            with open_container(file.path, self._settings.encoding, self._names, self.stage == "pretrain") as container:
+                found = (
+                    self._prose(container, file) if isinstance(container, Prose) else self._rows(container, file.path)
+                )
+                for record, place in found:
+                    yield Placed(record, place, file.source)
+        if not self.tally.read:
+            raise self.nothing_to_learn()
+        for flag, why in self._idle.items():
+            raise UserError(f"--{flag} has nothing to act on: {why.format(', '.join(self.tally.fields) or 'none')}")
+
+    def reject(self, place: str, error: BadField) -> None:
+        """Stop at a malformed record, or with --skip_bad_rows count it."""
+        if not self._settings.skip_bad_rows:
+            raise _refusal(place, error, hint=bool(self.tally.layouts) or not isinstance(error, WrongLayout))
+        self.tally.skip("skipped as malformed", f"{place}: {error}")
+
+    def nothing_to_learn(self) -> UserError:
+        why = [f"{count:,} {reason} ({self.tally.examples[reason][0]})" for reason, count in self.tally.skipped.items()]
+        why += [
+            f"it is empty, or holds no {STAGES[self.stage]}" if self.tally.unread and self.stage else "it is empty"
+        ] * (not why)
+        return UserError(
+            f"{', '.join(self.files.sources[:3])} has no trainable token: {'; '.join(why)}. Check the data."
         )
 
+    def _prose(self, prose: Prose, file: File) -> Iterator[tuple[Record, str]]:
+        if self.stage not in (None, "pretrain") and not file.named:  # Such as a README beside the data.
+            self.tally.unread.append(str(file.path))
+            return
+        for passage in passages(prose.blocks):
+            if self.stage not in (None, "pretrain"):
+                raise UserError(
+                    f"{file.path} holds plain text, and this stage learns from {STAGES[str(self.stage)]}. "
+                    "Use it for pretrain, or give a JSON or CSV file."
+                )
+            self.tally.records += passage.first
+            self.tally.layouts["plain text"] += passage.first
+            yield passage, str(file.path)
 
-def _read_file(path: Path, stream: TextIO, chats: bool) -> Iterator[tuple[str, Record]]:
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', stream.read(4096))
-    stream.seek(0)
-    if path.suffix.lower() not in JSON_SUFFIXES and not looks_like_json:
-        for passage in passages(iter(lambda: stream.read(BLOCK), "")):
-            yield str(path), passage
-        return
-    line = 1
-    try:
-        for line, value in json_values(stream):
-            for record in read_row(as_fields(value, "the record"), chats):
-                yield f"{path}, line {line}", record
-    except BadJson as error:
-        raise UserError(f"{path}, line {error.line}: {error}") from None
-    except BadField as error:
-        raise UserError(f"{path}, line {line}: {error}. Repair or remove the record.") from None
+    def _rows(self, rows: Rows, path: Path) -> Iterator[tuple[Record, str]]:
+        """Skipping never hides a file in which every row fails: that is a layout to name, not a few bad rows."""
+        first_failure: UserError | None = None
+        sound = False
+        try:
+            for number, value in _unwrapped(rows.values):
+                place = f"{path}, {rows.unit} {number}"
+                self.tally.records += 1
+                try:
+                    records, sound = self._read(value, rows.kind), True
+                    yield from ((record, place) for record in records)
+                except Useless as reason:
+                    self.tally.skip(f"skipped for having {reason}", place)
+                    sound = True
+                except BadField as error:
+                    first_failure = first_failure or _refusal(place, error, hint=False)
+                    self.reject(place, error)
+        except BadJson as error:
+            raise UserError(f"{path}, {error}") from None
+        if first_failure and not sound:
+            raise first_failure
+
+    def _read(self, value: Any, container: str) -> Iterable[Record]:
+        if isinstance(value, BadField):
+            raise value
+        check_depth(value, "the record")
+        bare = "text" if isinstance(value, str) else "messages" if isinstance(value, list) else None
+        row, unmapped = self._row({bare: value} if bare else as_fields(value, "the record"))
+        try:
+            layout = recognise(row, self.stage)
+        except WrongLayout:
+            missing = [name for name in self._needed if name not in row.fields]
+            if unmapped or missing:
+                raise unmapped or BadField(" and ".join(missing), "is missing") from None
+            raise
+        record = layout.read(row)
+        records = passages([record.text]) if isinstance(record, Passage) else [self._checked(record)]
+        self._needed = [*row.used, *top_names(row.columns)]
+        self.tally.layouts[f"{layout.name} in {container}"] += 1
+        for name in row.fields:
+            if name in self._needed or len(self.tally.fields) < MOST_FIELDS_NAMED:
+                self.tally.fields[name] = self.tally.fields.get(name) or name in self._needed
+        return records
+
+    def _row(self, fields: Fields) -> tuple[Row, BadField | None]:
+        """With --columns if this file has those fields; otherwise as it is, and why."""
+        if not self._columns:
+            return Row(fields, {}), None
+        try:
+            row = Row(fields, self._columns)
+        except BadField as error:
+            if self._mapped or ("columns" in self._idle and len(self.files.found) == 1):
+                raise
+            return Row(fields, {}), error
+        self._mapped = True
+        self._idle.pop("columns", None)
+        return row, None
+
+    def _checked(self, record: Record) -> Record:
+        assert not isinstance(record, Passage)
+        if isinstance(record, Conversation) and has_marks(record):
+            self._idle.pop("calculator_calls", None)
+            record = (with_calls if self._settings.calculator_calls else without_marks)(record)
+        messages = messages_of(record)
+        if len(messages) > MOST_TURNS or sum(len(message["content"]) for message in messages) > LONGEST_CONVERSATION:
+            limits = f"{MOST_TURNS:,} turns or {LONGEST_CONVERSATION:,} characters"
+            raise BadField("the conversation", f"is longer than the limit of {limits}", "Split it.")
+        return record
+
+
+IDLE = {
+    "columns": "no file has all of those fields. The fields found are: {}.",
+    "calculator_calls": "no reply to learn from has marks such as <<6*7=42>>. Leave it out.",
+}
+
+
+def _unwrapped(values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int | str, Any]]:
+    for line, value in values:
+        lists = [key for key in WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
+        if (
+            len(lists) == 1
+            and USUAL_NAMES.isdisjoint(as_fields(value, ""))
+            and all(isinstance(item, dict) for item in value[lists[0]])
+        ):
+            yield from ((f"{line}, {lists[0]}[{index}]", inner) for index, inner in enumerate(value[lists[0]]))
+        else:
+            yield line, value
+
+
+def _refusal(place: str, error: BadField, hint: bool) -> UserError:
+    return UserError(f"{place}: {error}. {error.remedy}{' --skip_bad_rows skips such records.' * hint}")

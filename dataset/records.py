@@ -20,4 +20,48 @@ class Conversation:
     tools: list[ToolSchema] = field(default_factory=list)
 
 
-Record = Passage | Conversation
+@dataclass(frozen=True)
+class Pair:
+    """A better and a worse way to go on. Each is one reply, or several around tool calls."""
+
+    prompt: list[Message]
+    chosen: list[Message]
+    rejected: list[Message]
+    tools: list[ToolSchema] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Problem:
+    prompt: list[Message]
+    answers: list[str]  # A right reply gives all of them. Empty when there is nothing to check it against.
+    tools: list[ToolSchema] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Solution:
+    prompt: list[Message]
+    steps: list[str]
+    labels: list[bool]  # Whether each step is right.
+
+
+Record = Passage | Conversation | Pair | Problem | Solution
+
+# What each stage learns from.
+STAGES = {
+    "dpo": "preference pairs",
+    "prm": "step-labelled solutions",
+    "sft": "conversations",
+    "pretrain": "plain text",
+    "grpo": "prompts",
+}
+
+
+def messages_of(record: Conversation | Pair | Problem | Solution) -> list[Message]:
+    """Everything that is said in it."""
+    if isinstance(record, Conversation):
+        return record.messages
+    if isinstance(record, Pair):
+        return [*record.prompt, *record.chosen, *record.rejected]
+    if isinstance(record, Solution):
+        return [*record.prompt, {"role": "assistant", "content": "\n".join(record.steps)}]
+    return record.prompt

@@ -6,6 +6,17 @@ Role = Literal["system", "user", "assistant", "tool"]
 ToolSchema = dict[str, Any]  # {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}
 
 
+# The calculator as `kindling.chat` offers it, for data that teaches its use. A test holds the two equal.
+CALCULATOR: ToolSchema = {
+    "type": "function",
+    "function": {
+        "name": "calculate_math",
+        "description": "Calculate a mathematical expression.",
+        "parameters": {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]},
+    },
+}
+
+
 class Function(TypedDict):
     name: str
     arguments: dict[str, Any]

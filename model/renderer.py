@@ -5,7 +5,7 @@ in a message stays text. And each reply is encoded apart from its prompt, as the
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -45,9 +45,18 @@ class Renderer:
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None
     ) -> list[int]:
         """The ids that the next reply follows: exactly those that come before such a reply in `examples`."""
+        return self._encode(self.prompt_spans(messages, tools, thinking)).ids
+
+    def prompt_spans(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None
+    ) -> list[Span]:
         messages, tools = self._guard(messages), self._guard(tools)
         text = self._render(messages, tools, True, thinking)
-        return self._encode(_extend(self._threads(messages, tools)[-1], text) or [Span(text)]).ids
+        return _extend(self._threads(messages, tools)[-1], text) or [Span(text)]
+
+    def reply_span(self, text: str) -> Span:
+        """A part of a reply, to follow a prompt or another part."""
+        return Span(self._guard(text), trained=True)
 
     def length(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
         """That of `prompt`, to within a token or so. It runs the template once, rather than for every turn."""
@@ -55,8 +64,30 @@ class Renderer:
 
     def examples(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Example]:
         """What to train on. One example, or several where the template rewrites earlier turns as a chat goes on."""
+        return self.encode(self.lessons(messages, tools))
+
+    def lessons(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[list[Span]]:
+        """`examples`, not yet encoded."""
         threads = self._threads(self._guard(messages), self._guard(tools))
-        return [self._encode(spans) for spans in threads if any(span.trained for span in spans)]
+        return [spans for spans in threads if any(span.trained for span in spans)]
+
+    def encode(self, threads: Sequence[list[Span]]) -> list[Example]:
+        """In one batch, and each distinct piece of text only once."""
+        pieces = [list(self._pieces(spans)) for spans in threads]
+        ids: dict[tuple[str, bool | None], list[int]] = {
+            (token, None): [index] for token, index in self.tokenizer.control.items()
+        }
+        for continuing in (False, True):
+            texts = list({text for thread in pieces for text, kind, _ in thread if kind is continuing})
+            ids.update(
+                zip(((text, continuing) for text in texts), self.tokenizer.encode_batch(texts, continuing), strict=True)
+            )
+        examples = [Example([], []) for _ in threads]
+        for example, thread in zip(examples, pieces, strict=True):
+            for text, kind, trained in thread:
+                example.ids.extend(found := ids[text, kind])
+                example.trained.extend([trained] * len(found))
+        return examples
 
     def after_reply(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], thinking: bool | None = None
@@ -118,19 +149,20 @@ class Renderer:
         return self._template.render(messages=messages, tools=tools or None, add_generation_prompt=prompt, **switches)
 
     def _encode(self, spans: list[Span]) -> Example:
-        example = Example([], [])
-        fresh = True  # Whether a tokenizer that puts a space before a text would put one here.
+        return self.encode([spans])[0]
+
+    def _pieces(self, spans: list[Span]) -> Iterator[tuple[str, bool | None, bool]]:
+        """Each with whether it continues a text, or None for a control token; and whether it is trained on."""
+        fresh = not spans[0].trained  # Whether a tokenizer that puts a space before a text would put one here.
         for span in spans:
             for place, piece in enumerate(self._control.split(span.text)):  # Text and control tokens alternate.
-                if not piece:
-                    continue
-                if place % 2:
-                    ids, fresh = [self.tokenizer.control[piece]], self.tokenizer.spaces_after_control
-                else:
-                    ids, fresh = self.tokenizer.encode(piece.replace(GUARD, ""), continuing=not fresh), False
-                example.ids.extend(ids)
-                example.trained.extend([span.trained] * len(ids))
-        return example
+                if piece:
+                    yield (
+                        (piece, None, span.trained)
+                        if place % 2
+                        else (piece.replace(GUARD, ""), not fresh, span.trained)
+                    )
+                    fresh = bool(place % 2) and self.tokenizer.spaces_after_control
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):

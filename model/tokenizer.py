@@ -76,8 +76,9 @@ class Tokenizer:
         backend = self._continuing_backend if continuing else self._backend
         return list(backend.encode(text, add_special_tokens=False).ids)
 
-    def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def encode_batch(self, texts: list[str], continuing: bool = False) -> list[list[int]]:
+        backend = self._continuing_backend if continuing else self._backend
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without control tokens."""

@@ -194,6 +194,12 @@ def refusal(command, **flags):
     return outcome.err.partition("error: ")[2]
 
 
+def records(path, stage, **flags):
+    """As `kindling inspect` understands them."""
+    lines = kindling("inspect --json", data_path=path, **flags | ({"stage": stage} if stage else {})).out.splitlines()
+    return [json.loads(line) for line in lines]
+
+
 def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
     original = Loop._step
 

@@ -62,6 +62,7 @@ class Stage(Generic[S]):
     name: str
     settings: type[S]
     prepare: Callable[[S, Tokenizer], Algorithm[Any]]  # Reads the data.
+    reads: str  # The kind of record, as a key of dataset.records.STAGES.
     epochs: int  # When no length is given.
     starter_data: Callable[[Path], Path]
     starter_settings: dict[str, Any] = field(default_factory=dict)  # Defaults that suit the starter data.

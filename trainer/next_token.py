@@ -21,7 +21,8 @@ BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
 
 
 class NextToken:
-    def __init__(self, corpus: Corpus, length: int, settings: TrainSettings) -> None:
+    def __init__(self, corpus: Corpus, settings: TrainSettings) -> None:
+        length = settings.max_seq_len or corpus.fitting_length()
         self.corpus, self.tokenizer = corpus, corpus.tokenizer
         self.train, self.held_out = corpus.rows(length, settings.seed)
         self.data = DataSize(len(self.train), length, self.train.tokens, corpus.fingerprint)
@@ -56,5 +57,5 @@ class NextToken:
         return f"{self.tokenizer.decode(last_turn)[-120:]} ▸{completion.text}"
 
     def teaches(self, lineage: Lineage) -> Lineage:
-        tools = {note.removeprefix("tool ") for note in self.corpus.notes if note.startswith("tool ")}
+        tools = self.corpus.tally.tools
         return replace(lineage, chats=lineage.chats or self.corpus.chats, tools=sorted({*lineage.tools, *tools}))

@@ -21,10 +21,7 @@ class PretrainSettings(TrainSettings):
 
 
 def prepare(settings: PretrainSettings, tokenizer: Tokenizer) -> NextToken:
-    corpus = read_corpus(settings, tokenizer, chats=False, save_dir=settings.root)
-    # Attention's cost grows with the row, and only long runs learn to use more than a few hundred tokens of context.
-    length = 256 if corpus.train.records["length"].sum() < 50_000_000 else 512
-    return NextToken(corpus, settings.max_seq_len or length, settings)
+    return NextToken(read_corpus(settings, tokenizer, "pretrain", settings.root), settings)
 
 
-PRETRAIN = Stage("pretrain", PretrainSettings, prepare, epochs=1, starter_data=starter_text)
+PRETRAIN = Stage("pretrain", PretrainSettings, prepare, reads="pretrain", epochs=1, starter_data=starter_text)

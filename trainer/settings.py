@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..dataset.corpus import SplitSettings
+from ..dataset.settings import SplitSettings
 from ..device.errors import UserError
 from ..model.frozen import STORAGES
 from ..model.presets import PRESETS

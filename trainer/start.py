@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 PATIENCE = 8 * 3600  # Without --minutes, no size is chosen that would train for longer than a night.
 
 
-def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Tokenizer:
+def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, reads: str) -> Tokenizer:
     """The base model's, the one given, or one trained now. Flags that contradict it are refused."""
     if base is None:
         new_config(settings, 1)  # A shape that cannot work is refused before any work is done.
@@ -41,7 +41,7 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None) -> Toke
     if tokenizer is None:
         if (settings.root / "tokenizer" / "tokenizer.json").is_file():
             log.info(f"Training a new tokenizer. To use the one in {settings.root}, give --tokenizer tokenizer.")
-        return learn_tokenizer(settings.part(TokenizerSettings))
+        return learn_tokenizer(settings.part(TokenizerSettings), reads)
     kind = "bpe" if tokenizer.is_byte_level else "sentencepiece"
     if settings.tokenizer_type not in (None, kind):
         raise UserError(

@@ -4,11 +4,14 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..dataset.corpus import DataSettings, text_sample
+from ..dataset.cache import Cache
+from ..dataset.sample import text_sample
+from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_chats, starter_text
 from ..model.lineage import Lineage
 from ..model.presets import VOCAB_SIZE
 from ..model.settings import redefault
+from ..model.template import CHATML
 from ..model.tokenizer import Tokenizer
 from ..model.vocabulary import train_bpe, train_sentencepiece
 from .run_folder import RunFolder, describe_run
@@ -39,11 +42,18 @@ def train_tokenizer(settings: TokenizerSettings) -> Path:
     return folder.path
 
 
-def learn_tokenizer(settings: TokenizerSettings) -> Tokenizer:
+def learn_tokenizer(settings: TokenizerSettings, reads: str | None = None) -> Tokenizer:
+    """It is cached, so that a second run on the same data starts at once."""
     if not settings.data_path:
         starter = (str(starter_text(settings.root)), str(starter_chats(settings.root)))
-        settings = replace(settings, data_path=starter).filled(vocab_size=STARTER_VOCAB_SIZE)
-    texts = text_sample(settings)
+        settings, reads = replace(settings, data_path=starter).filled(vocab_size=STARTER_VOCAB_SIZE), None
+    recipe = ("tokenizer", reads, settings.reading, settings.vocab_size, settings.tokenizer_type, CHATML)
+    cache = Cache(settings.root / ".cache")
+    return Tokenizer.load(cache.folder(settings.files(), recipe, lambda folder: _learn(settings, reads).save(folder)))
+
+
+def _learn(settings: TokenizerSettings, reads: str | None) -> Tokenizer:
+    texts = text_sample(settings, reads)
     # A token has to be seen a few hundred times to be learnt.
     size = settings.vocab_size or min(VOCAB_SIZE, 256 * max(2, sum(map(len, texts)) // 100_000))
     kind = settings.tokenizer_type or "bpe"

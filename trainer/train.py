@@ -59,7 +59,7 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
         if not any(getattr(settings, name) for name in LENGTH):
             settings = settings.filled(**stage.starter_settings)
     base = _find_base(stage, settings)
-    algorithm = stage.prepare(_with_data(stage, settings), starting_tokenizer(settings, base))
+    algorithm = stage.prepare(_with_data(stage, settings), starting_tokenizer(settings, base, stage.reads))
     if base:
         settings, model = load_base(settings, base, algorithm.tokenizer, algorithm.data)
     else:
@@ -182,7 +182,9 @@ def _introduce(model: LanguageModel, settings: TrainSettings) -> None:
 
 
 def _with_stage(lineage: Lineage, run: Run) -> Lineage:
-    data = [Path(path).name for path in run["settings"]["data_path"]] or ["Kindling's generated starter data"]
+    data = [path if path.startswith("hf://") else Path(path).name for path in run["settings"]["data_path"]] or [
+        "Kindling's generated starter data"
+    ]
     summary = {
         "stage": run["stage"],
         "data": data,

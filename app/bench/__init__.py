@@ -10,6 +10,7 @@ from rich.table import Table
 
 from ...device.errors import UserError
 from ...model.settings import Settings, setting
+from .data import DataBenchSettings, bench_data
 from .pretrain import PretrainBenchSettings, bench_pretrain
 from .report import Report
 from .serve import ServeBenchSettings, bench_serve
@@ -17,11 +18,12 @@ from .serve import ServeBenchSettings, bench_serve
 BENCHMARKS: dict[str, tuple[type[Settings], Callable[[Any], Report]]] = {
     "pretrain": (PretrainBenchSettings, bench_pretrain),
     "serve": (ServeBenchSettings, bench_serve),
+    "data": (DataBenchSettings, bench_data),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(ServeBenchSettings, PretrainBenchSettings):
+class BenchSettings(DataBenchSettings, ServeBenchSettings, PretrainBenchSettings):
     benchmark: str = setting("pretrain", "what to measure", choices=tuple(BENCHMARKS), positional=True)
     json: bool = setting(False, "print JSON instead of a table")
 

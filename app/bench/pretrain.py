@@ -7,8 +7,6 @@ it no longer reaches the peer's loss, so the ratio is that of a run that really 
 
 import json
 import logging
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from ...dataset.cache import INDEX, Tokens
-from ...dataset.corpus import DataSettings, text_sample
-from ...dataset.packing import ChatRows
+from ...dataset.packing import ChatRows, Part
 from ...dataset.passages import passages
+from ...dataset.sample import text_sample
+from ...dataset.settings import DataSettings
 from ...dataset.starter import starter_text
 from ...device.errors import UserError
 from ...device.precision import dtype_name
@@ -32,6 +31,7 @@ from ...model.settings import DeviceSettings, setting
 from ...model.storage import read_json, write_json
 from ...model.tokenizer import Tokenizer
 from ...model.vocabulary import train_bpe
+from .process import run_module
 from .report import Report
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,9 @@ class Contest:
             )
             settings = replace(settings, data_path=(str(starter_text(folder)),))
         documents = [
-            passage.text for text in text_sample(settings) for passage in passages([text], DOCUMENT_CHARACTERS)
+            passage.text
+            for text in text_sample(settings, "pretrain")
+            for passage in passages([text], DOCUMENT_CHARACTERS)
         ]
         if len(documents) < 100:
             raise UserError("This benchmark needs at least 100 kB of text. Give more with --data_path.")
@@ -124,7 +126,7 @@ class Contest:
             "learning_rate": settings.peer_learning_rate,
             "row_length": PEER_ROW_LENGTH,
         }
-        _run_module(f"{__package__}.plain_recipe", json.dumps(job | tuning | {"seconds": 60 * settings.minutes}))
+        run_module(f"{__package__}.plain_recipe", json.dumps(job | tuning | {"seconds": 60 * settings.minutes}))
         return self._measure("plain recipe", output, **read_json(output / "result.json"))
 
     def run_ours(self, speedup: float) -> dict[str, Any]:
@@ -143,7 +145,7 @@ class Contest:
             "save_dir": self.folder,
             "save_weight": output.name,
         }
-        _run_module("kindling.app", "pretrain", "--overwrite", *(f"--{name}={value}" for name, value in flags.items()))
+        run_module("kindling.app", "pretrain", "--overwrite", *(f"--{name}={value}" for name, value in flags.items()))
         run = read_json(output / "run.json")
         return self._measure(
             "Kindling", output, run["position"]["seconds"], run["position"]["tokens"], run["peak_memory"]
@@ -168,10 +170,4 @@ def _each_alone(documents: list[str], tokenizer: Tokenizer) -> ChatRows:
     index["length"] = [len(ids) for ids in encoded]
     index["start"] = index["length"].cumsum() - index["length"]
     ids = np.concatenate(encoded).astype(np.uint32)
-    return ChatRows(Tokens(ids, np.ones(len(ids), bool), index), index, PEER_ROW_LENGTH, seed=0)
-
-
-def _run_module(module: str, *arguments: str) -> None:
-    done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise UserError(f"{module} failed:\n{done.stderr[-2000:]}")
+    return ChatRows(Part.whole(Tokens(ids, np.ones(len(ids), np.uint8), index)), PEER_ROW_LENGTH, seed=0)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from ...chat.conversation import opens_thinking
 from ...chat.reply import CALL, END_CALL
 from ...dataset.fields import BadField, as_text
-from ...dataset.turns import read_conversation
+from ...dataset.layouts.turns import read_tools, read_turns
 from ...device.errors import UserError
 from ...model.folder import LanguageModel
 from ...model.generation import PromptTooLong, check_length, check_prompt, document_prompt
@@ -111,8 +111,9 @@ class ChatRequest(Request):
         if not model.lineage.chats:
             raise UserError("This model has not been tuned to chat. Use /v1/completions, or run `kindling sft` on it.")
         renderer = Renderer(model.tokenizer)
-        conversation = read_conversation({"messages": self.messages, "tools": self.tools}, "messages")
-        messages, tools = conversation.messages, [] if self.tool_choice == "none" else conversation.tools
+        conversation = read_turns(self.messages, "messages")
+        messages, tools = conversation.messages, read_tools(self.tools) + conversation.tools
+        tools = [] if self.tool_choice == "none" else tools
         if tools and not renderer.shows_tools:
             raise UserError(
                 "This model's chat template has no place for tools. Leave them out, or tune it on tool calls."

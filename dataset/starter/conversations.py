@@ -3,20 +3,11 @@
 import copy
 from random import Random
 
-from ...model.messages import Message, ToolSchema, tool_call
+from ...model.messages import CALCULATOR, Message, ToolSchema, tool_call
 from ..records import Conversation
 from . import questions
 from .questions import Question
 
-# What `kindling.chat` offers the model. A test holds the two equal.
-CALCULATOR: ToolSchema = {
-    "type": "function",
-    "function": {
-        "name": "calculate_math",
-        "description": "Calculate a mathematical expression.",
-        "parameters": {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]},
-    },
-}
 OTHER_DESCRIPTIONS = [
     "Evaluate a math expression",
     "A calculator.",

@@ -42,7 +42,9 @@ def visit(browser):
 
     def open_page(address):
         page = context.new_page()
-        page.route(lambda url: not url.startswith(address), lambda route: (strays.append(route.request.url), route.abort()))
+        page.route(
+            lambda url: not url.startswith(address), lambda route: (strays.append(route.request.url), route.abort())
+        )
         page.on("dialog", lambda dialog: (strays.append(dialog.message), dialog.dismiss()))
         page.goto(address)
         return page
@@ -82,7 +84,8 @@ def test_a_conversation_goes_on_and_can_be_retried_or_begun_again(visit, address
 
 
 @pytest.mark.parametrize(
-    ("question", "reply", "panel", "inside"), [("multiply", "It is 42.", "Tool call", "6*7"), ("think", "Done.", "Thinking", "Hmm.")]
+    ("question", "reply", "panel", "inside"),
+    [("multiply", "It is 42.", "Tool call", "6*7"), ("think", "Done.", "Thinking", "Hmm.")],
 )
 def test_tool_calls_and_thinking_are_folded_panels(visit, address, question, reply, panel, inside):
     page = visit(address)

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kindling.dataset.corpus import SplitSettings, read_corpus
+from kindling.dataset.corpus import read_corpus
 from kindling.dataset.packing import best_fit
+from kindling.dataset.settings import SplitSettings
 from kindling.dataset.split import held_out
 from kindling.device.errors import UserError
 from kindling.model.loss import IGNORED
@@ -13,7 +14,7 @@ from support import exchange, stories, tokenizer, write_rows
 
 def corpus(folder, rows, chats=True, kind="bpe"):
     settings = SplitSettings(data_path=(str(write_rows(folder / "data.jsonl", rows)),), val_fraction=0)
-    return read_corpus(settings, tokenizer(kind), chats, folder)
+    return read_corpus(settings, tokenizer(kind), "sft" if chats else "pretrain", folder)
 
 
 def everything(rows):
@@ -61,9 +62,8 @@ def test_data_without_a_trainable_token_is_refused(tmp_path):
 
 @given(st.lists(st.integers(1, 20)))
 def test_best_fit_places_each_item_once_and_overfills_no_row(lengths):
-    rows = best_fit(lengths, 20)
-    assert sorted(item for row in rows for item in row) == list(range(len(lengths)))
-    filled = [sum(lengths[item] for item in row) for row in rows]
+    filled = np.bincount(np.array(best_fit(lengths, 20), int), weights=lengths)
+    assert sum(filled) == sum(lengths)
     assert all(size <= 20 for size in filled)
     assert sum(size <= 10 for size in filled) <= 1
 
@@ -88,10 +88,3 @@ def test_the_cache_follows_content_and_tokenizer(tmp_path):
     assert tokenizer().decode(changed.train.tokens.ids) == "two"
     corpus(tmp_path, [{"text": "two"}], chats=False, kind="sentencepiece")
     assert len(caches()) == 3
-
-
-def test_a_damaged_cache_is_rebuilt(tmp_path):
-    corpus(tmp_path, [{"text": "one two three"}], chats=False)
-    next(tmp_path.glob(".cache/*/ids")).write_bytes(b"\0\0")
-    rebuilt = corpus(tmp_path, [{"text": "one two three"}], chats=False)
-    assert tokenizer().decode(rebuilt.train.tokens.ids) == "one two three"

@@ -3,7 +3,8 @@ from random import Random
 
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.starter import QUIZ_KINDS, quiz, starter_chats
-from kindling.dataset.starter.conversations import CALCULATOR, conversation
+from kindling.dataset.starter.conversations import conversation
+from kindling.model.messages import CALCULATOR
 from support import read_rows
 
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from kindling.dataset.corpus import SplitSettings, read_corpus
+from kindling.dataset.corpus import read_corpus
+from kindling.dataset.settings import SplitSettings
 from kindling.eval.likelihood import measure_likelihood
 from kindling.model.folder import LanguageModel
 from kindling.model.transformer import new_model
@@ -20,7 +21,7 @@ def test_a_uniform_byte_model_costs_8_bits_per_byte(tmp_path):
             weight.fill_(name in ("embed_tokens.weight", "norm.weight"))
         transformer.head[: SMALLEST_VOCABULARY - 256] = -1
     settings = SplitSettings(data_path=(str(write_rows(tmp_path / "a.jsonl", [{"text": "añ🦉"}])),))
-    rows, _ = read_corpus(settings, single_bytes, False, tmp_path).rows(5, seed=0)
+    rows, _ = read_corpus(settings, single_bytes, "pretrain", tmp_path).rows(5, seed=0)
     measures = measure_likelihood(LanguageModel(transformer, single_bytes, CPU), rows, batch_size=1)
     assert measures["val_bpb"] == pytest.approx(8.0)
     assert measures["val_loss"] == pytest.approx(math.log(256) + 32 / 8, rel=1e-4)  # The end of the text counts here.

@@ -1,43 +1,52 @@
 """The many spellings of a conversation's turns and tools, read into one."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
-from ..model.messages import Message, Role, ToolCall, ToolSchema, tool_call
-from .fields import BadField, Fields, as_fields, as_text, decoded, first_of
-from .records import Conversation
+from ...model.messages import Message, Role, ToolCall, ToolSchema, tool_call
+from ..fields import BadField, Fields, as_fields, as_list, as_text, decoded, first_of, is_blank
+from ..records import Conversation
 
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+STORED_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "ai", "bot", "model", "chatgpt", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 
 
-def read_conversation(row: Fields, key: str) -> Conversation:
+def read_turns(value: Any, name: str) -> Conversation:
     """OpenAI's `messages`, MiniMind's `conversations` and ShareGPT's from/value turns."""
-    turns = decoded(row[key], key)
-    if not isinstance(turns, list):
-        raise BadField(key, "should be a list of turns, each with a role and content")
-    fields = [as_fields(turn, f"{key}[{index}]") for index, turn in enumerate(turns)]
-    messages = [_message(turn, f"{key}[{index}]") for index, turn in enumerate(fields)]
+    turns = [as_fields(turn, f"{name}[{index}]") for index, turn in enumerate(as_list(value, name))]
+    messages = [_message(turn, f"{name}[{index}]") for index, turn in enumerate(turns)]
     # MiniMind keeps the tools in the system turn, whose content may be empty.
-    tools = [tool for holder in (row, *fields) for tool in read_tools(first_of(holder, "tools", "functions"))]
-    messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
-    return Conversation(with_system(row, messages), tools)
+    tools = [tool for turn in turns if (given := first_of(turn, "tools", "functions")) for tool in read_tools(given)]
+    return Conversation([turn for turn in messages if turn["role"] != "system" or turn["content"].strip()], tools)
 
 
-def with_system(row: Fields, messages: list[Message]) -> list[Message]:
-    system = as_text(first_of(row, "system", "system_prompt"), "system")
-    if not system.strip() or any(message["role"] == "system" for message in messages):
-        return messages
-    return [{"role": "system", "content": system}, *messages]
+def turns_in(value: Any, name: str, transcripts: bool = True) -> Conversation | None:
+    """Those in a field that may as well hold plain text: one turn, a list of them, or a Human/Assistant transcript."""
+    if not isinstance(value, str):
+        is_turns = isinstance(value, list | dict) and value
+        return read_turns([value] if isinstance(value, dict) else value, name) if is_turns else None
+    if STORED_TURNS.match(value):
+        with suppress(BadField):  # Then it is text that happens to be JSON.
+            return turns_in(decoded(value, name), name)
+    if not (transcripts and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value):
+        return None
+    pieces = SPEAKER.split(as_text(value, name))[1:]
+    turns = zip(pieces[::2], map(str.strip, pieces[1::2]), strict=True)
+    messages: list[Message] = [{"role": ROLES[speaker.lower()], "content": text} for speaker, text in turns]
+    return Conversation(messages if messages[-1]["content"] else messages[:-1])
 
 
 def read_tools(value: Any) -> list[ToolSchema]:
     tools = []
-    for entry in _as_list(value, "tools"):
+    for entry in _one_or_more(value, "tools"):
         function = entry.get("function", entry) if isinstance(entry, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadField("tools", "should be a list of function definitions, each with a name")
@@ -61,7 +70,7 @@ def _message(turn: Fields, where: str) -> Message:
         return message
     if reasoning := as_text(first_of(turn, "reasoning_content", "reasoning", "thinking"), f"{where}.reasoning_content"):
         message["reasoning_content"] = reasoning
-    if tool_calls := [_call(call, f"{where}.tool_calls") for call in _as_list(calls, f"{where}.tool_calls")]:
+    if tool_calls := [_call(call, f"{where}.tool_calls") for call in _one_or_more(calls, f"{where}.tool_calls")]:
         message["tool_calls"] = tool_calls
     weight = first_of(turn, "weight", "loss_weight")
     if weight not in (None, 0, 1):
@@ -91,6 +100,6 @@ def _call(value: Any, where: str) -> ToolCall:
     return tool_call(function["name"], arguments)
 
 
-def _as_list(value: Any, where: str) -> list[Any]:
-    value = decoded(value or [], where)
+def _one_or_more(value: Any, where: str) -> list[Any]:
+    value = [] if is_blank(value) else decoded(value, where)
     return value if isinstance(value, list) else [value] if value else []

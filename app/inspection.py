@@ -1,0 +1,83 @@
+"""`kindling inspect`: what a model would be taught from these files, and what would be left out."""
+
+import json
+import logging
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..dataset.corpus import read_corpus
+from ..dataset.files import TEXT_SUFFIXES, list_paths, suffix
+from ..dataset.reader import Reader
+from ..dataset.records import STAGES, Conversation, Pair, Passage, Problem, Solution
+from ..dataset.settings import SplitSettings
+from ..dataset.starter import starter_chats
+from ..device.errors import UserError
+from ..model.reference import open_model, open_tokenizer
+from ..model.settings import setting
+from ..model.tokenizer import Tokenizer
+from ..trainer.tokenizer import TokenizerSettings, learn_tokenizer
+from .data_view import show_corpus
+
+log = logging.getLogger(__name__)
+
+STAGE_OF = {Passage: "pretrain", Conversation: "sft", Pair: "dpo", Solution: "prm", Problem: "grpo"}
+NOT_WITH_JSON = ("load_from", "tokenizer", "max_seq_len", "rows", "val_path", "val_fraction")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(SplitSettings):
+    stage: str | None = setting(None, "what to read the data for; by default what it suits", choices=tuple(STAGES))
+    json: bool = setting(False, "print each record as it was understood, as one line of JSON")
+    load_from: str | None = setting(None, "the model whose tokens and template to use", alias="from_weight")
+    tokenizer: str | None = setting(None, "a tokenizer to use; with neither, one is trained on the data")
+    save_dir: str = setting("out", "where stage names are looked up")
+    max_seq_len: int | None = setting(None, "tokens in a row; by default what training would choose", least=2)
+    rows: int = setting(3, "how many records to show", least=0)
+
+
+def inspect(settings: InspectSettings) -> None:
+    if settings.json and (idle := [name for name in NOT_WITH_JSON if name in settings.given()]):
+        raise UserError(f"--json prints every record as text, so --{idle[0]} does not apply. Leave one of them out.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if not settings.data_path:
+            log.info("No --data_path: showing the generated starter conversations.")
+            settings = replace(settings, data_path=(str(starter_chats(Path(scratch))),))
+        stage = settings.stage or _suited_stage(settings)
+        if settings.json:
+            _print_records(Reader(settings.files(), settings, stage))
+            return
+        corpus = read_corpus(settings, _tokenizer(settings, stage, scratch), stage, Path(scratch))
+        show_corpus(corpus, settings.max_seq_len or corpus.fitting_length(), settings.rows)
+
+
+def _suited_stage(settings: InspectSettings) -> str:
+    """That of the first record, in the first file that is not prose if there is one: a README may lie beside it."""
+    files = settings.files()
+    files.found.sort(key=lambda file: suffix(file.path) in TEXT_SUFFIXES)
+    return STAGE_OF[type(next(iter(Reader(files, settings, None))).record)]
+
+
+def _tokenizer(settings: InspectSettings, stage: str, scratch: str) -> Tokenizer:
+    root = Path(settings.save_dir).expanduser()
+    if settings.load_from:
+        return open_model(settings.load_from, root, settings.tokenizer).tokenizer
+    if settings.tokenizer:
+        return open_tokenizer(settings.tokenizer, root)
+    log.info("Tokens are those of a tokenizer trained on this data. For a model's own, give --load_from.")
+    return learn_tokenizer(settings.part(TokenizerSettings, save_dir=scratch), stage)
+
+
+def _print_records(reader: Reader) -> None:
+    """In ASCII, which survives any console. A document is written a passage at a time, so it may be of any size."""
+    for record, _, _ in reader:
+        if isinstance(record, Passage):
+            sys.stdout.write('{"text": "' * record.first + json.dumps(record.text)[1:-1] + '"}\n' * record.last)
+        else:
+            print(json.dumps({name: value for name, value in vars(record).items() if value or name != "tools"}))
+    log.info(f"Read {reader.tally}")
+    for reason, count in reader.tally.skipped.items():
+        log.warning(f"{count:,} {reason}, the first at {reader.tally.examples[reason][0]}")
+    if unread := [*reader.files.unread, *map(Path, reader.tally.unread)]:
+        log.warning(f"Not read, being of another kind: {list_paths(unread)}.")

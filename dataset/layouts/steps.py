@@ -1,0 +1,110 @@
+"""Solutions with a label on each step: TRL's, PRM800K's, Math-Shepherd's, or the place of the first wrong step."""
+
+import re
+from typing import Any
+
+from ...model.messages import Message
+from ..fields import BadField, Fields, as_fields, as_list, as_text, decoded, is_blank
+from ..records import Solution
+from .chats import read_prompt, until_last_question
+from .row import Row, Useless
+
+SHEPHERD_TAG = "ки"
+VERDICTS = {
+    **dict.fromkeys(("true", "1", "1.0", "+", "yes", "correct"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "-", "no", "incorrect"), False),
+}
+
+
+def read_labelled(row: Row) -> Solution:
+    steps, (value, name) = _steps(row), row.get("labels")
+    labels = [as_text(label, name).strip().lower() for label in as_list(value, name)]
+    if unknown := [label for label in labels if label not in VERDICTS]:
+        raise BadField(name, f"holds {unknown[0][:30]!r}, but each label should be true or false")
+    if len(labels) != len(steps):
+        raise BadField(name, f"has {len(labels)} labels for {len(steps)} steps")
+    return _solution(until_last_question(read_prompt(row)), steps, [VERDICTS[label] for label in labels])
+
+
+def read_first_wrong(row: Row) -> Solution:
+    """Counted from 0; null or -1 when every step is right. Later steps were never judged, so they are left out."""
+    steps, (value, name) = _steps(row), row.get("first_wrong")
+    if isinstance(value, bool):
+        raise whole_solution_labels()
+    place = re.fullmatch(r"(-1|\d{1,9})(\.0)?", "-1" if is_blank(value) else as_text(value, name).strip())
+    if not place or (wrong := int(place[1])) >= len(steps):
+        raise BadField(name, f"is {str(value)[:30]!r}, but should be one of the {len(steps)} steps, counted from 0")
+    steps = steps if wrong < 0 else steps[: wrong + 1]
+    return _solution(until_last_question(read_prompt(row)), steps, [step != wrong for step in range(len(steps))])
+
+
+def is_prm800k(row: Row) -> bool:
+    return "question" in row.fields and "'completions'" in str(row.fields.get("label")).replace('"', "'")
+
+
+def read_prm800k(row: Row) -> Solution:
+    """The path that the labeller took. A neutral step counts as right, as in Lightman et al. 2023."""
+    question, label = (as_fields(decoded(row.fields[name], name), name) for name in ("question", "label"))
+    row.used |= dict.fromkeys(("question", "label"))
+    steps, labels = [], []
+    for step in (as_fields(step, "label.steps") for step in as_list(label.get("steps"), "label.steps")):
+        taken, is_last = _step_taken(step)
+        if taken.get("rating") is None:
+            break
+        steps.append(as_text(taken.get("text"), "label.steps.text"))
+        labels.append(taken["rating"] != -1)
+        if is_last:
+            break
+    return _solution([{"role": "user", "content": as_text(question.get("problem"), "question.problem")}], steps, labels)
+
+
+def is_math_shepherd(row: Row) -> bool:
+    text = row.fields.get("input")
+    return "label" in row.fields and isinstance(text, str) and SHEPHERD_TAG in text and "Step 1:" in text
+
+
+def read_math_shepherd(row: Row) -> Solution:
+    """`label` is `input` with a + or a - in place of each tag."""
+    text, marked = (as_text(row.fields[name], name) for name in ("input", "label"))
+    row.used |= dict.fromkeys(("input", "label"))
+    pieces, labels, at = text.split(SHEPHERD_TAG)[:-1], [], 0
+    for piece in pieces:
+        if not marked.startswith((f"{piece}+", f"{piece}-"), at):
+            raise BadField("label", f"should repeat input with + or - in place of each {SHEPHERD_TAG}")
+        at += len(piece) + 1
+        labels.append(marked[at - 1] == "+")
+    question, opening, first = pieces[0].partition("Step 1:")
+    steps = [piece.strip() for piece in (opening + first, *pieces[1:])]
+    return _solution([{"role": "user", "content": question.strip()}], steps, labels)
+
+
+def whole_solution_labels() -> BadField:
+    return BadField(
+        "the record",
+        "has whole-solution labels, which say nothing of the steps, so no stage can use it as it is",
+        "Use step labels, or pick fields for another stage with --columns.",
+    )
+
+
+def _step_taken(step: Fields) -> tuple[dict[str, Any], bool]:
+    """Where none was chosen, the first is the solution's own, and the labeller stopped there."""
+    options = [as_fields(option, "completions") for option in as_list(step.get("completions"), "completions")]
+    chosen, written = step.get("chosen_completion"), step.get("human_completion")
+    if chosen is not None:
+        if chosen not in range(len(options)):
+            raise BadField("chosen_completion", f"is {chosen!r}, but there are {len(options)} completions")
+        return options[int(chosen)], False
+    if written:
+        return {"text": written.get("text") if isinstance(written, dict) else written, "rating": 1}, False
+    return options[0] if options else {}, True
+
+
+def _steps(row: Row) -> list[str]:
+    value, name = row.get("steps")
+    return [as_text(step, name) for step in as_list(value, name)]
+
+
+def _solution(prompt: list[Message], steps: list[str], labels: list[bool]) -> Solution:
+    if not any(map(str.strip, steps)):
+        raise Useless("no labelled step")
+    return Solution(prompt, steps, labels)

@@ -1,0 +1,41 @@
+"""The flags that say what to read, and what to hold out."""
+
+import os
+from dataclasses import dataclass
+
+from ..device.errors import UserError
+from ..model.settings import Settings, setting
+from .files import Files, find_files
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    data_path: tuple[str, ...] = setting(
+        (), "files, folders, globs or hf://datasets/owner/name/path; PATH:3 gives one a weight in the mix"
+    )
+    columns: str | None = setting(None, "which field is which, such as prompt=Body,response=answers.0.text")
+    encoding: str | None = setting(None, "the encoding of files that are not UTF-8 and have no mark, such as cp1252")
+    skip_bad_rows: bool = setting(False, "skip and count malformed records, instead of stopping at the first")
+    calculator_calls: bool = setting(False, "turn GSM8K's <<6*7=42>> marks into tool calls, instead of dropping them")
+    num_workers: int = setting(0, "threads that tokenise the data; 0 uses every core", least=0)
+
+    def files(self) -> Files:
+        if self.num_workers:
+            os.environ["RAYON_NUM_THREADS"] = str(self.num_workers)  # The only way to tell the tokenizers library.
+        return find_files(self.data_path)
+
+    @property
+    def reading(self) -> tuple[object, ...]:
+        """All that decides, beside the files, which records are read."""
+        return (self.columns, self.encoding, self.skip_bad_rows, self.calculator_calls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(DataSettings):
+    val_path: tuple[str, ...] = setting((), "held-out files or folders; by default a part of the data is held out")
+    val_fraction: float | None = setting(None, "the share to hold out; by default 5%, up to 200 kB", least=0, most=0.5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.val_path and self.val_fraction is not None:
+            raise UserError("--val_path and --val_fraction both choose the held-out data. Give one of them.")
