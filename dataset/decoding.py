@@ -75,7 +75,7 @@ def _encoding(file: BinaryIO, path: Path, fallback: str | None) -> str:
             if high.count(0) > len(high) / 2 and 0 not in low:
                 return name
         raise UserError(
-            f"{path} is not a text file, or is UTF-16 without a mark. Save it as UTF-8, or give --encoding."
+            f"{path} has NUL bytes, so it is not a text file in UTF-8. Save it as one, or give its --encoding."
         )
     try:
         for _ in codecs.iterdecode(_blocks(file), "utf-8"):

@@ -36,6 +36,8 @@ def _has_whole_turns(row: Row) -> bool:
     return row.has("messages") and ("messages" in row.columns or not row.has("chosen", "rejected"))
 
 
+# Only when asked for: otherwise it is likelier a table whose answers go by a name that is not known.
+BARE_PROMPTS = Layout("prompts", "grpo", lambda row: _asks(row) and not steps.is_math_shepherd(row), read_problem)
 # With no stage named, the first that fits decides.
 LAYOUTS = [
     Layout("preference pairs", "dpo", lambda row: row.has("chosen", "rejected"), read_pair),
@@ -52,7 +54,7 @@ LAYOUTS = [
     Layout("prompt and reply", "sft", lambda row: row.has("response") and _asks(row), read_conversation),
     Layout("text", "pretrain", lambda row: row.has("text"), _read_text),
     Layout("problems with answers", "grpo", lambda row: row.has("answer") and _asks(row), read_problem),
-    Layout("prompts", "grpo", lambda row: _asks(row) and not steps.is_math_shepherd(row), read_problem),
+    BARE_PROMPTS,
 ]
 AROUND_PROMPT = ("messages", "system", "history", "context", "tools")
 # The parts that a stage needs, and those that it can use.
@@ -70,10 +72,10 @@ def recognise(row: Row, stage: str | None) -> Layout:
         _refuse_unusable(row)
     wanted = [stage] if stage else stages_for(row.columns)
     for layout in LAYOUTS:
-        if layout.stage in wanted and layout.fits(row):
+        if layout.stage in wanted and layout.fits(row) and (stage or layout is not BARE_PROMPTS):
             return layout
     example = ",".join(f"{part}=FIELD" for part in PARTS[wanted[0] if len(wanted) == 1 else "sft"][0])
-    other = next((layout.stage for layout in LAYOUTS if layout.fits(row) and layout.name != "prompts"), None)
+    other = next((layout.stage for layout in LAYOUTS if layout.fits(row) and layout is not BARE_PROMPTS), None)
     if other and stage:
         raise WrongLayout(
             "the file",

@@ -57,7 +57,10 @@ def read_tools(value: Any) -> list[ToolSchema]:
 def _message(turn: Fields, where: str) -> Message:
     speaker = as_text(first_of(turn, "role", "from"), f"{where}.role").strip().lower()
     if speaker not in ROLES:
-        raise BadField(f"{where}.role", f"is {speaker!r}, but should be system, user, assistant or tool")
+        raise BadField(
+            f"{where}.role",
+            f"is {repr(speaker[:30]) if speaker else 'missing'}, but should be system, user, assistant or tool",
+        )
     content, calls = first_of(turn, "content", "value"), first_of(turn, "tool_calls", "function_call")
     if speaker == "function_call":
         content, calls = "", content

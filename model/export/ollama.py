@@ -1,18 +1,20 @@
 """Ollama's Modelfile.
 
-Recent releases run the GGUF's own Jinja template where it can do more, as with tools. Older ones need a Go template,
-which is made here from what the Jinja one writes around each turn.
+Recent releases run the GGUF's own Jinja template where it can do more. Older ones need a Go template. Kindling's own
+is translated in chatml.gotmpl. For any other, one without tools is made from what the Jinja writes around each turn.
 """
 
 import json
 import re
+from importlib import resources
 from pathlib import Path
 
 from ...device.errors import UserError
 from ..folder import SavedModel
 from ..messages import Message, Role
-from ..renderer import Renderer
+from ..renderer import Renderer, with_our_template
 from ..sampling import Sampling
+from ..tokenizer import END_OF_TURN
 from .gguf_vocabulary import adds_bos
 
 LONGEST_CONTEXT = 4096  # Ollama reserves memory for all of it.
@@ -38,6 +40,9 @@ def modelfile_path(output: Path) -> Path:
 
 
 def go_template(saved: SavedModel) -> str:
+    if saved.tokenizer.template == with_our_template(saved.tokenizer).template:
+        ours = resources.files(__package__).joinpath("chatml.gotmpl").read_text(encoding="utf-8")
+        return ours.replace(END_OF_TURN, saved.tokenizer.roles["eos_token"])
     opening, before_reply, before_question, ending = _between(saved, "user", "assistant", "user")
     try:
         before_system, after_system, _ = _between(saved, "system", "user")

@@ -12,8 +12,10 @@ from kindling.model import Sampling, generate, load
 from kindling.model.config import Yarn
 from kindling.model.export import gguf_file
 from kindling.model.export.llama_cpp import llama_server
+from kindling.model.export.ollama import go_template
 from kindling.model.export.verify import divergence
 from kindling.model.presets import PRESETS
+from kindling.model.reference import open_model
 from kindling.model.renderer import Renderer
 from support import (
     AWKWARD,
@@ -175,7 +177,13 @@ def test_the_modelfile_has_the_template_the_stops_and_no_repeat_penalty(tuned, t
     assert text.startswith('FROM "./my model.gguf"\n')
     for line in ('stop "<|im_end|>"', "repeat_penalty 1", "num_ctx 2048"):
         assert f"\nPARAMETER {line}\n" in text
-    assert '{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}"""' in text
+    assert all(part in text for part in ("{{ range .Tools }}", "<tool_call>", '<|im_start|>assistant\n"""'))
+
+
+def test_a_public_models_go_template_writes_what_its_own_does(tmp_path):
+    template = go_template(open_model(public_model(), tmp_path))
+    assert "named SmolLM" in template
+    assert template.endswith('{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}')
 
 
 @pytest.mark.parametrize(("quant", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)])
