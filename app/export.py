@@ -53,7 +53,7 @@ def export(settings: ExportSettings) -> Path:
     if as_folder and (settings.verify or settings.quant not in (None, *FLOATS)):
         flag = "--verify" if settings.verify else f"--quant {settings.quant}"
         raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
-    saved = settings.open()
+    saved = settings.open() if as_folder else settings.open().require("text")
     if not (settings.merge or saved.adapter):
         raise UserError(f"{settings.load_from} has no adapter to write apart. Leave --merge out.")
     stored = next(iter(saved.weights.values())).dtype

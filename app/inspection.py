@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..dataset.corpus import read_corpus
-from ..dataset.files import TEXT_SUFFIXES, list_paths, suffix
-from ..dataset.reader import Reader
-from ..dataset.records import STAGES, Conversation, Pair, Passage, Problem, Solution
+from ..dataset.files import list_paths
+from ..dataset.reader import Reader, suited_stage
+from ..dataset.records import STAGES, Passage
 from ..dataset.settings import SplitSettings
 from ..dataset.starter import starter_chats
 from ..device.errors import UserError
@@ -22,7 +22,6 @@ from .data_view import show_corpus
 
 log = logging.getLogger(__name__)
 
-STAGE_OF = {Passage: "pretrain", Conversation: "sft", Pair: "dpo", Solution: "prm", Problem: "grpo"}
 NOT_WITH_JSON = ("load_from", "tokenizer", "max_seq_len", "rows", "val_path", "val_fraction")
 
 
@@ -44,19 +43,14 @@ def inspect(settings: InspectSettings) -> None:
         if not settings.data_path:
             log.info("No --data_path: showing the generated starter conversations.")
             settings = replace(settings, data_path=(str(starter_chats(Path(scratch))),))
-        stage = settings.stage or _suited_stage(settings)
+        stage = settings.stage or suited_stage(settings)
         if settings.json:
             _print_records(Reader(settings.files(), settings, stage))
             return
+        if stage == "choice":
+            raise UserError("Multiple choice is measured on, not trained on. Add --json to see its records.")
         corpus = read_corpus(settings, _tokenizer(settings, stage, scratch), stage, Path(scratch))
         show_corpus(corpus, settings.max_seq_len or corpus.fitting_length(), settings.rows)
-
-
-def _suited_stage(settings: InspectSettings) -> str:
-    """That of the first record, in the first file that is not prose if there is one: a README may lie beside it."""
-    files = settings.files()
-    files.found.sort(key=lambda file: suffix(file.path) in TEXT_SUFFIXES)
-    return STAGE_OF[type(next(iter(Reader(files, settings, None))).record)]
 
 
 def _tokenizer(settings: InspectSettings, stage: str, scratch: str) -> Tokenizer:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..chat.tools import BUILT_IN, Toolbox, load_tools_file
 from ..device.errors import UserError
 from ..device.runtime import Runtime
-from ..model.config import Yarn
+from ..model.config import Task, Yarn
 from ..model.folder import LanguageModel, SavedModel
 from ..model.hub import is_hub_id
 from ..model.reference import open_model, with_adapter
@@ -18,15 +18,19 @@ YARN_FACTOR = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceSettings(Settings):
-    load_from: str = setting(
-        "full_sft", "the model or adapter: a stage name, folder, Hub id or .pth file", alias="weight"
-    )
+class LookupSettings(Settings):
     lora_weight: str | None = setting(None, "an adapter to put on that model, named in the same ways")
     tokenizer: str | None = setting(None, "the tokenizer's folder, for a .pth file")
     save_dir: str = setting("out", "where stage names are looked up")
     inference_rope_scaling: bool = setting(
         False, f"stretch the context to {YARN_FACTOR} times its trained length, with YaRN"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSettings(LookupSettings):
+    load_from: str = setting(
+        "full_sft", "the model or adapter: a stage name, folder, Hub id or .pth file", alias="weight"
     )
 
     @property
@@ -52,9 +56,9 @@ class SourceSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(DeviceSettings, SourceSettings):
-    def load(self) -> LanguageModel:
+    def load(self, task: Task = "text") -> LanguageModel:
         runtime = Runtime.choose(self.device, self.dtype)
-        return self.open().load(runtime)
+        return self.open().require(task).load(runtime)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ..dataset.sample import text_sample
 from ..dataset.settings import DataSettings
-from ..dataset.starter import QUIZ_KINDS, quiz, starter_chats
+from ..dataset.starter import QUIZ_KINDS, starter_chats
+from ..dataset.starter.exams import quiz
 from ..dataset.starter.questions import Question
 from ..device.runtime import choose_device
 from ..eval.quiz import ask, is_right

@@ -29,7 +29,7 @@ class ChatSettings(AssistantSettings, ModelSettings):
 def chat(settings: ChatSettings) -> None:
     model = settings.load()
     history: list[Message] = []
-    respond = _chatting(model, settings, history) if model.lineage.chats else _continuing(model, settings)
+    respond = responder(model, settings, history)
     if settings.prompt is not None:
         respond(settings.prompt)
         return
@@ -46,6 +46,10 @@ def chat(settings: ChatSettings) -> None:
             log.warning(str(error))
         except KeyboardInterrupt:
             log.info("\nStopped. That exchange is forgotten.")
+
+
+def responder(model: LanguageModel, settings: ChatSettings, history: list[Message]) -> Callable[[str], None]:
+    return _chatting(model, settings, history) if model.lineage.chats else _continuing(model, settings)
 
 
 def _chatting(model: LanguageModel, settings: ChatSettings, history: list[Message]) -> Callable[[str], None]:

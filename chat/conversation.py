@@ -69,6 +69,11 @@ class Answer:
         """The final reply."""
         return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "assistant" else ""
 
+    @property
+    def finished(self) -> bool:
+        """Whether it ended by itself, rather than at a limit."""
+        return self.done and self.completion.finish == "stop" and not self._shown.calls
+
     def __iter__(self) -> Iterator[Event]:
         if self._dropped:
             yield Event("notice", f"The {self._dropped} oldest messages were left out, to fit the model's context.")

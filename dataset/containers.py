@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -52,7 +53,8 @@ def open_container(path: Path, encoding: str | None, names: Collection[str], pro
             if suffix(path) == ".xml" or head.lstrip().startswith("<?xml"):
                 raise UserError(f"{path} is XML, which Kindling does not read. Save its records as JSON or CSV.")
             if suffix(path) in JSON_SUFFIXES or re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', head):
-                yield Rows("JSON", json_rows(stream, head))
+                rows, labels = json_rows(stream, head), path.with_name(f"{path.stem}-labels.lst")
+                yield Rows("JSON", _with_labels(rows, labels) if labels.is_file() else rows)
                 return
             is_table = suffix(path) in TABLE_SUFFIXES
             header = find_header(head, names) if is_table or not prose else None
@@ -60,6 +62,18 @@ def open_container(path: Path, encoding: str | None, names: Collection[str], pro
                 yield Rows("TSV" if header.delimiter == "\t" else "CSV", table_rows(stream, header))
             else:
                 yield Prose(iter(lambda: stream.read(BLOCK), ""))
+
+
+def _with_labels(rows: Iterator[tuple[int, Any]], path: Path) -> Iterator[tuple[int, Any]]:
+    """PIQA and its kin keep the answers in a file of their own, one to a line."""
+    with open_bytes(path) as file, as_text_stream(file, path, None) as stream:
+        labels = stream.read().split()
+    for found, label in zip_longest(rows, labels):
+        if found is None or label is None:
+            raise UserError(
+                f"{path} has {len(labels):,} labels, and its questions are another number. Copy both again."
+            )
+        yield found[0], {"label": label} | found[1] if isinstance(found[1], dict) else found[1]
 
 
 def _parquet_rows(file: BinaryIO, path: Path) -> Iterator[tuple[int, Any]]:

@@ -15,7 +15,7 @@ from ..model.renderer import Example, Renderer, Span
 from ..model.tokenizer import Tokenizer
 from .fields import BadField
 from .reader import Placed, Reader
-from .records import Conversation, Pair, Passage, Problem, Record, Solution, messages_of
+from .records import Conversation, Dialogue, Pair, Passage, Record, Solution, messages_of
 
 GROUP_BYTES = 1 << 20
 # The bits of a token's mark. WORSE is on a pair's rejected side, and on the end of a wrong step.
@@ -50,7 +50,7 @@ def encode(reader: Reader, tokenizer: Tokenizer) -> Iterator[Encoded]:
     return _pipelined(_rendered(reader, renderer), partial(_encode_rendered, renderer))
 
 
-def encode_record(record: Conversation | Pair | Problem | Solution, renderer: Renderer) -> list[Encoded]:
+def encode_record(record: Dialogue, renderer: Renderer) -> list[Encoded]:
     return _encode_rendered(renderer, [Draft(record, _threads(record, renderer), (0, 0, 0, 0))])
 
 
@@ -93,7 +93,7 @@ def _encode_passages(tokenizer: Tokenizer, drafts: list[Draft]) -> list[Encoded]
 def _rendered(reader: Reader, renderer: Renderer) -> Iterator[Draft]:
     tally = reader.tally
     for record, place, source in reader:
-        assert not isinstance(record, Passage)
+        assert isinstance(record, Dialogue)
         try:
             threads = _threads(record, renderer)
         except UserError as error:
@@ -108,7 +108,7 @@ def _rendered(reader: Reader, renderer: Renderer) -> Iterator[Draft]:
         yield Draft(record, threads, (len(whole), source, prompt_hash(messages), _hash(whole)))
 
 
-def _threads(record: Conversation | Pair | Problem | Solution, renderer: Renderer) -> list[list[Span]]:
+def _threads(record: Dialogue, renderer: Renderer) -> list[list[Span]]:
     if isinstance(record, Conversation):
         return renderer.lessons(record.messages, record.tools)
     if isinstance(record, Pair):

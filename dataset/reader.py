@@ -1,6 +1,6 @@
 """Files to records, as a stream. Every error names the file and the line."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ from ..device.errors import UserError
 from .containers import Prose, Rows, open_container
 from .decoding import check_encoding
 from .fields import BadField, Fields, as_fields, check_depth
-from .files import File, Files
+from .files import TEXT_SUFFIXES, File, Files, suffix
 from .json_rows import BadJson
 from .layouts import check_columns, recognise
 from .layouts.problems import has_marks, with_calls, without_marks
 from .layouts.row import USUAL_NAMES, Row, Useless, WrongLayout, parse_columns, top_names
 from .passages import passages
-from .records import STAGES, Conversation, Passage, Record, messages_of
+from .records import STAGES, Choice, Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of
 from .settings import DataSettings
 from .tally import Tally
 
@@ -146,7 +146,8 @@ class Reader:
         return row, None
 
     def _checked(self, record: Record) -> Record:
-        assert not isinstance(record, Passage)
+        if not isinstance(record, Dialogue):
+            return record
         if isinstance(record, Conversation) and has_marks(record):
             self._idle.pop("calculator_calls", None)
             record = (with_calls if self._settings.calculator_calls else without_marks)(record)
@@ -161,6 +162,18 @@ IDLE = {
     "columns": "no file has all of those fields. The fields found are: {}.",
     "calculator_calls": "no reply to learn from has marks such as <<6*7=42>>. Leave it out.",
 }
+
+
+def suited_stage(settings: DataSettings, among: Sequence[str] = tuple(STAGES)) -> str:
+    """That of the first record, in the first file that is not prose if there is one: a README may lie beside it.
+
+    If it is not `among` these, the first of them is returned, whose reader will say what is wrong.
+    """
+    files = settings.files()
+    files.found.sort(key=lambda file: suffix(file.path) in TEXT_SUFFIXES)
+    stages = {Passage: "pretrain", Conversation: "sft", Pair: "dpo", Solution: "prm", Problem: "grpo", Choice: "choice"}
+    stage = stages[type(next(iter(Reader(files, settings, None))).record)]
+    return stage if stage in among else among[0]
 
 
 def _unwrapped(values: Iterator[tuple[int, Any]]) -> Iterator[tuple[int | str, Any]]:

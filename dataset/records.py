@@ -44,7 +44,17 @@ class Solution:
     labels: list[bool]  # Whether each step is right.
 
 
-Record = Passage | Conversation | Pair | Problem | Solution
+@dataclass(frozen=True)
+class Choice:
+    """Multiple choice. Each choice is scored as the text that follows the prompt and a space."""
+
+    prompt: str
+    choices: list[str]
+    gold: int
+
+
+Dialogue = Conversation | Pair | Problem | Solution
+Record = Passage | Dialogue | Choice
 
 # What each stage learns from.
 STAGES = {
@@ -53,10 +63,11 @@ STAGES = {
     "sft": "conversations",
     "pretrain": "plain text",
     "grpo": "prompts",
+    "choice": "multiple-choice questions",  # These are only measured on.
 }
 
 
-def messages_of(record: Conversation | Pair | Problem | Solution) -> list[Message]:
+def messages_of(record: Dialogue) -> list[Message]:
     """Everything that is said in it."""
     if isinstance(record, Conversation):
         return record.messages

@@ -6,7 +6,7 @@ import re
 from ..model.template import CHATML, ChatTemplate
 from ..model.vocabulary import CONTROL_TOKENS, TAGS
 from .reader import Reader
-from .records import Passage, Solution, messages_of
+from .records import Choice, Passage, Solution, messages_of
 from .settings import DataSettings
 
 ENOUGH = 20_000_000  # Characters. A tokenizer learns no more from more text than this.
@@ -22,6 +22,8 @@ def text_sample(settings: DataSettings, stage: str | None = None) -> list[str]:
             continue
         if isinstance(record, Passage):
             text = record.text
+        elif isinstance(record, Choice):
+            text = " ".join([record.prompt, *record.choices])
         else:
             text = template.render(
                 messages=messages_of(record), tools=[] if isinstance(record, Solution) else record.tools

@@ -48,6 +48,14 @@ def document_attention(documents: Tensor, runtime: Runtime) -> Attend:
     return partial(_causal_masked_attention, visible=same_document & _lower_triangle(documents.size(1), runtime.device))
 
 
+def tree_attention(trees: Tensor, branches: Tensor, runtime: Runtime) -> Attend:
+    """Causal attention within each tree, where a position sees the trunk (branch 0) and its own branch."""
+    trees, branches = runtime.put(trees), runtime.put(branches)
+    same_tree, seen = trees[:, None, :, None] == trees[:, None, None, :], branches[:, None, None, :]
+    visible = same_tree & ((seen == 0) | (seen == branches[:, None, :, None]))
+    return partial(_causal_masked_attention, visible=visible & _lower_triangle(trees.size(1), runtime.device))
+
+
 def grouped_linear(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Multiply the first `counts[0]` inputs by `weights[0]`, the next `counts[1]` by `weights[1]`, and so on."""
     aligned = weights.size(1) % 8 == 0 and weights.size(2) % 8 == 0

@@ -4,24 +4,26 @@ import hashlib
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..device.errors import UserError
-from .config import ModelConfig
+from .config import ModelConfig, Task
 from .lora import Adapter, adaptable_layers
 from .storage import read_json, read_tensors, write_json, write_tensors
-from .weights import Weights, check_tensors
+from .weights import Weights, blank_head, check_tensors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_FILE = "base_model.json"  # PEFT warns about keys of ours in its own file.
 
+PREFIX = "base_model.model."
+TASK_TYPES: dict[Task, str] = {"text": "CAUSAL_LM", "reward": "SEQ_CLS", "steps": "TOKEN_CLS"}
 # PEFT's options that change what an adapter computes, besides those that begin with `use_`.
 NOT_SUPPORTED = (
-    *("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "fan_in_fan_out", "target_parameters"),
+    *("rank_pattern", "alpha_pattern", "lora_bias", "fan_in_fan_out", "target_parameters"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "arrow_config"),
 )
 
@@ -34,14 +36,17 @@ class Base:
 
 
 def fingerprint(weights: Weights) -> str:
-    """From the start of each tensor, which any training changes. It survives saving in float32 or bfloat16."""
-    starts = torch.cat([weights[name].flatten()[:64].bfloat16() for name in weights])
+    """From the start of each tensor but the head's, which any training changes. It survives saving in bfloat16."""
+    starts = torch.cat([weights[name].flatten()[:64].bfloat16() for name in weights if name.startswith("model.")])
     return hashlib.sha256(starts.float().numpy().tobytes()).hexdigest()[:16]
 
 
 def write_adapter(folder: Path, adapter: Adapter, base: Base, config: ModelConfig) -> None:
     """adapter_config.json is written last, so a folder that has one is whole."""
-    write_tensors(folder / ADAPTER_WEIGHTS, {name: matrix.detach() for name, matrix in _peft_tensors(adapter).items()})
+    head = {PREFIX + name: weight for name, weight in adapter.head.items()}
+    write_tensors(
+        folder / ADAPTER_WEIGHTS, {name: matrix.detach() for name, matrix in (_peft_tensors(adapter) | head).items()}
+    )
     relative = None
     with suppress(ValueError):  # Windows has no way from one drive to another.
         relative = (
@@ -57,7 +62,8 @@ def write_adapter(folder: Path, adapter: Adapter, base: Base, config: ModelConfi
         folder / ADAPTER_CONFIG,
         {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": TASK_TYPES[config.task],
+            "modules_to_save": ["score"] if adapter.head else None,
             "base_model_name_or_path": base.name,
             "revision": base.revision,
             "r": adapter.rank,
@@ -90,9 +96,17 @@ def read_adapter(folder: Path, config: ModelConfig) -> Adapter:
         raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}. Pickled weights are not read: save them as safetensors.")
     rank, alpha = fields["r"], fields["lora_alpha"]
     alpha *= math.sqrt(rank) if fields.get("use_rslora") else 1  # Its scale is alpha / sqrt(rank).
-    return adapter_from_tensors(
-        read_tensors(folder / ADAPTER_WEIGHTS), rank, alpha, fields.get("lora_dropout") or 0, config, folder
+    tensors, wanted = read_tensors(folder / ADAPTER_WEIGHTS), blank_head(replace(config, task=read_task(folder)))
+    head = {name: tensors.pop(PREFIX + name) for name in wanted if PREFIX + name in tensors}
+    check_tensors(wanted, head, folder, "its task_type")
+    return replace(
+        adapter_from_tensors(tensors, rank, alpha, fields.get("lora_dropout") or 0, config, folder), head=head
     )
+
+
+def read_task(folder: Path) -> Task:
+    named = read_json(folder / ADAPTER_CONFIG).get("task_type")
+    return next((task for task, name in TASK_TYPES.items() if name == named), "text")
 
 
 def adapter_from_tensors(
@@ -123,6 +137,8 @@ def _unsupported_option(fields: dict[str, Any]) -> str | None:
         "r": not isinstance(fields.get("r"), int) or fields["r"] < 1,
         "lora_alpha": not isinstance(fields.get("lora_alpha"), int | float),
         "bias": fields.get("bias", "none") != "none",
+        "task_type": fields.get("task_type") not in (None, *TASK_TYPES.values()),
+        "modules_to_save": set(fields.get("modules_to_save") or ()) - {"score", "classifier"},
         # The other ways, such as PiSSA, change the base model's weights as well.
         "init_lora_weights": fields.get("init_lora_weights", True)
         not in (True, False, "gaussian", "eva", "orthogonal"),
@@ -134,10 +150,10 @@ def _unsupported_option(fields: dict[str, Any]) -> str | None:
 
 
 def _peft_name(layer: str, side: str) -> str:
-    return f"base_model.model.model.{layer}.lora_{side}.weight"
+    return f"{PREFIX}model.{layer}.lora_{side}.weight"
 
 
-def _peft_tensors(adapter: Adapter) -> Weights:
+def _peft_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
     return {
         _peft_name(name, side): matrix
         for name, pair in adapter.matrices.items()

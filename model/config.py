@@ -6,6 +6,8 @@ from typing import Literal
 from ..device.errors import UserError
 
 Family = Literal["qwen3", "qwen3_moe", "qwen2", "llama"]
+Task = Literal["text", "reward", "steps"]  # What the head gives: the next token, a reply's score, or each step's.
+TASK_NAMES = {"text": "a language model", "reward": "a reward model", "steps": "a process reward model"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class ModelConfig:
     rope_scaling: Yarn | Llama3Scaling | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = True
+    task: Task = "text"  # config.json tells it by the architecture's name.
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -78,7 +81,7 @@ class ModelConfig:
         attention += self.qkv_bias * (queries + 2 * keys) + self.qk_norm * 2 * self.head_dim
         experts = (self.num_experts_per_tok if active else self.num_experts) or 1
         feed_forward = self.hidden_size * (3 * self.intermediate_size * experts + self.num_experts)
-        tables = 1 if self.tie_word_embeddings else 2
+        tables = 1 if self.tie_word_embeddings or self.task != "text" else 2
         layer = attention + feed_forward + 2 * self.hidden_size
         return self.num_hidden_layers * layer + (tables * self.vocab_size + 1) * self.hidden_size
 

@@ -4,14 +4,15 @@ import dataclasses
 from typing import Any
 
 from ..device.errors import UserError
-from .config import Llama3Scaling, ModelConfig, Yarn
+from .config import Llama3Scaling, ModelConfig, Task, Yarn
 
-ARCHITECTURES = {
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "llama": "LlamaForCausalLM",
+ARCHITECTURES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "qwen2": "Qwen2", "llama": "Llama"}
+HEADS: dict[Task, str] = {
+    "text": "ForCausalLM",
+    "reward": "ForSequenceClassification",
+    "steps": "ForTokenClassification",
 }
+LABELS = {"reward": {"0": "reward"}, "steps": {"0": "wrong", "1": "right"}}
 ROPE_TYPES: dict[str, type[Yarn | Llama3Scaling]] = {"yarn": Yarn, "llama3": Llama3Scaling}
 
 # Options of these architectures that our transformer lacks, each with the value that turns it off.
@@ -31,7 +32,13 @@ ONLY_VALUE = {
 
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
     """RoPE and the expert count stand in both the transformers 4 and 5 spellings: mlx-lm reads only the older."""
-    fields = {"architectures": [ARCHITECTURES[config.model_type]], "hidden_act": "silu", **dataclasses.asdict(config)}
+    fields = {
+        "architectures": [ARCHITECTURES[config.model_type] + HEADS[config.task]],
+        "hidden_act": "silu",
+        **dataclasses.asdict(config),
+    }
+    if fields.pop("task") != "text":
+        fields["id2label"] = LABELS[config.task]
     rope: dict[str, Any] = {"rope_type": "default"}
     for name, scaling in ROPE_TYPES.items():
         if isinstance(config.rope_scaling, scaling):
@@ -53,8 +60,10 @@ def config_from_json(fields: dict[str, Any]) -> ModelConfig:
     family = fields.get("model_type")
     if family not in ARCHITECTURES:
         raise UserError(f"model_type {family!r} is not supported. Kindling reads {', '.join(ARCHITECTURES)}.")
-    if (fields.get("architectures") or [ARCHITECTURES[family]]) != [ARCHITECTURES[family]]:
-        raise UserError(f"architectures is {fields['architectures']}, but {ARCHITECTURES[family]} is needed.")
+    tasks = {ARCHITECTURES[family] + head: task for task, head in HEADS.items()}
+    task = tasks.get(" ".join(map(str, fields.get("architectures") or [next(iter(tasks))])))
+    if task is None:
+        raise UserError(f"architectures is {fields['architectures']}, but one of {', '.join(tasks)} is needed.")
     for name, only in ONLY_VALUE.items():
         if fields.get(name) not in (None, only):
             raise UserError(f"{name} is {fields[name]!r}, and Kindling supports only {only!r}.")
@@ -72,6 +81,7 @@ def config_from_json(fields: dict[str, Any]) -> ModelConfig:
         rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         return ModelConfig(
             model_type=family,
+            task=task,
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
             num_hidden_layers=fields["num_hidden_layers"],

@@ -9,7 +9,7 @@ from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
 from .adapter_folder import Base, fingerprint, write_adapter
-from .config import ModelConfig
+from .config import TASK_NAMES, ModelConfig, Task
 from .config_json import config_from_json, config_to_json
 from .frozen import build_frozen
 from .lineage import Lineage, read_run
@@ -17,7 +17,16 @@ from .lora import Adapter, attach, merge
 from .storage import read_json, write_json, write_tensors
 from .tokenizer import Tokenizer
 from .transformer import Transformer
-from .weights import WEIGHTS_FILE, Weights, build_model, check_weights, read_weights, stock_weights
+from .weights import (
+    WEIGHTS_FILE,
+    LazyWeights,
+    Weights,
+    blank_head,
+    build_model,
+    check_weights,
+    read_weights,
+    stock_weights,
+)
 
 
 @dataclass
@@ -67,6 +76,21 @@ class SavedModel:
     def merged(self) -> "SavedModel":
         return replace(self, weights=merge(self.weights, self.adapter), adapter=None) if self.adapter else self
 
+    def require(self, task: Task) -> "SavedModel":
+        if self.config.task != task:
+            found, needed = TASK_NAMES[self.config.task], TASK_NAMES[task].replace("language", "language or chat")
+            raise UserError(f"{self.path} is {found}, and {needed} is needed here. Name another.")
+        return self
+
+    def with_head(self, task: Task, head: Weights | None = None) -> "SavedModel":
+        """The same body as a classifier, with a new head unless one is given."""
+        config = replace(self.config, task=task)
+        body, head = self.weights, head or blank_head(config)
+        names = [*(name for name in body if name.startswith("model.")), *head]
+        return replace(
+            self, config=config, weights=LazyWeights(names, lambda name: (head if name in head else body)[name])
+        )
+
     def load(self, runtime: Runtime, dtype: torch.dtype | None = None) -> LanguageModel:
         """The weights take the runtime's type unless another is given: training keeps them in float32."""
         return self._with(build_model(self.config, self.weights, runtime.device, dtype or runtime.dtype), runtime)
@@ -108,5 +132,6 @@ def read_config(folder: Path, hub_id: str | None = None) -> ModelConfig:
 def write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
     """Call this last: a folder that has a config.json is taken to be whole."""
     ids = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos", "pad")}
-    write_json(folder / "generation_config.json", ids | {"eos_token_id": tokenizer.stop_ids})
+    if config.task == "text":
+        write_json(folder / "generation_config.json", ids | {"eos_token_id": tokenizer.stop_ids})
     write_json(folder / "config.json", config_to_json(config) | ids | {"dtype": dtype_name(dtype)})

@@ -62,6 +62,6 @@ def build_frozen(config: ModelConfig, weights: Weights, runtime: Runtime, storag
         model.set_submodule(name, FrozenLinear(weight, bias, storage, runtime))
     half = torch.float16 if runtime.dtype == torch.float16 else torch.bfloat16
     for name, weight in model.named_parameters():
-        if weight.dim() > 1 and "router" not in name:
+        if weight.dim() > 1 and "router" not in name and not name.startswith("score"):
             weight.data = weight.data.to(DTYPES.get(storage, half))
     return fill(model, weights, runtime.device)

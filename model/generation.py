@@ -12,6 +12,7 @@ from torch import Tensor
 from ..device.errors import UserError
 from ..device.replay import Replayer
 from .cache import KVCache
+from .config import TASK_NAMES
 from .folder import LanguageModel
 from .sampling import Sampling, next_tokens
 from .streaming import TextStream
@@ -66,6 +67,8 @@ class Decoder:
     """`running[i]` owns row i of the cache, which holds all of its tokens but the last."""
 
     def __init__(self, model: LanguageModel, max_rows: int = 64) -> None:
+        if model.transformer.config.task != "text":
+            raise UserError(f"This is {TASK_NAMES[model.transformer.config.task]}, which scores text and writes none.")
         self.model, self.max_rows = model, max_rows
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []

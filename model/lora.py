@@ -19,6 +19,7 @@ class Adapter:
     dropout: float
     # By the layer's name, such as layers.0.self_attn.q_proj: A [rank, inputs] and B [outputs, rank].
     matrices: Mapping[str, tuple[Tensor, Tensor]] = field(repr=False)
+    head: Weights = field(default_factory=dict, repr=False)  # A classifier's, which is trained whole.
 
     @property
     def scale(self) -> float:
@@ -69,7 +70,8 @@ def attach(model: Transformer, adapter: Adapter) -> Adapter:
         layer = AdaptedLinear(model.get_submodule(name), a, b, adapter.scale, adapter.dropout)
         model.set_submodule(name, layer)
         attached[name] = (layer.a, layer.b)
-    return Adapter(adapter.rank, adapter.alpha, adapter.dropout, attached)
+    head = dict(model.score.requires_grad_().named_parameters("score")) if model.score else {}
+    return Adapter(adapter.rank, adapter.alpha, adapter.dropout, attached, head)
 
 
 def merge(weights: Weights, adapter: Adapter) -> Weights:

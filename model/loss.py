@@ -1,10 +1,13 @@
 """Cross-entropy over the vocabulary, without ever holding every position's logits."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..device.kernels import compute_dtype
 
@@ -19,12 +22,21 @@ def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) 
     return total
 
 
-@torch.no_grad()
-def token_losses(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
-    """The cross-entropy at each position, for measuring; 0 where the label is IGNORED."""
+def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+    """log softmax(hidden @ head.T)[label] at each position, in float32; 0 where the label is IGNORED."""
     head = head.to(compute_dtype(hidden))
-    parts = zip(hidden.to(head.dtype).split(chunk), labels.split(chunk), strict=True)
-    return torch.cat([F.cross_entropy((part @ head.T).float(), wanted, reduction="none") for part, wanted in parts])
+
+    def log_probs(part: Tensor, wanted: Tensor) -> Tensor:
+        return -F.cross_entropy((part @ head.T).float(), wanted, reduction="none")
+
+    return in_chunks(log_probs, chunk, hidden.to(head.dtype), labels)
+
+
+def in_chunks(function: Callable[..., Tensor], chunk: int, *inputs: Tensor) -> Tensor:
+    """`function` of a few positions at a time. Only the last chunk's logits are kept for the backward pass."""
+    *earlier, last = zip(*(tensor.split(chunk) for tensor in inputs), strict=True)
+    run = partial(checkpoint, function, use_reentrant=False) if torch.is_grad_enabled() else function
+    return torch.cat([*(run(*parts) for parts in earlier), function(*last)])
 
 
 class _CrossEntropy(torch.autograd.Function):

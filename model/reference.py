@@ -7,7 +7,7 @@ from pathlib import Path
 from ..device.errors import UserError
 from ..device.runtime import Runtime
 from . import minimind
-from .adapter_folder import ADAPTER_CONFIG, Base, fingerprint, read_adapter, read_base
+from .adapter_folder import ADAPTER_CONFIG, Base, fingerprint, read_adapter, read_base, read_task
 from .folder import LanguageModel, SavedModel, check_tokenizer, open_folder, read_config
 from .hub import NotOnHub, download, is_hub_id
 from .lineage import RUN_FILE, Lineage, read_run
@@ -48,6 +48,14 @@ def open_model(reference: str, save_dir: Path, tokenizer: str | None = None, rev
     return saved
 
 
+def missing_model(reference: str, save_dir: Path) -> ModelNotFound | None:
+    try:
+        _locate(reference, save_dir)
+    except ModelNotFound as missing:
+        return missing
+    return None
+
+
 def with_adapter(base: SavedModel, reference: str, save_dir: Path) -> SavedModel:
     """`base` in place of the one that the adapter names."""
     path, hub_id = _locate(reference, save_dir)
@@ -72,6 +80,13 @@ def list_models(save_dir: Path) -> list[Path]:
     """The models and adapters under `save_dir`, newest first."""
     configs = [path for name in CONFIGS for path in save_dir.glob(f"[!.]*/{name}")]
     return list(dict.fromkeys(path.parent for path in sorted(configs, key=lambda path: -path.stat().st_mtime)))
+
+
+def writes_text(folder: Path) -> bool:
+    """Rather than scores. It is told from the config alone, which need not be one that Kindling can use."""
+    if not (folder / "config.json").is_file():
+        return read_task(folder) == "text"
+    return b"Classification" not in (folder / "config.json").read_bytes()
 
 
 def _locate(reference: str, save_dir: Path, revision: str | None = None) -> tuple[Path, str | None]:
@@ -139,6 +154,7 @@ def _adapted(base: SavedModel, folder: Path, name: str) -> SavedModel:
     check_tokenizer(folder, tokenizer)
     outside = replace(base.lineage, origin=base.lineage.origin or name, starter=False, chats=bool(tokenizer.template))
     lineage = Lineage(**run["lineage"]) if run else outside
+    base = base.with_head(read_task(folder), adapter.head) if adapter.head else base
     context = max(base.config.max_position_embeddings, (run or {}).get("data", {}).get("row_length", 0))
     config = replace(base.config, max_position_embeddings=context)
     return replace(base, path=folder, config=config, tokenizer=tokenizer, lineage=lineage, adapter=adapter)

@@ -7,6 +7,7 @@ in a message stays text. And each reply is encoded apart from its prompt, as the
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..device.errors import UserError
@@ -101,6 +102,13 @@ class Renderer:
         marked: list[Message] = [*messages[:last], {"role": "assistant", "content": GUARD * 2}, *messages[last + 1 :]]
         rest = self._render(marked, self._guard(tools), True, thinking).partition(GUARD * 2)[2]
         _, stop, following = self._stop.split(rest, maxsplit=1)
+        return self._encode([Span(stop + following)]).ids[1:]
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """What the template writes after the token that ends the last reply."""
+        text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": GUARD * 2}], (), False)
+        _, stop, following = self._stop.split(text.partition(GUARD * 2)[2], maxsplit=1)
         return self._encode([Span(stop + following)]).ids[1:]
 
     @property

@@ -79,7 +79,9 @@ class Transformer(nn.Module):
         self.rope = Rope(config)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = None if config.tie_word_embeddings else nn.Linear(config.hidden_size, config.vocab_size, False)
+        untied = config.task == "text" and not config.tie_word_embeddings
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False) if untied else None
+        self.score = score_head(config)
         self.recompute = False  # Activation checkpointing: keep only each block's input, and run it again backward.
 
     @property
@@ -113,6 +115,19 @@ class Transformer(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden.to(self.head.dtype), self.head).float()
 
+    def scores(self, hidden: Tensor) -> Tensor:
+        """A reward, or the log-odds that a step is right. Half precision would round close scores together."""
+        assert self.score
+        with torch.amp.autocast(hidden.device.type, enabled=False):
+            logits = F.linear(hidden.float(), *(weight.float() for weight in self.score.parameters()))
+        return logits[..., 0] if self.config.task == "reward" else logits[..., 1] - logits[..., 0]
+
+
+def score_head(config: ModelConfig) -> nn.Linear | None:
+    """In the shapes of transformers' sequence and token classifiers."""
+    per_step = config.task == "steps"
+    return None if config.task == "text" else nn.Linear(config.hidden_size, 2 if per_step else 1, bias=per_step)
+
 
 def new_model(config: ModelConfig, seed: int) -> Transformer:
     """A model ready to be trained from scratch. It is drawn on the CPU, so a seed means the same on every device."""
@@ -124,6 +139,8 @@ def new_model(config: ModelConfig, seed: int) -> Transformer:
         elif "embed_tokens" in name or "lm_head" in name:
             # The first updates move every row of a tied table the same way. Rows that start small end up alike.
             nn.init.normal_(weight, std=min(0.08, 1.28 / math.sqrt(config.hidden_size)), generator=generator)
+        elif name.startswith("score"):
+            nn.init.zeros_(weight)
         elif "router" in name:
             nn.init.normal_(weight, std=0.01, generator=generator)
         else:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..device.errors import UserError
 from .config import ModelConfig
 from .storage import open_tensors, read_json, write_json, write_tensors
-from .transformer import Transformer
+from .transformer import Transformer, score_head
 
 WEIGHTS_FILE = "model.safetensors"
 SHARD_BYTES = 600_000_000
@@ -46,7 +46,9 @@ def stock_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
             layer, _, projection = name.rpartition(".")
             stock |= {f"model.{layer}.experts.{index}.{projection}.weight": part for index, part in enumerate(tensor)}
         else:
-            stock[name if name.startswith("lm_head") else f"model.{name}".replace("router", "gate.weight")] = tensor
+            stock[
+                name if name.startswith(("lm_head", "score")) else f"model.{name}".replace("router", "gate.weight")
+            ] = tensor
     return stock
 
 
@@ -54,6 +56,13 @@ def blank_model(config: ModelConfig) -> Transformer:
     """Shapes alone, with no memory behind them."""
     with torch.device("meta"):
         return Transformer(config)
+
+
+def blank_head(config: ModelConfig) -> Weights:
+    """A classifier's, at zero: it then starts with no opinion."""
+    with torch.device("meta"):
+        head = score_head(config)
+    return {name: torch.zeros(weight.shape) for name, weight in head.named_parameters("score")} if head else {}
 
 
 def read_weights(folder: Path) -> Weights:

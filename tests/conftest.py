@@ -23,6 +23,8 @@ def on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
 def little_starter_data(monkeypatch):
     monkeypatch.setattr("kindling.dataset.starter.DOCUMENTS", 200)
     monkeypatch.setattr("kindling.dataset.starter.CONVERSATIONS", 100)
+    monkeypatch.setattr("kindling.dataset.starter.PAIRS", 100)
+    monkeypatch.setattr("kindling.dataset.starter.SOLUTIONS", 100)
     monkeypatch.setattr("kindling.app.quickstart.QUIZ_SIZE", 2)
 
 

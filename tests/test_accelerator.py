@@ -1,16 +1,18 @@
 """On real hardware: `make test-gpu`."""
 
 import importlib.util
+from random import Random
 
 import pytest
 import torch
 
 from kindling.dataset.packing import Batch
+from kindling.dataset.starter import judgements
 from kindling.device.runtime import Runtime
 from kindling.eval.likelihood import labelled_states
 from kindling.model import Sampling, generate, load
 from kindling.model.loss import cross_entropy_sum
-from support import CPU, MOE, kindling, need, random_ids, random_model, read_rows, read_run
+from support import CPU, MOE, kindling, need, random_ids, random_model, read_rows, read_run, write_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -79,6 +81,22 @@ def test_an_adapter_trains_and_chats(gpu, dtype, storage, files, pretrained, tmp
     run = read_run(tmp_path / "out/lora")
     assert run["after"]["val_loss"] < 0.95 * run["before"]["val_loss"]
     kindling("chat", **flags, load_from="lora", prompt="Once upon a time", max_new_tokens=8)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("stage", ["dpo", "reward", "prm", "distill"])
+def test_each_algorithm_learns_as_on_the_cpu(gpu, stage, rank, tuned, pretrained, files, tmp_path):
+    rng, flags = Random(0), {"from_weight": tuned, "lora_rank": rank, "max_steps": 6, "batch_size": 4}
+    rows = [(judgements.solution if stage == "prm" else judgements.pair)(rng) for _ in range(200)]
+    flags["data_path"] = write_rows(tmp_path / "data.jsonl", rows)
+    if stage == "distill":
+        flags |= {"from_weight": pretrained, "teacher": tuned, "data_path": files / "chats.jsonl"}
+    losses = []
+    for device, dtype in (("cpu", "float32"), (gpu, "float32"), (gpu, "auto")):
+        kindling(stage, **flags, device=device, dtype=dtype, log_interval=1, overwrite=1)
+        losses.append([row["loss"] for row in read_rows(tmp_path / "out" / stage / "metrics.jsonl")])
+    assert losses[1] == pytest.approx(losses[0], rel=2e-3)
+    assert losses[2] == pytest.approx(losses[0], rel=0.05)
 
 
 @pytest.mark.parametrize("use_moe", [0, 1])

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
+from ..model.config import Task
 from ..model.folder import LanguageModel
 from ..model.lineage import Lineage
 from ..model.tokenizer import Tokenizer
@@ -62,8 +63,11 @@ class Stage(Generic[S]):
     name: str
     settings: type[S]
     prepare: Callable[[S, Tokenizer], Algorithm[Any]]  # Reads the data.
-    reads: str  # The kind of record, as a key of dataset.records.STAGES.
+    reads: str | None  # The kind of record, as a key of dataset.records.STAGES; None if it takes several.
     epochs: int  # When no length is given.
     starter_data: Callable[[Path], Path]
     starter_settings: dict[str, Any] = field(default_factory=dict)  # Defaults that suit the starter data.
-    parent: "Stage[Any] | None" = None  # The stage that makes the default --from_weight.
+    made_by: "dict[str, Stage[Any]]" = field(default_factory=dict)  # The stage that makes each default model.
+    task: Task = "text"  # Of the model that it trains.
+    fewest_rows: int = 1  # In a step, by default.
+    rates: tuple[float, float] = (1, 1)  # The default learning rate beside next-token training's: whole, and LoRA.

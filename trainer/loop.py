@@ -143,7 +143,9 @@ class Loop:
         if measures:
             log.info(f"Step {self.position.step}, held out: {format_measures(measures)}")
         with self._compiled(False):
-            log.info(f"  {' '.join(self.algorithm.sample(self.model).split())}")
+            text = " ".join(self.algorithm.sample(self.model).split())
+        self.folder.log_sample(self.position.step, text)
+        log.info(f"  {text}")
 
     def _validation_is_due(self, progress: float, seconds_since: float) -> bool:
         """By default at most every tenth of the run, and never for more than a fortieth of its time."""

@@ -14,4 +14,6 @@ class LoraSftSettings(SftSettings):
     lora_rank: int = redefault(TrainSettings, "lora_rank", 16)
 
 
-LORA = replace(SFT, name="lora", settings=LoraSftSettings, starter_settings={"max_steps": 100}, parent=SFT)
+LORA = replace(
+    SFT, name="lora", settings=LoraSftSettings, starter_settings={"max_steps": 100}, made_by={"from_weight": SFT}
+)

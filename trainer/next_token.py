@@ -7,14 +7,13 @@ from torch import Tensor
 
 from ..dataset.corpus import Corpus
 from ..dataset.packing import Batch
-from ..eval.likelihood import labelled_states, measure_likelihood
+from ..eval.likelihood import Labelled, labelled_states, measure_likelihood
 from ..model.experts import balance_loss
 from ..model.folder import LanguageModel
-from ..model.generation import generate
 from ..model.lineage import Lineage
 from ..model.loss import IGNORED, cross_entropy_sum
-from ..model.sampling import Sampling
 from .algorithm import DataSize
+from .progress import sample_reply
 from .settings import TrainSettings
 
 BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
@@ -32,14 +31,17 @@ class NextToken:
         return self.train.batch(rows)
 
     def loss(self, model: LanguageModel, batch: Batch) -> Tensor:
-        hidden, labels, routing = labelled_states(model, batch)
-        head, runtime = model.transformer.head, model.runtime
-        loss = cross_entropy_sum(hidden, head, labels, runtime.logits_chunk(len(head)))
+        states, runtime = labelled_states(model, batch), model.runtime
+        loss, routing = self.token_loss(model, batch, states), states.routing
         if routing is None:
             return loss
         balance = balance_loss(routing, runtime.put(batch.documents > 0), model.transformer.config.num_experts_per_tok)
         labels_per_row = runtime.put((batch.labels != IGNORED).sum(dim=1))
         return loss + self.balance_weight * (balance * labels_per_row).sum()
+
+    def token_loss(self, model: LanguageModel, batch: Batch, states: Labelled) -> Tensor:
+        head = model.transformer.head
+        return cross_entropy_sum(states.hidden, head, states.labels, model.runtime.logits_chunk(len(head)))
 
     def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
         return measure_likelihood(model, self.held_out, batch_size)
@@ -50,11 +52,7 @@ class NextToken:
         lead = (
             int((batch.labels[0] != IGNORED).nonzero()[0]) + 1 if self.corpus.chats else min(8, batch.ids.size(1) // 2)
         )
-        prompt = batch.ids[0, :lead].tolist()
-        (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
-        ends = [0, *(place for place, token in enumerate(prompt) if token in self.tokenizer.stop_ids)]
-        last_turn = prompt[ends[-2] :] if self.corpus.chats and len(ends) > 1 else prompt
-        return f"{self.tokenizer.decode(last_turn)[-120:]} ▸{completion.text}"
+        return sample_reply(model, batch.ids[0, :lead].tolist())
 
     def teaches(self, lineage: Lineage) -> Lineage:
         tools = self.corpus.tally.tools

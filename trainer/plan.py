@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..device.compiler import choose_compile
 from ..device.precision import dtype_name
 from ..model.folder import LanguageModel
-from .algorithm import DataSize, S
+from .algorithm import DataSize, S, Stage
 from .schedule import Length
 from .settings import TrainSettings
 from .speed import micro_batch_rows, tokens_per_second
@@ -57,17 +57,17 @@ def choose_learning_rate(model: LanguageModel, optimizer: str, from_scratch: boo
     return rate if from_scratch or model.lineage.starter else rate / 3
 
 
-def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, from_scratch: bool) -> S:
+def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S], from_scratch: bool) -> S:
     """The settings with every automatic choice filled in, which is how they are stored and later resumed."""
     config, runtime = model.transformer.config, model.runtime
-    tokens = planned_tokens(settings, data, epochs)
+    tokens = planned_tokens(settings, data, stage.epochs)
     if settings.minutes:
         speed = tokens_per_second(model, data.row_length)
         tokens = min(tokens, 60 * settings.minutes * speed)
     else:
         speed = runtime.typical_flops / (6 * config.parameters(active=True))
 
-    rows = max(1, min(data.rows, round(tokens_per_step(tokens) / data.row_length)))
+    rows = min(data.rows, max(stage.fewest_rows, round(tokens_per_step(tokens) * data.rows / data.tokens)))
     if settings.batch_size is None:
         most = micro_batch_rows(model, data.row_length)
         settings = settings.filled(accumulation_steps=math.ceil(rows / most))
@@ -75,7 +75,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
     if not (settings.epochs or settings.max_steps or settings.minutes):
         settings = replace(
-            settings, epochs=max(epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes))))
+            settings, epochs=max(stage.epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes))))
         )
     elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
         log.warning(
@@ -86,12 +86,13 @@ def complete(settings: S, model: LanguageModel, data: DataSize, epochs: int, fro
     use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)
     log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
     optimizer = settings.optimizer or ("adamw" if model.lineage.origin or model.lora else "muon")
+    rate = choose_learning_rate(model, optimizer, from_scratch) * stage.rates[bool(model.lora)]
     return replace(settings, dtype=dtype_name(runtime.dtype)).filled(
         max_seq_len=data.row_length,
         batch_size=batch_size,
         accumulation_steps=passes,
         optimizer=optimizer,
-        learning_rate=float(f"{choose_learning_rate(model, optimizer, from_scratch):.2g}"),
+        learning_rate=float(f"{rate:.2g}"),
         use_compile=use_compile,
     )
 

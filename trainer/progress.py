@@ -9,11 +9,15 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from ..model.folder import LanguageModel
+from ..model.generation import generate
+from ..model.sampling import Sampling
 from .checkpoint import Position
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
+MEASURE_NAMES = {"val_loss": "loss", "val_bpb": "bits per byte", "auc": "AUC"}
 
 
 class Display:
@@ -54,8 +58,14 @@ class Display:
 
 
 def format_measures(measures: dict[str, float], before: dict[str, float] | None = None) -> str:
-    names = {"val_loss": "loss", "val_bpb": "bits per byte"}
     return ", ".join(
-        f"{names.get(name, name)} {f'{before[name]:.3f} -> ' if before else ''}{value:.3f}"
+        f"{MEASURE_NAMES.get(name, name)} {f'{before[name]:.3f} -> ' if before else ''}{value:.3f}"
         for name, value in measures.items()
     )
+
+
+def sample_reply(model: LanguageModel, prompt: list[int]) -> str:
+    """The prompt's last turn, and what the model says next."""
+    (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
+    ends = [0, 0, *(place for place, token in enumerate(prompt) if token in model.tokenizer.stop_ids)]
+    return f"{model.tokenizer.decode(prompt[ends[-2] :])[-120:]} ▸{completion.text}"

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, what may be replaced, and its run.json and metrics.jsonl."""
+"""A run's folder: who may write to it, what may be replaced, and its run.json and logs."""
 
 import json
 import logging
@@ -19,10 +19,11 @@ from .settings import OutputSettings
 
 log = logging.getLogger(__name__)
 
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 # All that --overwrite removes. Anything else in the folder is the user's own, and stays.
 OUR_FILES = (
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE),
-    *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", "metrics.jsonl", "tensorboard"),
+    *("config.json", "generation_config.json", "model*.safetensors*", "checkpoints", METRICS, SAMPLES, "tensorboard"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja", RUN_FILE),
 )
 
@@ -96,16 +97,22 @@ class RunFolder:
         write_json(self.path / RUN_FILE, run)
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+        self._append(METRICS, metrics)
 
-    def trim_metrics(self, step: int) -> None:
+    def log_sample(self, step: int, text: str) -> None:
+        self._append(SAMPLES, {"step": step, "text": text})
+
+    def trim_logs(self, step: int) -> None:
         """Forget the steps after a checkpoint, and a last line that a crash cut short."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.is_file() else []
-        with draft(path) as temporary:
-            kept = (line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step)
-            temporary.write_text("".join(kept), encoding="utf-8")
+        for path in (self.path / METRICS, self.path / SAMPLES):
+            lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.is_file() else []
+            with draft(path) as temporary:
+                kept = (line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step)
+                temporary.write_text("".join(kept), encoding="utf-8")
+
+    def _append(self, name: str, line: object) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
 
 
 def describe_run(stage: str, settings: Settings, lineage: Lineage) -> dict[str, Any]:

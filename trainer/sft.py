@@ -34,5 +34,5 @@ SFT = Stage(
     epochs=2,
     starter_data=starter_chats,
     starter_settings={"epochs": 1},
-    parent=PRETRAIN,
+    made_by={"from_weight": PRETRAIN},
 )

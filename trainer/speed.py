@@ -30,8 +30,12 @@ def tokens_per_second(model: LanguageModel, row_length: int) -> float:
         start = time.perf_counter()
         with runtime.autocast():
             hidden = transformer(ids).hidden.flatten(0, 1)
-            loss = cross_entropy_sum(
-                hidden, transformer.head, ids.flatten(), runtime.logits_chunk(len(transformer.head))
+            loss = (
+                transformer.scores(hidden).sum()
+                if transformer.score
+                else cross_entropy_sum(
+                    hidden, transformer.head, ids.flatten(), runtime.logits_chunk(len(transformer.head))
+                )
             )
         loss.backward()
         runtime.synchronize()

@@ -12,11 +12,11 @@ from ..device.runtime import Runtime
 from ..model.config import ModelConfig
 from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import Lineage, read_run
-from ..model.reference import open_tokenizer
+from ..model.reference import PUBLIC_MODEL, open_model, open_tokenizer
 from ..model.tokenizer import Tokenizer
 from ..model.transformer import new_model
 from .adapter import choose_adapter
-from .algorithm import DataSize, S
+from .algorithm import DataSize, S, Stage
 from .plan import planned_tokens
 from .settings import TrainSettings
 from .shape import FRESH_EPOCHS, check_shape, choose_preset, has_size, new_config
@@ -28,7 +28,26 @@ log = logging.getLogger(__name__)
 PATIENCE = 8 * 3600  # Without --minutes, no size is chosen that would train for longer than a night.
 
 
-def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, reads: str) -> Tokenizer:
+def open_base(stage: Stage[S], settings: S) -> SavedModel | None:
+    """With a new head, if this stage makes a classifier of a language model."""
+    if settings.from_weight.lower() == "none":
+        return None
+    base = open_source(settings.from_weight, settings, settings.tokenizer)
+    if base.lineage.starter and settings.data_path:
+        log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
+    return base.with_head(stage.task) if base.config.task == "text" != stage.task else base.require(stage.task)
+
+
+def open_source(reference: str, settings: TrainSettings, tokenizer: str | None) -> SavedModel:
+    """A model that this run reads, and so must not write over."""
+    saved = open_model(reference, settings.root, tokenizer)
+    for source in (saved.path, Path(saved.base.name)):
+        if source.resolve().is_relative_to(settings.folder.resolve()):
+            raise UserError(f"This run would replace {source}, which it starts from. Choose another --save_weight.")
+    return saved
+
+
+def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, reads: str | None) -> Tokenizer:
     """The base model's, the one given, or one trained now. Flags that contradict it are refused."""
     if base is None:
         new_config(settings, 1)  # A shape that cannot work is refused before any work is done.
@@ -71,7 +90,7 @@ def load_base(settings: S, base: SavedModel, tokenizer: Tokenizer, data: DataSiz
     return settings, replace(base, adapter=adapter).load_frozen(runtime, storage)
 
 
-def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int) -> tuple[S, LanguageModel]:
+def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, stage: Stage[S]) -> tuple[S, LanguageModel]:
     """A new model, and the settings with the size that was chosen for it."""
 
     def build(config: ModelConfig) -> LanguageModel:
@@ -91,11 +110,11 @@ def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, epochs: int)
     )
     starter = not settings.tokenizer or bool(tokenizer_run and tokenizer_run["lineage"]["starter"])
     if not has_size(settings):
-        most = min(planned_tokens(settings, data, epochs), FRESH_EPOCHS * data.tokens)
+        most = min(planned_tokens(settings, data, stage.epochs), FRESH_EPOCHS * data.tokens)
         settings = replace(settings, preset=choose_preset(settings, len(tokenizer), tokens_seen, most))
         limits = "the time and the data" if settings.minutes else "the data"
         log.info(f"Size: --preset {settings.preset}, the largest that {limits} can train well")
-    return settings, build(new_config(settings, len(tokenizer)))
+    return settings, build(replace(new_config(settings, len(tokenizer)), task=stage.task))
 
 
 def _with_context(config: ModelConfig, data: DataSize) -> ModelConfig:

@@ -13,9 +13,9 @@ from ..device.compiler import choose_compile
 from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import choose_device
-from ..model.folder import LanguageModel, SavedModel
+from ..model.folder import LanguageModel
 from ..model.lineage import Lineage, read_run
-from ..model.reference import PUBLIC_MODEL, ModelNotFound, open_model
+from ..model.reference import PUBLIC_MODEL, missing_model, open_model
 from .algorithm import Algorithm, S, Stage
 from .checkpoint import Position, restore_checkpoint
 from .loop import Loop
@@ -25,7 +25,7 @@ from .progress import format_measures
 from .resume import LENGTH, is_longer, resumed_settings
 from .run_folder import RunFolder, describe_run
 from .settings import ShapeSettings, TrainSettings
-from .start import create_model, load_base, starting_tokenizer
+from .start import create_model, load_base, open_base, starting_tokenizer
 from .trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -58,19 +58,20 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
         log.info("No --data_path: using the generated starter data.")
         if not any(getattr(settings, name) for name in LENGTH):
             settings = settings.filled(**stage.starter_settings)
-    base = _find_base(stage, settings)
+    _provide_models(stage, settings)
+    base = open_base(stage, settings)
     algorithm = stage.prepare(_with_data(stage, settings), starting_tokenizer(settings, base, stage.reads))
     if base:
         settings, model = load_base(settings, base, algorithm.tokenizer, algorithm.data)
     else:
-        settings, model = create_model(settings, algorithm.tokenizer, algorithm.data, stage.epochs)
+        settings, model = create_model(settings, algorithm.tokenizer, algorithm.data, stage)
     if settings.router_aux_loss_coef is not None and not model.transformer.config.num_experts:
         raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
     length = None if model.lineage.origin else max(model.lineage.length or 0, algorithm.data.row_length)
     starter = model.lineage.starter and not settings.data_path
     model.lineage = algorithm.teaches(replace(model.lineage, starter=starter, length=length))
     _introduce(model, settings)
-    settings = complete(settings, model, algorithm.data, stage.epochs, from_scratch=base is None)
+    settings = complete(settings, model, algorithm.data, stage, from_scratch=base is None)
 
     run = describe_run(stage.name, settings, model.lineage) | {
         "data": asdict(algorithm.data),
@@ -98,7 +99,8 @@ def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
     algorithm = stage.prepare(_with_data(stage, settings), saved.tokenizer)
     if asdict(algorithm.data) != run["data"]:
         raise UserError(
-            f"The data is not what the run in {folder.path} was started on. Restore it, or start a new run."
+            f"The data is not what the run in {folder.path} was started on, or its reference or teacher is not. "
+            "Restore it, or start a new run."
         )
     settings, model = load_base(settings, saved, algorithm.tokenizer, algorithm.data)
     _introduce(model, settings)
@@ -123,7 +125,7 @@ def _run(
     )
     if folder.checkpoint:
         position = restore_checkpoint(folder.checkpoint, model, optimizer)
-        folder.trim_metrics(position.step)
+        folder.trim_logs(position.step)
         log.info(f"Resuming from step {position.step}.")
     if plan.compile:
         for block in model.transformer.layers:
@@ -144,31 +146,24 @@ def _run(
     return run
 
 
-def _find_base(stage: Stage[S], settings: S) -> SavedModel | None:
-    if settings.from_weight.lower() == "none":
-        return None
-    try:
-        base = open_model(settings.from_weight, settings.root, settings.tokenizer)
-    except ModelNotFound as missing:
-        if stage.parent is None or settings.from_weight != stage.parent.settings().save_weight:
-            raise
-        if settings.data_path:
+def _provide_models(stage: Stage[S], settings: S) -> None:
+    """A default model that is missing is made from the starter data, if this run is on the starter data too."""
+    for flag, maker in stage.made_by.items():
+        name = getattr(settings, flag)
+        missing = missing_model(name, settings.root) if name == maker.settings().save_weight else None
+        if missing and settings.data_path:
             raise UserError(
-                f"{missing}\nChoose a model to start from:\n"
-                f"  --from_weight {PUBLIC_MODEL}   a public model that already speaks\n"
-                f"  kindling {stage.parent.name} --data_path YOUR_DATA   first, to make your own\n"
-                "  --from_weight none   a new model that learns from this data alone"
-            ) from None
-        log.info(f"There is no {settings.from_weight} model yet, so it is first made from the starter data.")
-        handed_on = ("save_dir", "device", "dtype", "seed", *(field.name for field in ShapeSettings.fields()))
-        train(stage.parent, stage.parent.settings(**{name: getattr(settings, name) for name in handed_on}))
-        base = open_model(settings.from_weight, settings.root)
-    for source in (base.path, Path(base.base.name)):
-        if source.resolve().is_relative_to(settings.folder.resolve()):
-            raise UserError(f"This run would replace {source}, which it starts from. Choose another --save_weight.")
-    if base.lineage.starter and settings.data_path:
-        log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
-    return base
+                f"{missing}\nChoose a model for --{flag}:\n"
+                f"  --{flag} {PUBLIC_MODEL}   a public model that already speaks\n"
+                f"  kindling {maker.name} --data_path YOUR_DATA   first, to make your own"
+                + "\n  --from_weight none   a new model that learns from this data alone"
+                * (maker.name == "pretrain")
+            )
+        if missing:
+            log.info(f"There is no {name} model yet, so it is first made from the starter data.")
+            handed_on = ("save_dir", "device", "dtype", "seed", *(field.name for field in ShapeSettings.fields()))
+            given = {key: value for key in handed_on if (value := getattr(settings, key)) != name}
+            train(maker, maker.settings(**given))
 
 
 def _with_data(stage: Stage[S], settings: S) -> S:

@@ -10,7 +10,7 @@ import tokenizers
 
 from ...dataset.corpus import read_corpus
 from ...dataset.reader import Reader
-from ...dataset.records import Passage, messages_of
+from ...dataset.records import Conversation, Passage
 from ...dataset.settings import SplitSettings
 from ...device.runtime import process_peak_memory
 from ...model.tokenizer import Tokenizer
@@ -32,8 +32,9 @@ def bare(settings: SplitSettings, stage: str, tokenizer: Path) -> dict[str, floa
     """The library's fastest call, on texts that are already in memory. It does not even fetch the ids."""
     records = (placed.record for placed in islice(Reader(settings.files(), settings, stage), BARE_RECORDS))
     texts = [
-        record.text if isinstance(record, Passage) else "".join(turn["content"] for turn in messages_of(record))
+        record.text if isinstance(record, Passage) else "".join(turn["content"] for turn in record.messages)
         for record in records
+        if isinstance(record, Passage | Conversation)
     ]
     backend, tokens, start = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json")), 0, time.perf_counter()
     for at in range(0, len(texts), BARE_BATCH):

@@ -39,14 +39,16 @@ class Controls:
     def inputs(self) -> set[Any]:
         return {self._system, self._thinking, self._tools, *self._sliders.values()}
 
-    def render(self) -> None:
-        with gr.Accordion("Settings", open=False):
+    def render(self) -> gr.Accordion:
+        panel = gr.Accordion("Settings", open=False)
+        with panel:
             self._system.render()
             rows: list[list[Any]] = [[self._thinking, self._tools], list(self._sliders.values())]
             for row in rows:
                 with gr.Row():
                     for component in row:
                         component.render()
+        return panel
 
     def system(self, values: Values) -> list[Message]:
         return [{"role": "system", "content": text}] if (text := values[self._system] or "").strip() else []

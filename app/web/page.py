@@ -9,9 +9,11 @@ import gradio as gr
 from ...device.errors import UserError
 from ...model.reference import PUBLIC_MODEL
 from ...model.sampling import Sampling
+from ..report import list_runs
 from .chat_tab import add_chat_tab
 from .compare_tab import add_compare_tab
 from .controls import Controls
+from .runs_tab import add_runs_tab
 from .shelf import Shelf
 
 STYLE = """
@@ -33,19 +35,27 @@ def make_page(shelf: Shelf, sampling: Sampling) -> gr.Blocks:
                 train = gr.Button("Train the starter model (a few minutes)", variant="primary")
                 fetch = gr.Button(f"Fetch {PUBLIC_MODEL.partition('/')[2]} (270 MB)")
             output = gr.Textbox(label="Progress", lines=12, max_lines=12, interactive=False, visible=False)
+        controls = Controls(shelf, sampling)
         with gr.Column(visible=False) as main:
-            controls = Controls(shelf, sampling)
-            with gr.Tab("Chat"):
+            with gr.Tab("Chat") as chat:
                 picker = add_chat_tab(controls)
-            with gr.Tab("Compare"):
+            with gr.Tab("Compare") as compare:
                 left, right = add_compare_tab(controls)
-            controls.render()
+            with gr.Tab("Runs") as runs:
+                add_runs_tab(shelf.settings.root, runs, [chat, compare])
+            panel = controls.render()
+        gr.on([chat.select, compare.select], lambda: gr.Accordion(visible=True), None, panel)
+        runs.select(lambda: gr.Accordion(visible=False), None, panel)
 
         def restock() -> list[Any]:
             names = shelf.names()
             first, second = (names * 2)[:2] or (None, None)
             pickers = [gr.Dropdown(names, value=name) for name in (first, first, second)]
-            return [gr.Column(visible=not names), gr.Column(visible=bool(names)), *pickers]
+            return [
+                gr.Column(visible=not names),
+                gr.Column(visible=bool(names or list_runs(shelf.settings.root))),
+                *pickers,
+            ]
 
         def training() -> Iterator[gr.Textbox]:
             lines = ""

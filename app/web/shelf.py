@@ -12,7 +12,7 @@ from ...chat.tools import Toolbox
 from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ...model.folder import LanguageModel
-from ...model.reference import CONFIGS, PUBLIC_MODEL, list_models, open_model
+from ...model.reference import CONFIGS, PUBLIC_MODEL, list_models, open_model, writes_text
 from ...model.sampling import Sampling
 from ..loading import AssistantSettings, ModelSettings
 
@@ -59,7 +59,11 @@ class Shelf:
                 process.terminate()
 
     def _offers(self) -> dict[str, PageSettings]:
-        found = {folder.name: self._for(str(folder.resolve())) for folder in list_models(self.settings.root)}
+        found = {
+            folder.name: self._for(str(folder.resolve()))
+            for folder in list_models(self.settings.root)
+            if writes_text(folder)
+        }
         return self._named | {name: offer for name, offer in found.items() if name not in self._named}
 
     def _for(self, reference: str) -> PageSettings:
@@ -78,7 +82,7 @@ class Shelf:
             if key not in self._loaded:
                 while len(self._loaded) >= KEPT_LOADED:
                     del self._loaded[next(iter(self._loaded))]
-                model = offer.open().load(self.runtime)
+                model = offer.open().require("text").load(self.runtime)
                 self._loaded[key] = (model, offer.toolbox(model))
             self._loaded[key] = self._loaded.pop(key)  # The most recently used comes last.
             return self._loaded[key]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...device.errors import UserError
 from ..fields import BadField, as_text
 from ..records import STAGES, Passage, Record
-from . import steps
+from . import choices, steps
 from .chats import read_conversation
 from .pairs import read_pair
 from .problems import read_problem
@@ -50,6 +50,9 @@ LAYOUTS = [
     ),
     Layout("PRM800K", "prm", steps.is_prm800k, steps.read_prm800k),
     Layout("Math-Shepherd", "prm", steps.is_math_shepherd, steps.read_math_shepherd),
+    Layout("questions with choices", "choice", choices.has_choices, choices.read_choices),
+    Layout("PIQA", "choice", lambda row: row.fields.keys() >= {"goal", "sol1", "sol2"}, choices.read_piqa),
+    Layout("HellaSwag", "choice", lambda row: row.fields.keys() >= {"ctx", "endings"}, choices.read_hellaswag),
     Layout("lists of turns", "sft", _has_whole_turns, read_conversation),
     Layout("prompt and reply", "sft", lambda row: row.has("response") and _asks(row), read_conversation),
     Layout("text", "pretrain", lambda row: row.has("text"), _read_text),
@@ -63,6 +66,7 @@ PARTS = {
     "sft": (("prompt", "response"), ("answer", *AROUND_PROMPT)),
     "dpo": (("prompt", "chosen", "rejected"), AROUND_PROMPT),
     "prm": (("prompt", "steps", "labels"), ("first_wrong", *AROUND_PROMPT)),
+    "choice": (("prompt", "choices", "gold"), ()),
     "grpo": (("prompt", "answer"), ("response", *AROUND_PROMPT)),
 }
 

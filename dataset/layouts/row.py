@@ -23,6 +23,8 @@ NAMES = {
     "chosen": ["chosen chosen_response response_chosen"],
     "rejected": ["rejected rejected_response response_rejected"],
     "steps": ["steps completions student_incorrect_solution"],
+    "choices": ["choices options endings"],
+    "gold": ["gold answerkey answer_key label", "answer"],
     "labels": ["labels step_labels"],
     "first_wrong": ["first_wrong first_error mistake_index incorrect_index", "label"],
 }

@@ -9,13 +9,12 @@ from pathlib import Path
 from random import Random
 
 from ...model.storage import draft
-from . import questions
+from . import judgements, questions
 from .conversations import conversation
-from .questions import Question
 from .stories import document
 
 VERSION = 1  # Part of the file names. Raise it whenever the generated data changes.
-DOCUMENTS, CONVERSATIONS = 5000, 10_000
+DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS = 5000, 11_000, 6000, 20_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
 
@@ -29,15 +28,18 @@ def starter_chats(save_dir: Path) -> Path:
     return _write(save_dir, "chats", (vars(conversation(rng)) for _ in range(CONVERSATIONS)))
 
 
-def quiz(kind: Callable[[Random], Question], count: int) -> list[Question]:
-    """Up to `count` distinct questions that are in none of the starter data."""
-    rng, found = Random(3), {}
-    for _ in range(100 * count):
-        if (question := kind(rng)).is_held_out:
-            found[question.text] = question
-        if len(found) == count:
-            break
-    return list(found.values())
+def starter_pairs(save_dir: Path) -> Path:
+    rng = Random(4)
+    return _write(save_dir, "pairs", (judgements.pair(rng) for _ in range(PAIRS)))
+
+
+def starter_solutions(save_dir: Path) -> Path:
+    rng = Random(5)
+    return _write(save_dir, "solutions", (judgements.solution(rng) for _ in range(SOLUTIONS)))
+
+
+def starter_exam(save_dir: Path, exam: Callable[[Random], Iterable[object]]) -> Path:
+    return _write(save_dir, f"exam_{exam.__name__}", exam(Random(6)))
 
 
 def _write(save_dir: Path, name: str, rows: Iterable[object]) -> Path:

@@ -20,6 +20,7 @@ LONG_ENOUGH = 520  # Characters. Conversations then fit rows of 384 tokens.
 KINDS = {
     questions.fact: 8,
     questions.reading: 6,
+    questions.in_steps: 4,
     questions.small_talk: 1.5,
     questions.unknown: 1.2,
     questions.story_request: 1,
@@ -36,11 +37,11 @@ def conversation(rng: Random) -> Conversation:
         question = kind(rng)
         while question.is_held_out:
             question = kind(rng)
-        messages += _exchange(rng, question, bool(tools))
+        messages += exchange(rng, question, bool(tools))
     return Conversation(messages, tools)
 
 
-def _exchange(rng: Random, question: Question, has_calculator: bool) -> list[Message]:
+def exchange(rng: Random, question: Question, has_calculator: bool) -> list[Message]:
     text = question.text.rstrip("?.!") if rng.random() < 0.2 else question.text
     text = rng.choices([text, text[0].lower() + text[1:], text.lower()], [8, 1, 1])[0]
     reply: Message = {"role": "assistant", "content": question.reply}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
+from . import working
 from .stories import scene, story
 from .world import ANIMALS, TOPICS
 
@@ -19,11 +20,16 @@ class Question:
     thought: str = "I can answer this directly."
     expression: str | None = None  # What to give the calculator.
 
+    subject: str | None = None  # What decides whether it is held out, where that is not the whole text.
+
     @property
     def is_held_out(self) -> bool:
-        """Decided by the words alone, so that no other spelling of a quiz question is trained on."""
-        words = " ".join(re.findall(r"\w+|[-+*/×÷]", self.text.lower()))
-        return self.answer is not None and zlib.crc32(words.encode()) % 8 == 0
+        return self.answer is not None and is_held_out(self.subject or self.text)
+
+
+def is_held_out(text: str) -> bool:
+    """Decided by the words alone, so that no other spelling of a quiz question is trained on."""
+    return zlib.crc32(" ".join(re.findall(r"\w+|[-+*/×÷]", text.lower())).encode()) % 8 == 0
 
 
 def fact(rng: Random) -> Question:
@@ -92,6 +98,13 @@ def _number(rng: Random) -> float:
     digits = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5])
     whole = rng.randrange(10 ** (digits - 1), 10**digits)
     return whole / rng.choice([10, 100]) if whole % 10 and rng.random() < 0.08 else whole
+
+
+def in_steps(rng: Random) -> Question:
+    """Without the calculator. The model gets too little practice to master these, which leaves later stages room."""
+    problem = working.draw_sum(rng)
+    text, (steps, _) = rng.choice(working.ASKING).format(problem), working.working(problem, rng)
+    return Question(text, "\n".join(steps), str(problem.total), "One step at a time.", subject=str(problem))
 
 
 def story_request(rng: Random) -> Question:

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from ..adapter_folder import write_adapter
+from ..config import TASK_NAMES
 from ..folder import SavedModel, write_config
 from ..hub import is_hub_id
 from ..lineage import FORMAT_VERSION, RUN_FILE
 from ..storage import write_json
 from ..weights import write_weights
+
+PIPELINES = {"text": "text-generation", "reward": "text-classification", "steps": "token-classification"}
 
 
 def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype) -> None:
@@ -32,9 +35,21 @@ def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype)
 
 def model_card(saved: SavedModel, name: str) -> str:
     origin, stages = saved.lineage.origin, saved.lineage.stages
-    lines = ["---", f"library_name: {'peft' if saved.adapter else 'transformers'}", "pipeline_tag: text-generation"]
+    lines = [
+        "---",
+        f"library_name: {'peft' if saved.adapter else 'transformers'}",
+        f"pipeline_tag: {PIPELINES[saved.config.task]}",
+    ]
     lines += [f"base_model: {origin}"] if origin and is_hub_id(origin) else []
-    lines += ["tags:", "- kindling", "---", "", f"# {_code(name)}", "", f"A language model of {saved.config}."]
+    lines += [
+        "tags:",
+        "- kindling",
+        "---",
+        "",
+        f"# {_code(name)}",
+        "",
+        f"{TASK_NAMES[saved.config.task].capitalize()} of {saved.config}.",
+    ]
     lines += [f"It started from {_code(origin)}, whose licence applies." if origin else "It was trained from scratch."]
     if stages:
         lines += [

@@ -9,7 +9,7 @@ from kindling.app.web.shelf import PageSettings, Shelf
 from kindling.device.errors import UserError
 from kindling.model import Sampling
 from parrot import MARKUP
-from support import exchange, listening, need, read_rows, refusal
+from support import exchange, kindling, listening, need, read_rows, refusal
 
 expect.set_options(timeout=30_000)
 
@@ -117,7 +117,19 @@ def test_a_vote_is_kept_as_a_preference_pair(visit, address, models):
     expect(page.get_by_role("button", name="B is better")).to_be_disabled()
     (pair,) = read_rows(models / "preferences.jsonl")
     assert pair["prompt"] + pair["chosen"] == exchange("ping", "pong")
-    assert pair["rejected"] != pair["chosen"]
+    assert (
+        "Data: 1 preference pairs"
+        in kindling("dpo", data_path=models / "preferences.jsonl", from_weight=models / "parrot", max_steps=1).err
+    )
+
+
+def test_the_runs_tab_follows_a_growing_log(visit, address, models):
+    page = visit(address)
+    page.get_by_role("tab", name="Runs").click()
+    expect(page.locator("#run").get_by_alt_text("loss by step")).to_be_visible()
+    with (models / "parrot/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4321, "loss": 1.0, "lr": 0, "tokens": 9, "seconds": 9}\n')
+    expect(page.locator("#run")).to_contain_text("4,321")
 
 
 def test_a_password_comes_first_and_with_no_model_the_page_offers_two(visit):

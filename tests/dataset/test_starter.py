@@ -2,8 +2,9 @@ import json
 from random import Random
 
 from kindling.chat.tools import Toolbox, calculate_math
-from kindling.dataset.starter import QUIZ_KINDS, quiz, starter_chats
+from kindling.dataset.starter import QUIZ_KINDS, starter_chats
 from kindling.dataset.starter.conversations import conversation
+from kindling.dataset.starter.exams import quiz
 from kindling.model.messages import CALCULATOR
 from support import read_rows
 

@@ -1,0 +1,52 @@
+"""Generated data to measure with. None of its questions is in the data that is generated to train on."""
+
+from collections.abc import Callable, Iterator
+from random import Random
+
+from ...model.messages import CALCULATOR
+from . import judgements, questions
+from .conversations import exchange
+from .questions import Question
+from .stories import document
+
+SIZE = 200
+Rows = Iterator[dict[str, object]]
+
+
+def quiz(kind: Callable[[Random], Question], count: int) -> list[Question]:
+    """Up to `count` distinct questions that are in none of the starter data."""
+    rng, found = Random(3), {}
+    for _ in range(100 * count):
+        if (question := kind(rng)).is_held_out:
+            found[question.text] = question
+        if len(found) == count:
+            break
+    return list(found.values())
+
+
+def text(rng: Random) -> Rows:
+    return ({"text": document(rng)} for _ in range(SIZE))
+
+
+def choices(rng: Random) -> Rows:
+    for question in quiz(questions.fact, SIZE):
+        options = list(dict.fromkeys([question.reply, *(judgements.wrong_reply(question, rng) for _ in range(3))]))
+        rng.shuffle(options)
+        yield {"question": question.text, "choices": options, "gold": options.index(question.reply)}
+
+
+def problems(rng: Random) -> Rows:
+    return ({"question": question.text, "answer": question.answer} for question in quiz(questions.in_steps, SIZE))
+
+
+def tool_calls(rng: Random) -> Rows:
+    for question in quiz(questions.arithmetic, SIZE):
+        yield {"messages": exchange(rng, question, has_calculator=True), "tools": [CALCULATOR]}
+
+
+def pairs(rng: Random) -> Rows:
+    return (judgements.pair(rng, held_out=True) for _ in range(SIZE))
+
+
+def solutions(rng: Random) -> Rows:
+    return (judgements.solution(rng, held_out=True) for _ in range(SIZE))

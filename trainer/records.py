@@ -1,0 +1,61 @@
+"""What the algorithms that learn from judged records share: a row of their data is one record, not a packed row."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..dataset.corpus import read_corpus
+from ..dataset.encoding import Encoded
+from ..dataset.judged import record_at
+from ..dataset.records import STAGES
+from ..dataset.trees import TreeBatch
+from ..device.errors import UserError
+from ..model.lineage import Lineage
+from ..model.settings import redefault
+from ..model.tokenizer import Tokenizer
+from .algorithm import DataSize
+from .settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(TrainSettings):
+    from_weight: str = redefault(TrainSettings, "from_weight", "full_sft")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.router_aux_loss_coef is not None:
+            raise UserError("This stage has no balance loss, so --router_aux_loss_coef does not apply. Leave it out.")
+
+
+@dataclass(frozen=True)
+class RecordBatch:
+    trees: TreeBatch
+    rows: Sequence[int]
+    count: int
+
+    @property
+    def tokens(self) -> int:
+        return self.trees.tokens
+
+
+class OnRecords:
+    def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, stage: str) -> None:
+        self.corpus = read_corpus(settings, tokenizer, stage, settings.root)
+        self.tokenizer, self.length = self.corpus.tokenizer, settings.max_seq_len or self.corpus.fitting_length()
+        self.train, held_out = self.corpus.usable(self.length)
+        self.held_out = [record_at(held_out, place) for place in range(len(held_out))]
+        self.data = DataSize(len(self.train), self.length, int(self.train["length"].sum()), self.corpus.fingerprint)
+        log.info(f"Data: {len(self.train):,} {STAGES[stage]}, {self.data.tokens:,} tokens; {len(held_out):,} held out")
+
+    def records(self, rows: Sequence[int]) -> list[Encoded]:
+        return [record_at(self.train, row) for row in rows]
+
+    @property
+    def example(self) -> Encoded:
+        """The record to show."""
+        return (self.held_out or self.records([0]))[0]
+
+    def teaches(self, lineage: Lineage) -> Lineage:
+        return replace(lineage, chats=True)
