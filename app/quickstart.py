@@ -47,7 +47,7 @@ def quickstart(settings: QuickstartSettings) -> None:
         PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes
     )
     sft = settings.part(
-        SftSettings, data_path=(), columns=None, encoding=None, epochs=1, minutes=0.85 * settings.minutes
+        SftSettings, data_path=(), columns=None, encoding=None, **SFT.starter_settings, minutes=0.85 * settings.minutes
     )
     for stage in (tokenizer, pretrain, sft):
         with RunFolder(stage) as folder:

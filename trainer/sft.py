@@ -33,6 +33,6 @@ SFT = Stage(
     reads="sft",
     epochs=2,
     starter_data=starter_chats,
-    starter_settings={"epochs": 1},
+    starter_settings={"epochs": 1, "batch_size": 4},
     made_by={"from_weight": PRETRAIN},
 )

@@ -10,7 +10,7 @@ from .transcript import Turn
 
 
 def add_chat_tab(controls: Controls) -> gr.Dropdown:
-    turns, picker, window = gr.State([]), model_picker("Model"), chat_window("52vh")
+    turns, picker, window = gr.State([]), model_picker("Model"), chat_window("48vh")
     box = gr.Textbox(show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True, elem_id="message")
     with gr.Row():
         stop, retry, clear = (gr.Button(label, size="sm", min_width=80) for label in ("Stop", "Retry", "New chat"))

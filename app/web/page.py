@@ -19,7 +19,8 @@ from .shelf import Shelf
 STYLE = """
 .verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
 .notice { font-style: italic; opacity: 0.75; }
-.quiet, .quiet * { color: var(--body-text-color-subdued); }
+.quiet { opacity: 0.7; }
+.run table, .run tr, .run th, .run td { border-color: #8884 !important; }
 """
 
 

@@ -14,7 +14,7 @@ from .conversations import conversation
 from .stories import document
 
 VERSION = 1  # Part of the file names. Raise it whenever the generated data changes.
-DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS = 5000, 11_000, 6000, 20_000
+DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS = 5000, 10_000, 6000, 20_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
 

@@ -19,8 +19,8 @@ LONG_ENOUGH = 520  # Characters. Conversations then fit rows of 384 tokens.
 
 KINDS = {
     questions.fact: 8,
-    questions.reading: 6,
-    questions.in_steps: 4,
+    questions.reading: 9,
+    questions.in_steps: 2.5,
     questions.small_talk: 1.5,
     questions.unknown: 1.2,
     questions.story_request: 1,

@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-LARGEST = 30  # Of any total along the way.
+LARGEST = 19  # Of any total along the way.
 ASKING = ["Work it out in steps: {}", "Show your steps: {}", "Step by step: {}"]
 
 
@@ -27,13 +27,15 @@ def draw_sum(rng: Random) -> Sum:
 
 
 def working(problem: Sum, rng: Random, slips: float = 0) -> tuple[list[str], list[bool]]:
-    """The steps, and whether each is right. A step after a slip is right if it follows from the step before."""
+    """The steps, and whether each is right.
+
+    A slip writes any other number; a later step that follows from it is right."""
     steps, labels, total = [], [], problem.start
-    for term in problem.terms:
-        right, before = total + term, total
-        total = right
-        if rng.random() < slips:
-            total = rng.choice([wrong for wrong in range(right - 3, right + 4) if wrong != right])
-        steps.append(f"{Sum(before, [term])} = {total}")
-        labels.append(total == right)
-    return [*steps, f"The answer is {total}."], [*labels, True]
+    for term in [*problem.terms, 0]:
+        right = total + term
+        slipped = rng.random() < slips
+        written = rng.choice([number for number in range(LARGEST + 1) if number != right]) if slipped else right
+        steps.append(f"{Sum(total, [term])} = {written}" if term else f"The answer is {written}.")
+        labels.append(not slipped)
+        total = written
+    return steps, labels
