@@ -3,7 +3,6 @@
 import hashlib
 import struct
 import time
-from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -90,7 +89,7 @@ def write_tokens(folder: Path, records: Iterable[Encoded], tally: Tally, vocabul
     ):
         start = 0
         for record in records:
-            ids.write(array(kind, record.ids))
+            ids.write(struct.pack(f"={len(record.ids)}{kind}", *record.ids))
             marks.write(record.marks)
             index.write(entry.pack(start, len(record.ids), *record[2:]))
             start += len(record.ids)

@@ -4,8 +4,9 @@ Text is tokenised a group at a time, on every core, while the next group is bein
 """
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from ..model.renderer import Example, Renderer, Span
 from ..model.tokenizer import Tokenizer
 from .fields import BadField
 from .reader import Placed, Reader
-from .records import Conversation, Dialogue, Pair, Passage, Record, Solution, messages_of
+from .records import Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of
 
-GROUP_BYTES = 1 << 20
+GROUP_BYTES = 1 << 19
 # The bits of a token's mark. WORSE is on a pair's rejected side, and on the end of a wrong step.
 TRAINED, WORSE = 1, 2
 
@@ -61,17 +62,27 @@ def prompt_hash(messages: list[Message]) -> int:
 
 
 def _pipelined(drafts: Iterable[Draft], finish: Callable[[list[Draft]], list[Encoded]]) -> Iterator[Encoded]:
-    with ThreadPoolExecutor(1) as pool:
-        pending, size = pool.submit(finish, []), 0
-        group: list[Draft] = []
-        for draft in drafts:
-            group.append(draft)
-            size += max(256, draft.identity[0])
-            if size >= GROUP_BYTES:
-                done, pending, group, size = pending, pool.submit(finish, group), [], 0
-                yield from done.result()
-        yield from pending.result()
-    yield from finish(group)
+    """With two groups under way, the cores have one to tokenise while Python unpacks the other."""
+    with ThreadPoolExecutor(2) as pool:
+        pending: deque[Future[list[Encoded]]] = deque()
+        for group in _groups(drafts):
+            pending.append(pool.submit(finish, group))
+            if len(pending) > 2:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _groups(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
+    group: list[Draft] = []
+    size = 0
+    for draft in drafts:
+        group.append(draft)
+        size += 256 + (sum(len(span.text) for thread in draft.threads for span in thread) or draft.identity[0])
+        if size >= GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
 
 
 def _passage_draft(placed: Placed) -> Draft:
@@ -104,8 +115,12 @@ def _rendered(reader: Reader, renderer: Renderer) -> Iterator[Draft]:
         tally.features["tools"] += bool(tools) or any("tool_calls" in message for message in messages)
         for tool in tools:
             tally.tools[tool["function"]["name"]] += 1
-        whole = repr(record).encode()
-        yield Draft(record, threads, (len(whole), source, prompt_hash(messages), _hash(whole)))
+        whole = "\0".join(span.text for thread in threads for span in thread).encode(errors="surrogatepass")
+        verdicts = (
+            record.labels if isinstance(record, Solution) else record.answers if isinstance(record, Problem) else []
+        )
+        size = sum(len(message["content"].encode()) + 1 for message in messages)
+        yield Draft(record, threads, (size, source, prompt_hash(messages), _hash(whole + repr(verdicts).encode())))
 
 
 def _threads(record: Dialogue, renderer: Renderer) -> list[list[Span]]:
@@ -158,4 +173,4 @@ def _solution(prompt: Example, steps: list[Example], labels: list[bool]) -> Enco
 
 
 def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)

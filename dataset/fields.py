@@ -8,6 +8,8 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
+from ..model.messages import is_valid_text
+
 Fields = dict[str, Any]  # With keys as `plain_name` spells them.
 
 LARGEST_RECORD = 16_000_000  # Characters.
@@ -59,7 +61,7 @@ def as_text(value: Any, name: str) -> str:
         raise BadField(name, f"should be text, not {_kind(value)}")
     if not isinstance(value, str):
         return "" if is_blank(value) else json.dumps(value, default=str).strip('"')
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
+    if not is_valid_text(value):
         raise BadField(name, "holds half of a surrogate pair, which is not a character")
     return value
 

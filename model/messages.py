@@ -37,3 +37,11 @@ class Message(TypedDict):
 
 def tool_call(name: str, arguments: dict[str, Any]) -> ToolCall:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def is_valid_text(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which is no character and has no bytes."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

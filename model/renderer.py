@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..device.errors import UserError
-from .messages import Message, ToolSchema, tool_call
+from .messages import Message, ToolSchema, is_valid_text, tool_call
 from .template import CHATML, ChatTemplate
 from .tokenizer import END_OF_TURN, Tokenizer
 
@@ -174,7 +174,7 @@ class Renderer:
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):
-            if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            if not is_valid_text(value):
                 raise UserError("The text holds half of a surrogate pair, which is not a character. Remove it.")
             return self._control.sub(lambda token: token[0][0] + GUARD + token[0][1:], value)
         if isinstance(value, dict):

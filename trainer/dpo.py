@@ -133,5 +133,5 @@ DPO = Stage(
     starter_data=starter_pairs,
     made_by={"from_weight": SFT},
     fewest_rows=8,
-    rates=(0.05, 0.3),
+    rates=(0.05, 0.5),
 )
