@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..device.errors import UserError
 from .containers import Prose, Rows, open_container
 from .decoding import check_encoding
-from .fields import BadField, Fields, as_fields, check_depth
+from .fields import BadField, as_fields, check_depth
 from .files import TEXT_SUFFIXES, File, Files, suffix
 from .json_rows import BadJson
 from .layouts import check_columns, recognise
@@ -22,6 +22,11 @@ LONGEST_CONVERSATION = 1_000_000  # Characters. It is tokenised whole, and no ro
 MOST_TURNS = 1000  # A template is run again for each.
 MOST_FIELDS_NAMED = 30
 WRAPPERS = ("data", "rows", "records", "examples", "items", "train")  # As in {"data": [...]}.
+# Why a flag found nothing to act on.
+IDLE = {
+    "columns": "no file has all of those fields. The fields found are: {}.",
+    "calculator_calls": "no reply to learn from has marks such as <<6*7=42>>. Leave it out.",
+}
 
 
 class Placed(NamedTuple):
@@ -54,7 +59,7 @@ class Reader:
                 for record, place in found:
                     yield Placed(record, place, file.source)
         if not self.tally.read:
-            raise self.nothing_to_learn()
+            raise self._nothing_to_learn()
         for flag, why in self._idle.items():
             raise UserError(f"--{flag} has nothing to act on: {why.format(', '.join(self.tally.fields) or 'none')}")
 
@@ -64,11 +69,10 @@ class Reader:
             raise _refusal(place, error, hint=bool(self.tally.layouts) or not isinstance(error, WrongLayout))
         self.tally.skip("skipped as malformed", f"{place}: {error}")
 
-    def nothing_to_learn(self) -> UserError:
+    def _nothing_to_learn(self) -> UserError:
         why = [f"{count:,} {reason} ({self.tally.examples[reason][0]})" for reason, count in self.tally.skipped.items()]
-        why += [
-            f"it is empty, or holds no {STAGES[self.stage]}" if self.tally.unread and self.stage else "it is empty"
-        ] * (not why)
+        if not why:
+            why = [f"it holds no {STAGES[self.stage]}" if self.tally.unread and self.stage else "it is empty"]
         return UserError(
             f"{', '.join(self.files.sources[:3])} has no trainable token: {'; '.join(why)}. Check the data."
         )
@@ -114,7 +118,7 @@ class Reader:
             raise value
         check_depth(value, "the record")
         bare = "text" if isinstance(value, str) else "messages" if isinstance(value, list) else None
-        row, unmapped = self._row({bare: value} if bare else as_fields(value, "the record"))
+        row, unmapped = self._row({bare: value} if bare else value)
         try:
             layout = recognise(row, self.stage)
         except WrongLayout:
@@ -131,7 +135,7 @@ class Reader:
                 self.tally.fields[name] = self.tally.fields.get(name) or name in self._needed
         return records
 
-    def _row(self, fields: Fields) -> tuple[Row, BadField | None]:
+    def _row(self, fields: Any) -> tuple[Row, BadField | None]:
         """With --columns if this file has those fields; otherwise as it is, and why."""
         if not self._columns:
             return Row(fields, {}), None
@@ -156,12 +160,6 @@ class Reader:
             limits = f"{MOST_TURNS:,} turns or {LONGEST_CONVERSATION:,} characters"
             raise BadField("the conversation", f"is longer than the limit of {limits}", "Split it.")
         return record
-
-
-IDLE = {
-    "columns": "no file has all of those fields. The fields found are: {}.",
-    "calculator_calls": "no reply to learn from has marks such as <<6*7=42>>. Leave it out.",
-}
 
 
 def suited_stage(settings: DataSettings, among: Sequence[str] = tuple(STAGES)) -> str:

@@ -28,11 +28,11 @@ def find_header(head: str, known: Collection[str]) -> Header | None:
     for delimiter in DELIMITERS:
         reader, rows = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True), []
         for cells in islice((cells for cells in reader if any(map(str.strip, cells))), HEADER_WITHIN):
-            rows.append((reader.line_num, [plain_name(cell) for cell in cells]))
+            rows.append((reader.line_num, [cell.strip() for cell in cells]))
         widths = Counter(len(names) for _, names in rows)
         for line, names in rows:
             spaced = f"{delimiter} " in head.split("\n", line)[line - 1]
-            header = Header(names, len({name for name in names if name in known}), line, delimiter, spaced)
+            header = Header(names, len(set(map(plain_name, names)).intersection(known)), line, delimiter, spaced)
             usual = widths[len(names)] * (len(names) > 1 and all(names[1:]))
             candidates.append(((header.known, 0 if header.known else usual, -line), header))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
@@ -64,7 +64,7 @@ def table_rows(stream: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
 def _repeats(cells: list[str], names: list[str]) -> bool:
     """Joined files keep their headers."""
     return len(cells) == len(names) and all(
-        len(cell) < 200 and plain_name(cell) == name for cell, name in zip(cells, names, strict=True)
+        len(cell) < 200 and plain_name(cell) == plain_name(name) for cell, name in zip(cells, names, strict=True)
     )
 
 
@@ -78,11 +78,11 @@ def _named(cells: list[str], names: list[str], delimiter: str) -> dict[str, str]
             f"has {len(cells)} cells for {width} columns",
             f"Put quotes around a cell that holds {delimiter!r}.",
         )
-    row: dict[str, str] = {}
+    seen: dict[str, str] = {}
     for name, cell in zip(names, cells, strict=False):
-        if name and row.setdefault(name, cell) != cell:
+        if name and seen.setdefault(plain_name(name), cell) != cell:
             return BadField(name, "heads two columns", "Rename one of them.")
-    return row
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
 class _Lines:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partialmethod
 from pathlib import Path
 
 from ..device.errors import UserError
@@ -20,11 +21,17 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
     """The folder that holds the repository's files that match. It is named for the commit."""
     import huggingface_hub
     from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """None is drawn for files that are already here."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=2)
 
     huggingface_hub.logging.set_verbosity_error()  # It asks for a token at every anonymous request.
     try:
         folder = huggingface_hub.snapshot_download(
-            name, repo_type=kind, revision=revision, allow_patterns=list(patterns)
+            name, repo_type=kind, revision=revision, allow_patterns=list(patterns), tqdm_class=LateBar
         )
     except errors.GatedRepoError:
         raise UserError(

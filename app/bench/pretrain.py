@@ -7,6 +7,8 @@ it no longer reaches the peer's loss, so the ratio is that of a run that really 
 
 import json
 import logging
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +33,6 @@ from ...model.settings import DeviceSettings, setting
 from ...model.storage import read_json, write_json
 from ...model.tokenizer import Tokenizer
 from ...model.vocabulary import train_bpe
-from .process import run_module
 from .report import Report
 
 log = logging.getLogger(__name__)
@@ -126,7 +127,7 @@ class Contest:
             "learning_rate": settings.peer_learning_rate,
             "row_length": PEER_ROW_LENGTH,
         }
-        run_module(f"{__package__}.plain_recipe", json.dumps(job | tuning | {"seconds": 60 * settings.minutes}))
+        _run_module(f"{__package__}.plain_recipe", json.dumps(job | tuning | {"seconds": 60 * settings.minutes}))
         return self._measure("plain recipe", output, **read_json(output / "result.json"))
 
     def run_ours(self, speedup: float) -> dict[str, Any]:
@@ -145,7 +146,7 @@ class Contest:
             "save_dir": self.folder,
             "save_weight": output.name,
         }
-        run_module("kindling.app", "pretrain", "--overwrite", *(f"--{name}={value}" for name, value in flags.items()))
+        _run_module("kindling.app", "pretrain", "--overwrite", *(f"--{name}={value}" for name, value in flags.items()))
         run = read_json(output / "run.json")
         return self._measure(
             "Kindling", output, run["position"]["seconds"], run["position"]["tokens"], run["peak_memory"]
@@ -171,3 +172,9 @@ def _each_alone(documents: list[str], tokenizer: Tokenizer) -> ChatRows:
     index["start"] = index["length"].cumsum() - index["length"]
     ids = np.concatenate(encoded).astype(np.uint32)
     return ChatRows(Part.whole(Tokens(ids, np.ones(len(ids), np.uint8), index)), PEER_ROW_LENGTH, seed=0)
+
+
+def _run_module(module: str, *arguments: str) -> None:
+    done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"{module} failed:\n{done.stderr[-2000:]}")

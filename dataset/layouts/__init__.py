@@ -11,7 +11,7 @@ from . import choices, steps
 from .chats import read_conversation
 from .pairs import read_pair
 from .problems import read_problem
-from .row import Columns, Row, Useless, WrongLayout, listing
+from .row import Columns, Row, Useless, WrongLayout
 
 
 class Layout(NamedTuple):
@@ -36,6 +36,11 @@ def _has_whole_turns(row: Row) -> bool:
     return row.has("messages") and ("messages" in row.columns or not row.has("chosen", "rejected"))
 
 
+def _has_reply(row: Row) -> bool:
+    """Beside choices, an answer is only a letter or a number."""
+    return _asks(row) and row.has("response") and (bool(row.columns) or not row.has("choices"))
+
+
 # Only when asked for: otherwise it is likelier a table whose answers go by a name that is not known.
 BARE_PROMPTS = Layout("prompts", "grpo", lambda row: _asks(row) and not steps.is_math_shepherd(row), read_problem)
 # With no stage named, the first that fits decides.
@@ -54,7 +59,7 @@ LAYOUTS = [
     Layout("PIQA", "choice", lambda row: row.fields.keys() >= {"goal", "sol1", "sol2"}, choices.read_piqa),
     Layout("HellaSwag", "choice", lambda row: row.fields.keys() >= {"ctx", "endings"}, choices.read_hellaswag),
     Layout("lists of turns", "sft", _has_whole_turns, read_conversation),
-    Layout("prompt and reply", "sft", lambda row: row.has("response") and _asks(row), read_conversation),
+    Layout("prompt and reply", "sft", _has_reply, read_conversation),
     Layout("text", "pretrain", lambda row: row.has("text"), _read_text),
     Layout("problems with answers", "grpo", lambda row: row.has("answer") and _asks(row), read_problem),
     BARE_PROMPTS,
@@ -83,11 +88,11 @@ def recognise(row: Row, stage: str | None) -> Layout:
     if other and stage:
         raise WrongLayout(
             "the file",
-            f"holds {STAGES[other]} (fields {listing(row.fields)}), and this stage learns from {STAGES[stage]}",
+            f"holds {STAGES[other]} (fields {row.listing}), and this stage learns from {STAGES[stage]}",
             f"Use it for {other}, or name the fields: --columns {example}",
         )
     raise WrongLayout(
-        "the layout", f"is unknown: its fields are {listing(row.fields)}", f"Say which is which: --columns {example}"
+        "the layout", f"is unknown: its fields are {row.listing}", f"Say which is which: --columns {example}"
     )
 
 

@@ -71,19 +71,24 @@ def select(fields: Fields, paths: str) -> Any:
             value = decoded(value, paths)
             value = value[int(key)] if isinstance(value, list) else as_fields(value, paths)[plain_name(key)]
         return value
-    raise BadField(paths, f"is named by --columns, but the fields are {listing(fields)}", "Check its spelling.")
-
-
-def listing(fields: Fields) -> str:
-    return ", ".join(name[:40] for name in list(fields)[:30]) or "(none)"
+    raise KeyError(paths)
 
 
 class Row:
-    def __init__(self, fields: Fields, columns: Columns) -> None:
-        self.fields, self.columns = fields, columns
+    def __init__(self, written: Any, columns: Columns) -> None:
+        self.fields, self.columns, self._written = as_fields(written, "the record"), columns, written
         self.used: dict[str, None] = {}  # The names that were read, in order.
-        self._chosen = {paths: select(fields, paths) for paths in columns.values()}
         self._taken = top_names(columns) if columns else set()
+        try:
+            self._chosen = {paths: select(self.fields, paths) for paths in columns.values()}
+        except KeyError as missing:
+            problem = f"is named by --columns, but the fields are {self.listing}"
+            raise BadField(missing.args[0], problem, "Check its spelling.") from None
+
+    @property
+    def listing(self) -> str:
+        """The fields as the file spells them."""
+        return ", ".join(name[:40] for name in list(self._written)[:30]) or "(none)"
 
     def names(self, part: str) -> list[str]:
         """The fields that could play this part."""
@@ -113,7 +118,7 @@ class Row:
         if any(values[name] != values[filled[0]] for name in filled[1:]):
             raise WrongLayout(
                 "the layout",
-                f"is ambiguous: {' and '.join(filled)} could each be the {part}, of the fields {listing(self.fields)}",
+                f"is ambiguous: {' and '.join(filled)} could each be the {part}, of the fields {self.listing}",
                 f"Choose one, as in --columns {part}={filled[0]}",
             )
         if filled[0] not in self._chosen:

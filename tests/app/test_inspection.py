@@ -61,6 +61,6 @@ def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
     from kindling.app.bench import data
 
     monkeypatch.setattr(data, "FORMS", {"conversations": data.FORMS["conversations"]})
-    small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=1).out)["rows"]
+    small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=10).out)["rows"]
     assert (small["MB"], large["MB"]) == (0, 1)
     assert large["share"] == pytest.approx(large["tokens_per_second"] / large["bare"], abs=0.01)

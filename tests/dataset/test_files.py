@@ -170,7 +170,7 @@ def test_a_malformed_record_stops_the_run_or_is_skipped_and_counted(name, tmp_pa
         ("a.csv", "question,answer\n", "it is empty"),
         ("a.txt", "Once upon a time.", "holds plain text"),
         ("a.json", f"[{GOOD},{GOOD}", "line 3: the JSON ends before its closing ]"),
-        ("a.csv", "Ask;Tell\n1;2\n3;4\n", "its fields are ask, tell"),
+        ("a.csv", "Ask;Tell\n1;2\n3;4\n", "its fields are Ask, Tell"),
         ("a.csv", "q,a,a\n1,2,3\n", "a heads two columns"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 999)[:-20], "cut-off gzip"),
         ("a.parquet", b"PAR1 and no more", "cut-off Parquet"),
