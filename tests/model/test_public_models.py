@@ -77,7 +77,7 @@ def test_the_rope_base_is_read_in_either_spelling(dropped, tmp_path):
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["Qwen3ForQuestionAnswering"]}, "QuestionAnswering"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "unexpected tensor model.layers.1"),
         ({"intermediate_size": 48}, "calls for floats [48, 32]"),
