@@ -40,7 +40,7 @@ LEGENDS = {
 def show_corpus(corpus: Corpus, length: int, count: int) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     colour = console.color_system is not None and not console.no_color
-    usable = Part(corpus.train.tokens, corpus.train.numbers[corpus.train["lead"] < length])
+    usable = corpus.train.reachable(length)
     for name, value in _summary(corpus, usable, length):
         console.print(f"{name:<10}{printable(value)}", soft_wrap=True)
     console.print(f"\nTokens in a {'record' if corpus.chats else 'passage'}", _histogram(corpus.column("length")))

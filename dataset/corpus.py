@@ -55,7 +55,7 @@ class Corpus:
 
     def usable(self, length: int) -> tuple[Part, Part]:
         """The training records, mixed, and the held-out ones. Says what was found, and what is left out."""
-        train, held = (Part(part.tokens, part.numbers[part["lead"] < length]) for part in (self.train, self.held_out))
+        train, held = self.train.reachable(length), self.held_out.reachable(length)
         if not len(train):
             raise UserError(
                 f"No trainable token: every reply starts past --max_seq_len {length}. "

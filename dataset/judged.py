@@ -20,6 +20,10 @@ def record_at(part: Part, place: int) -> Encoded:
     )
 
 
+def all_records(part: Part) -> list[Encoded]:
+    return [record_at(part, place) for place in range(len(part))]
+
+
 def replies_tree(pair: Encoded, length: int) -> Tree:
     """For the likelihood of the chosen reply, and of the rejected one."""
     return continuations(pair.ids[: pair.lead], _sides(pair, length))

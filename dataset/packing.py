@@ -47,6 +47,10 @@ class Part:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def reachable(self, length: int) -> "Part":
+        """Those whose first trained token is within a row of this length."""
+        return Part(self.tokens, self.numbers[self["lead"] < length])
+
     def __getitem__(self, column: str) -> np.ndarray:
         return self.tokens.index[column][self.numbers]
 

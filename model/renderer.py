@@ -100,16 +100,13 @@ class Renderer:
         messages = self._guard(messages)
         last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
         marked: list[Message] = [*messages[:last], {"role": "assistant", "content": GUARD * 2}, *messages[last + 1 :]]
-        rest = self._render(marked, self._guard(tools), True, thinking).partition(GUARD * 2)[2]
-        _, stop, following = self._stop.split(rest, maxsplit=1)
-        return self._encode([Span(stop + following)]).ids[1:]
+        return self._after_marked_reply(self._render(marked, self._guard(tools), True, thinking))
 
     @cached_property
     def closing(self) -> list[int]:
         """What the template writes after the token that ends the last reply."""
         text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": GUARD * 2}], (), False)
-        _, stop, following = self._stop.split(text.partition(GUARD * 2)[2], maxsplit=1)
-        return self._encode([Span(stop + following)]).ids[1:]
+        return self._after_marked_reply(text)
 
     @property
     def shows_tools(self) -> bool:
@@ -123,6 +120,11 @@ class Renderer:
     def shows_reasoning(self) -> bool:
         reply: Message = {"role": "assistant", "content": "!", "reasoning_content": "probe_thought"}
         return "probe_thought" in self._render([{"role": "user", "content": "?"}, reply], (), False)
+
+    def _after_marked_reply(self, text: str) -> list[int]:
+        """The ids that follow the end of the reply whose content is two GUARDs."""
+        _, stop, following = self._stop.split(text.partition(GUARD * 2)[2], maxsplit=1)
+        return self._encode([Span(stop + following)]).ids[1:]
 
     def _threads(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[list[Span]]:
         """Each reply after the very prompt that it would be served with. A thread goes on while prompts only grow."""

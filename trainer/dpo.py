@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dataset.encoding import TRAINED
+from ..dataset.encoding import TRAINED, Encoded
 from ..dataset.judged import replies_tree
 from ..dataset.order import shuffled
 from ..dataset.starter import starter_pairs
@@ -79,7 +79,7 @@ class Dpo(OnRecords):
 
     def loss(self, model: LanguageModel, batch: RecordBatch) -> Tensor:
         policy, put = branch_log_probs(model, batch.trees).view(-1, 2), model.runtime.put
-        lengths = torch.tensor([pair.marks[: self.length].count(TRAINED) for pair in self.records(batch.rows)])
+        lengths = self._chosen_lengths(self.records(batch.rows))
         return self._losses(policy, put(self._known[list(batch.rows)]), put(lengths)).sum()
 
     def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
@@ -90,7 +90,7 @@ class Dpo(OnRecords):
             with self.reference.beside(model) as reference:
                 self._known_held_out = measure_all(reference, trees, branch_log_probs).view(-1, 2)
         policy = measure_all(model, trees, branch_log_probs).view(-1, 2)
-        lengths = torch.tensor([pair.marks[: self.length].count(TRAINED) for pair in self.held_out])
+        lengths = self._chosen_lengths(self.held_out)
         rewards = self.settings.beta * margins(policy, self._known_held_out)
         measures = {
             "val_loss": self._losses(policy, self._known_held_out, lengths),
@@ -101,6 +101,9 @@ class Dpo(OnRecords):
 
     def sample(self, model: LanguageModel) -> str:
         return sample_reply(model, self.example.ids[: self.example.lead])
+
+    def _chosen_lengths(self, pairs: Sequence[Encoded]) -> Tensor:
+        return torch.tensor([pair.marks[: self.length].count(TRAINED) for pair in pairs])
 
     def _losses(self, policy: Tensor, reference: Tensor, chosen_lengths: Tensor) -> Tensor:
         settings, margin = self.settings, margins(policy, reference)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..dataset.corpus import read_corpus
 from ..dataset.encoding import Encoded
-from ..dataset.judged import record_at
+from ..dataset.judged import all_records, record_at
 from ..dataset.records import STAGES
 from ..dataset.trees import TreeBatch
 from ..device.errors import UserError
@@ -45,7 +45,7 @@ class OnRecords:
         self.corpus = read_corpus(settings, tokenizer, stage, settings.root)
         self.tokenizer, self.length = self.corpus.tokenizer, settings.max_seq_len or self.corpus.fitting_length()
         self.train, held_out = self.corpus.usable(self.length)
-        self.held_out = [record_at(held_out, place) for place in range(len(held_out))]
+        self.held_out = all_records(held_out)
         self.data = DataSize(len(self.train), self.length, int(self.train["length"].sum()), self.corpus.fingerprint)
         log.info(f"Data: {len(self.train):,} {STAGES[stage]}, {self.data.tokens:,} tokens; {len(held_out):,} held out")
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from ...chat.conversation import Assistant
 from ...chat.tools import Toolbox, calculate_math
 from ...dataset.corpus import Corpus, read_corpus
-from ...dataset.judged import endings_tree, record_at, replies_tree, step_labels, steps_tree
+from ...dataset.judged import all_records, endings_tree, replies_tree, step_labels, steps_tree
 from ...dataset.packing import Part
 from ...dataset.reader import Reader, suited_stage
 from ...dataset.records import Choice, Conversation, Problem
@@ -48,7 +49,7 @@ def bits_per_byte(settings: EvalSettings, name: str, scratch: Path) -> Score:
         model, rows, max(1, min(8192, model.runtime.micro_batch_tokens) // length)
     ).T
     score = ratio("bits_per_byte", text_nats / math.log(2), size, loss=float(nats.sum() / tokens.sum()))
-    return Score(score.name, len(part), score.score, score.low, score.high, score.others)
+    return replace(score, n=len(part))
 
 
 def choice(settings: EvalSettings, name: str, _: Path) -> Score:
@@ -82,7 +83,7 @@ def preference(settings: EvalSettings, name: str, scratch: Path) -> Score:
         raise UserError(f"{name} is a reward model, which needs no --reference. Leave it out.")
     model = settings.source(name).load("reward" if is_judge else "text")
     _, part, length = _tokenised(settings, model, "dpo", scratch)
-    pairs, renderer = [record_at(part, place) for place in range(len(part))], Renderer(model.tokenizer)
+    pairs, renderer = all_records(part), Renderer(model.tokenizer)
     trees = [endings_tree(pair, length, renderer) if is_judge else replies_tree(pair, length) for pair in pairs]
     scores = measure_all(model, trees, labelled_scores if is_judge else branch_log_probs)
     if settings.reference:
@@ -96,7 +97,7 @@ def preference(settings: EvalSettings, name: str, scratch: Path) -> Score:
 def steps(settings: EvalSettings, name: str, scratch: Path) -> Score:
     model = settings.source(name).load("steps")
     _, part, length = _tokenised(settings, model, "prm", scratch)
-    solutions = [record_at(part, place) for place in range(len(part))]
+    solutions = all_records(part)
     scores = measure_all(model, [steps_tree(solution, length) for solution in solutions], labelled_scores)
     labels = step_labels(solutions, length).bool()
     area = area_under_curve(scores.numpy(), labels.numpy())
@@ -137,7 +138,7 @@ def _tokenised(settings: EvalSettings, model: LanguageModel, stage: str, scratch
     if length > model.context:
         raise UserError(f"--max_seq_len is {length}, and the model's context is {model.context}. Lower it.")
     part = corpus.held_out if settings.held_out else corpus.train
-    numbers = part.numbers[part["lead"] < length][: settings.limit]
+    numbers = part.reachable(length).numbers[: settings.limit]
     if findings := [f"{count:,} {what}" for what, count in corpus.findings(length).items() if count]:
         log.warning(f"In the data: {'; '.join(findings)}.")
     if not len(numbers):
