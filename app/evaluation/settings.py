@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ...dataset.files import split_weight
 from ...dataset.settings import DataSettings
 from ...device.errors import UserError
 from ...model.sampling import Sampling
@@ -45,6 +46,8 @@ class EvalSettings(Sampling, DeviceSettings, DataSettings, LookupSettings):
         if idle := sorted(self.given().keys() & specific - set(FLAGS[self.task])):
             where = f"to --task {self.task}" if self.task else "without a --task"
             raise UserError(f"--{idle[0]} does not apply {where}. Leave it out.")
+        if any(split_weight(path)[1] for path in self.data_path):
+            raise UserError("A weight in --data_path is for training; here all of the data is measured. Leave it out.")
         if self.prm and self.samples == 1:
             raise UserError("--prm picks the best of several replies. Add --samples 8.")
 

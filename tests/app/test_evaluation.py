@@ -136,4 +136,5 @@ def test_several_models_share_a_table_on_the_starter_data(task, tuned, parrot):
 def test_with_no_task_it_shows_replies_and_takes_no_flag_of_a_task(tuned):
     assert kindling("eval", load_from=tuned, max_new_tokens=2).out.count(f"{tuned} > ") == 5
     assert "--samples does not apply to --task bpb" in refusal("eval", load_from=tuned, task="bpb", samples=2)
+    assert "A weight" in refusal("eval", load_from=tuned, task="bpb", data_path="a.txt:3")
     assert "no model 'absent'" in refusal("eval", load_from=[tuned, "absent"], task="bpb")
