@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..dataset.corpus import read_corpus
-from ..dataset.files import list_paths
 from ..dataset.reader import Reader, suited_stage
 from ..dataset.records import STAGES, Passage
 from ..dataset.settings import SplitSettings
@@ -73,5 +72,5 @@ def _print_records(reader: Reader) -> None:
     log.info(f"Read {reader.tally}")
     for reason, count in reader.tally.skipped.items():
         log.warning(f"{count:,} {reason}, the first at {reader.tally.examples[reason][0]}")
-    if unread := [*reader.files.unread, *map(Path, reader.tally.unread)]:
-        log.warning(f"Not read, being of another kind: {list_paths(unread)}.")
+    if unread := reader.tally.not_read(reader.files):
+        log.warning(unread)

@@ -36,7 +36,7 @@ GGUF_FILE = "quickstart.gguf"
 class QuickstartSettings(DeviceSettings, DataSettings):
     save_dir: str = setting("out", "the folder for everything that is made")
     overwrite: bool = setting(False, "replace your own earlier models there")
-    minutes: float = setting(3.3, "the most that training may take in all; twice this with your own text", above=0)
+    minutes: float = setting(4.0, "the most that training may take in all; 1.7 times this with your own text", above=0)
     seed: int = setting(0, "decides the first weights and the order of the data", least=0)
 
 
@@ -44,10 +44,10 @@ def quickstart(settings: QuickstartSettings) -> None:
     choose_device(settings.device)
     tokenizer = settings.part(TokenizerSettings)
     pretrain = settings.part(
-        PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.15 * settings.minutes
+        PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.3 * settings.minutes
     )
     sft = settings.part(
-        SftSettings, data_path=(), columns=None, encoding=None, **SFT.starter_settings, minutes=0.85 * settings.minutes
+        SftSettings, data_path=(), columns=None, encoding=None, **SFT.starter_settings, minutes=0.7 * settings.minutes
     )
     for stage in (tokenizer, pretrain, sft):
         with RunFolder(stage) as folder:
@@ -58,7 +58,7 @@ def quickstart(settings: QuickstartSettings) -> None:
         tokenizer = replace(
             tokenizer, data_path=(*settings.data_path, str(starter_chats(tokenizer.root))), vocab_size=4096
         )
-        pretrain = replace(pretrain, preset=None, epochs=4, minutes=1.15 * settings.minutes)
+        pretrain = replace(pretrain, preset=None, epochs=4, minutes=settings.minutes)
 
     log.info("\n1. A tokenizer")
     train_tokenizer(tokenizer)

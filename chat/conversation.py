@@ -34,35 +34,40 @@ class Assistant:
         return Answer(self, Decoder(self.model), Renderer(self.model.tokenizer), messages)
 
     def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Answer"]:
-        """In one batch. An answer that has called a tool rejoins it with the result."""
         decoder, renderer = Decoder(self.model), Renderer(self.model.tokenizer)
         answers = [Answer(self, decoder, renderer, messages, draw) for draw, messages in enumerate(conversations)]
-        while decoder.busy:
-            decoder.step()
-            for answer in answers:
-                if not answer.done and answer.completion.finish:
-                    answer.advance()
+        finish_all(decoder, answers)
         return answers
 
 
 class Answer:
     """All that follows one question, up to the reply that calls no tool."""
 
-    completion: Completion  # The reply being generated.
     _shown: Reply
     _thinking: bool
 
     def __init__(
-        self, assistant: Assistant, decoder: Decoder, renderer: Renderer, history: Sequence[Message], draw: int = 0
+        self,
+        assistant: Assistant,
+        decoder: Decoder,
+        renderer: Renderer,
+        history: Sequence[Message],
+        draw: int = 0,
+        prompt: list[int] | None = None,  # The history's ids, where they are known already.
     ) -> None:
         self._assistant, self._decoder, self._renderer, self._draw = assistant, decoder, renderer, draw
         self.messages: list[Message] = []  # The new ones.
+        self.completions: list[Completion] = []  # One for each reply.
         self.tokens = 0  # Generated so far.
         self.done = False
-        self._history, prompt = self._fit(list(history))
+        self._history, prompt = (list(history), prompt) if prompt else self._fit(list(history))
         self._dropped = len(history) - len(self._history)
-        self._turns = 0
         self._begin_reply(prompt)
+
+    @property
+    def completion(self) -> Completion:
+        """The reply being generated."""
+        return self.completions[-1]
 
     @property
     def text(self) -> str:
@@ -93,14 +98,17 @@ class Answer:
             Event("content", reply.content[len(shown.content) :]),
         ]
         events = [piece for piece in pieces if piece.text]
-        return events + self._end_reply(reply) if completion.finish else events
+        if completion.finish:
+            events += self._end_reply(reply)
+            self._decoder.remove(completion)
+        return events
 
     def _begin_reply(self, prompt: list[int]) -> None:
-        self._turns += 1
-        self._shown, self._thinking = Reply(), opens_thinking(self._assistant.model, prompt)
-        self.completion = self._decoder.add(
-            prompt, self._assistant.sampling, draw=self._draw * self._assistant.max_turns + self._turns - 1
-        )
+        assistant, earlier = self._assistant, self.completions[-1] if self.completions else None
+        self._shown, self._thinking = Reply(), opens_thinking(assistant.model, prompt)
+        draw = self._draw * assistant.max_turns + len(self.completions)
+        self.completions.append(self._decoder.add(prompt, assistant.sampling, draw=draw, after=earlier))
+        self.completion.lingers = True
 
     def _end_reply(self, reply: Reply) -> list[Event]:
         assistant, completion, self.done = self._assistant, self.completion, True
@@ -109,7 +117,7 @@ class Answer:
             return [Event("notice", f"The reply was cut off after {len(completion.ids)} tokens.")]
         if not reply.calls:
             return []
-        if self._turns >= assistant.max_turns:
+        if len(self.completions) >= assistant.max_turns:
             return [Event("notice", f"The model was still calling tools at the limit of {assistant.max_turns} turns.")]
         events = []
         for call in reply.calls:
@@ -139,6 +147,17 @@ class Answer:
 
         first = bisect_left(starts[:-1], True, key=lambda start: self._renderer.length(since(start), tools) <= room)
         return since(starts[first]), self._renderer.prompt(since(starts[first]), tools, assistant.thinking)
+
+
+def finish_all(decoder: Decoder, answers: Sequence[Answer]) -> None:
+    """In one batch. An answer that calls a tool keeps its row of the cache, and goes on there with the result."""
+    owners = {answer.completion: answer for answer in answers}
+    while decoder.busy:
+        for completion in decoder.step():
+            if completion.finish:
+                answer = owners.pop(completion)
+                answer.advance()
+                owners[answer.completion] = answer
 
 
 def opens_thinking(model: LanguageModel, prompt: list[int]) -> bool:

@@ -1,9 +1,6 @@
 """The tools that come with Kindling, and the executor that runs a model's calls."""
 
-import importlib.util
-import inspect
 import json
-import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from ..device.errors import UserError
 from ..model.messages import ToolCall
 from .calculator import safe_math_eval
+from .python_file import run_python_file
 from .schema import Signature
 from .units import convert_units
 
@@ -75,20 +73,8 @@ def format_result(result: object) -> str:
 
 
 def load_tools_file(path: Path) -> list[Callable[..., Any]]:
-    """Run a user's Python file, and take each function that it defines, except those whose name starts with _."""
-    spec = importlib.util.spec_from_file_location(f"kindling_tools_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"--tools_file {path} is not a Python file. Check the path.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"--tools_file {path} failed to load: {type(error).__name__}: {error}") from error
-    defined: dict[str, Callable[..., Any]] = {
-        name: value
-        for name, value in vars(module).items()
-        if inspect.isfunction(value) and value.__module__ == spec.name
-    }
+    """Each function that a user's Python file defines, except those whose name starts with _."""
+    defined = run_python_file(path, "--tools_file")
     if functions := [function for name, function in defined.items() if not name.startswith("_")]:
         return functions
     raise UserError(f"--tools_file {path} defines no function. Write each tool as a typed function with a docstring.")

@@ -63,6 +63,11 @@ class Cache:
             write_json(memo, {"fingerprint": digest.hexdigest()[:16]})
         return digest.hexdigest()[:16]
 
+    def identify(self, files: Files, held_out: Files) -> str:
+        """Of all that a run reads."""
+        weights = f":{files.weights}" if any(files.weights) else ""
+        return self.fingerprint(files) + weights + (f"+{self.fingerprint(held_out)}" if held_out.found else "")
+
     def folder(self, files: Files, recipe: object, build: Callable[[Path], None]) -> Path:
         """It appears only once it is whole, and a second run that needs it waits for the first to finish it."""
         kinds = [(suffix(file.path), file.source, file.named) for file in files.found]

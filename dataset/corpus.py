@@ -12,7 +12,7 @@ from ..model.renderer import Renderer, with_our_template
 from ..model.tokenizer import Tokenizer
 from .cache import Cache, Tokens, read_tokens, write_tokens
 from .encoding import encode
-from .files import Files, find_files, list_paths
+from .files import Files
 from .mixing import mixed
 from .packing import ChatRows, Part, Rows, TextRows
 from .reader import Reader
@@ -62,8 +62,8 @@ class Corpus:
                 f"Raise it to well over {self.train['lead'].min() + 1}."
             )
         log.info(f"Read {self.tally}")
-        if unread := [*self.files.unread, *map(Path, self.tally.unread)]:
-            log.warning(f"Not read, being of another kind: {list_paths(unread)}.")
+        if unread := self.tally.not_read(self.files):
+            log.warning(unread)
         if findings := [f"{count:,} {what}" for what, count in self.findings(length).items() if count]:
             log.warning(f"In the data: {'; '.join(findings)}. `kindling inspect` shows more.")
         if not len(held):
@@ -110,7 +110,7 @@ def read_corpus(settings: SplitSettings, tokenizer: Tokenizer, stage: str, save_
             problem = "has a chat template that drops the reasoning in this data"
         else:
             return corpus
-    log.warning(f"The model {problem}, so it is trained and saved with Kindling's template.")
+    log.warning(f"The model {problem}, so Kindling's template is used.")
     return _read(settings, with_our_template(tokenizer), stage, Cache(save_dir / ".cache"))
 
 
@@ -131,16 +131,11 @@ def _read(settings: SplitSettings, tokenizer: Tokenizer, stage: str, cache: Cach
         )
         return read_tokens(cache.folder(files, (stage, settings.reading, spelling), build))
 
-    files, others = settings.files(), find_files(settings.val_path)
-    if any(others.weights):
-        raise UserError("--val_path takes no weights, since all of it is measured. Leave them out.")
-    tokens, fingerprint = tokenise(files, held_out=False), cache.fingerprint(files)
-    if any(files.weights):
-        fingerprint += f":{files.weights}"
+    files, others = settings.files(), settings.held_out_files()
+    tokens = tokenise(files, held_out=False)
     if settings.val_path:
         parts = (Part.whole(tokens), Part.whole(tokenise(others, held_out=True)))
-        fingerprint += f"+{cache.fingerprint(others)}"
     else:
         held = held_out(tokens.index["prompt"], tokens.index["size"], settings.val_fraction)
         parts = (Part(tokens, np.flatnonzero(~held)), Part(tokens, np.flatnonzero(held)))
-    return Corpus(stage, files, *parts, fingerprint, tokenizer)
+    return Corpus(stage, files, *parts, cache.identify(files, others), tokenizer)

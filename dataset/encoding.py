@@ -14,7 +14,6 @@ from ..device.errors import UserError
 from ..model.messages import Message
 from ..model.renderer import Example, Renderer, Span
 from ..model.tokenizer import Tokenizer
-from .fields import BadField
 from .reader import Placed, Reader
 from .records import Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of
 
@@ -108,7 +107,7 @@ def _rendered(reader: Reader, renderer: Renderer) -> Iterator[Draft]:
         try:
             threads = _threads(record, renderer)
         except UserError as error:
-            reader.reject(place, BadField("the conversation", f"cannot be used ({str(error).rstrip('.')})"))
+            reader.reject_template(place, error)
             continue
         messages, tools = messages_of(record), [] if isinstance(record, Solution) else record.tools
         tally.features["reasoning"] += any("reasoning_content" in message for message in messages)

@@ -1,6 +1,7 @@
 """Pairs and step-labelled solutions, from the token cache to trees. What lies past a row's length is cut."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -30,14 +31,18 @@ def replies_tree(pair: Encoded, length: int) -> Tree:
 
 
 def endings_tree(pair: Encoded, length: int, renderer: Renderer) -> Tree:
-    """For a score of each side, where transformers reads it: at the text's last token that is not the padding one."""
-    branches = []
-    for side in _sides(pair, length):
-        ids = [pair.ids[pair.lead - 1], *side.ids, *renderer.closing]
+    """For a score of each side."""
+    start = pair.ids[: pair.lead]
+    return scored_tree([[*start, *side.ids, *renderer.closing] for side in _sides(pair, length)], renderer)
+
+
+def scored_tree(texts: Sequence[list[int]], renderer: Renderer) -> Tree:
+    """For a score of each text, where transformers reads it: at its last token that is not the padding one."""
+    for ids in texts:
         while len(ids) > 1 and ids[-1] == renderer.tokenizer.role_id("pad"):
             ids.pop()
-        branches.append(Branch(ids, [IGNORED] * (len(ids) - 1) + [0]))
-    return Tree(pair.ids[: pair.lead - 1], branches)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*(ids[:-1] for ids in texts), strict=False))))
+    return Tree(texts[0][:shared], [Branch(ids[shared:], [IGNORED] * (len(ids) - shared - 1) + [0]) for ids in texts])
 
 
 def steps_tree(solution: Encoded, length: int) -> Tree:

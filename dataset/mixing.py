@@ -15,11 +15,15 @@ MOST_REPEATS = 1000
 
 
 def mixed(part: Part, files: Files) -> Part:
+    return Part(part.tokens, part.numbers[mixed_places(part["source"], part["length"], files)])
+
+
+def mixed_places(sources: np.ndarray, lengths: np.ndarray, files: Files) -> NDArray[np.int64]:
     """A source's share of an epoch's tokens is its share of the weights. Small ones are repeated; none is cut short."""
     if not any(files.weights):
-        return part
-    weights, sources = np.array([weight or 1 for weight in files.weights]), part["source"]
-    tokens = np.bincount(sources, weights=part["length"], minlength=len(weights))
+        return np.arange(len(sources))
+    weights = np.array([weight or 1 for weight in files.weights])
+    tokens = np.bincount(sources, weights=lengths, minlength=len(weights))
     if not tokens.all():
         raise UserError(f"{files.sources[tokens.argmin()]} has a weight, but nothing to train on. Leave it out.")
     repeats = weights / tokens / (weights / tokens).min()
@@ -30,8 +34,7 @@ def mixed(part: Part, files: Files) -> Part:
         )
     for name, weight, times in zip(files.sources, weights / weights.sum(), repeats, strict=True):
         log.info(f"Mix: {weight:.1%} {name}, which an epoch goes through {times:.3g} times")
-    numbers = [_repeated(part.numbers[sources == source], times) for source, times in enumerate(repeats)]
-    return Part(part.tokens, np.concatenate(numbers))
+    return np.concatenate([_repeated(np.flatnonzero(sources == source), times) for source, times in enumerate(repeats)])
 
 
 def _repeated(numbers: NDArray[np.int64], times: float) -> NDArray[np.int64]:

@@ -69,6 +69,9 @@ class Reader:
             raise _refusal(place, error, hint=bool(self.tally.layouts) or not isinstance(error, WrongLayout))
         self.tally.skip("skipped as malformed", f"{place}: {error}")
 
+    def reject_template(self, place: str, error: UserError) -> None:
+        self.reject(place, BadField("the conversation", f"cannot be used ({str(error).rstrip('.')})"))
+
     def _nothing_to_learn(self) -> UserError:
         why = [f"{count:,} {reason} ({self.tally.examples[reason][0]})" for reason, count in self.tally.skipped.items()]
         if not why:

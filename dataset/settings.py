@@ -39,3 +39,9 @@ class SplitSettings(DataSettings):
         super().__post_init__()
         if self.val_path and self.val_fraction is not None:
             raise UserError("--val_path and --val_fraction both choose the held-out data. Give one of them.")
+
+    def held_out_files(self) -> Files:
+        files = find_files(self.val_path)
+        if any(files.weights):
+            raise UserError("--val_path takes no weights, since all of it is measured. Leave them out.")
+        return files

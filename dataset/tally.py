@@ -2,6 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from .files import Files, list_paths
 
 MOST_NAMED = 3
 
@@ -27,6 +30,10 @@ class Tally:
         self.skipped[reason] += 1
         if self.skipped[reason] <= MOST_NAMED:
             self.examples.setdefault(reason, []).append(example)
+
+    def not_read(self, files: Files) -> str | None:
+        unread = [*files.unread, *map(Path, self.unread)]
+        return f"Not read, being of another kind: {list_paths(unread)}." if unread else None
 
     def __str__(self) -> str:
         used, unused = (", ".join(name for name in self.fields if self.fields[name] == wanted) for wanted in (1, 0))

@@ -1,14 +1,24 @@
 """What the two kinds of classifier say: a reward model of a reply, and a process reward model of each step."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from ..dataset.encoding import encode_record
-from ..dataset.judged import steps_tree
+from ..dataset.judged import scored_tree, steps_tree
 from ..dataset.records import Solution
 from ..model.folder import LanguageModel
 from ..model.messages import Message
 from ..model.renderer import Renderer
 from .branches import labelled_scores, measure_all
+
+
+def score_replies(judge: LanguageModel, replies: Sequence[tuple[list[Message], str]]) -> list[float]:
+    """Replies in a row to one prompt share it. Of a text past the context, the end is read."""
+    renderer, trees = Renderer(judge.tokenizer), []
+    for prompt, group in groupby(replies, key=lambda pair: pair[0]):
+        texts = [renderer.whole([*prompt, {"role": "assistant", "content": reply}]) for _, reply in group]
+        trees.append(scored_tree([ids[-judge.context :] for ids in texts], renderer))
+    return measure_all(judge, trees, labelled_scores).tolist()
 
 
 def split_steps(reply: str) -> list[str]:

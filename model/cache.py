@@ -31,16 +31,28 @@ class KVCache:
     def copy_row(self, source: int, target: int, length: int) -> None:
         self.block[:, :, target, :, :length] = self.block[:, :, source, :, :length]
 
-    def attention(self, first_row: int, positions: Tensor, window: int) -> list[Attend]:
-        """For each layer: store the new tokens at `positions` [rows, tokens], then attend over the first `window`."""
+    def attention(self, positions: Tensor, window: int, rows: Tensor | None = None) -> list[Attend]:
+        """For each layer: store the new tokens at `positions` [rows, tokens], then attend over the first `window`.
+
+        Without `rows`, they are the first ones, which are read where they lie.
+        """
         visible = torch.arange(window, device=positions.device) <= positions[:, None, :, None]
-        rows = self.block[:, :, first_row : first_row + len(positions), :, :window]
-        return [partial(_store_and_attend, layer, positions, visible) for layer in rows]
+        layers = self.block[:, :, : len(positions) if rows is None else None, :, :window]
+        return [partial(_store_and_attend, layer, rows, positions, visible) for layer in layers]
 
 
 def _store_and_attend(
-    layer: Tensor, positions: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor
+    layer: Tensor, rows: Tensor | None, positions: Tensor, visible: Tensor, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     keys, values = layer
-    places = positions[:, None, :, None].expand_as(key)
-    return masked_attention(query, keys.scatter_(2, places, key), values.scatter_(2, places, value), visible)
+    if rows is None:
+        places = positions[:, None, :, None].expand_as(key)
+        return masked_attention(query, keys.scatter_(2, places, key), values.scatter_(2, places, value), visible)
+    keys[rows[:, None], :, positions], values[rows[:, None], :, positions] = key.transpose(1, 2), value.transpose(1, 2)
+    return masked_attention(query, keys[rows], values[rows], visible)
+
+
+def cache_bytes(config: ModelConfig, dtype: torch.dtype, length: int) -> int:
+    """Of one row."""
+    width = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return width * dtype.itemsize << (length - 1).bit_length()

@@ -56,6 +56,11 @@ def missing_model(reference: str, save_dir: Path) -> ModelNotFound | None:
     return None
 
 
+def locate_config(reference: str, save_dir: Path) -> tuple[Path, str | None]:
+    """A folder with the model's config, whatever that says, and its Hub id if it has one. No weights are downloaded."""
+    return _locate(reference, save_dir, weights=False)
+
+
 def with_adapter(base: SavedModel, reference: str, save_dir: Path) -> SavedModel:
     """`base` in place of the one that the adapter names."""
     path, hub_id = _locate(reference, save_dir)
@@ -89,7 +94,9 @@ def writes_text(folder: Path) -> bool:
     return b"Classification" not in (folder / "config.json").read_bytes()
 
 
-def _locate(reference: str, save_dir: Path, revision: str | None = None) -> tuple[Path, str | None]:
+def _locate(
+    reference: str, save_dir: Path, revision: str | None = None, weights: bool = True
+) -> tuple[Path, str | None]:
     """A folder or a .pth file, and its Hub id if it has one."""
     for folder in (save_dir / reference, Path(reference).expanduser()):
         run = read_run(folder)
@@ -111,6 +118,8 @@ def _locate(reference: str, save_dir: Path, revision: str | None = None) -> tupl
         folder = download(reference, CONFIGS, revision)
     except NotOnHub as error:
         raise ModelNotFound(f"{missing} {error}") from None
+    if not weights:
+        return folder, reference
     if not (folder / ADAPTER_CONFIG).is_file():
         read_config(folder, reference)  # Refuse what cannot be used before gigabytes are downloaded.
     return download(reference, MODEL_FILES, revision), reference

@@ -61,7 +61,11 @@ class Renderer:
 
     def length(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
         """That of `prompt`, to within a token or so. It runs the template once, rather than for every turn."""
-        return len(self._encode([Span(self._render(self._guard(messages), self._guard(tools), True))]).ids)
+        return len(self.whole(messages, tools, prompt=True))
+
+    def whole(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), prompt: bool = False) -> list[int]:
+        """The ids of `text`, encoded in one piece, as transformers would."""
+        return self._encode([Span(self._render(self._guard(messages), self._guard(tools), prompt))]).ids
 
     def examples(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[Example]:
         """What to train on. One example, or several where the template rewrites earlier turns as a chat goes on."""

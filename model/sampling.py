@@ -29,18 +29,21 @@ def next_tokens(logits: Tensor, sampling: Sampling, seen: Sequence[Sequence[int]
         logits = penalise_repeats(logits, seen, sampling.repetition_penalty)
     if sampling.temperature == 0:
         return logits.argmax(dim=-1)
+    if sampling.top_k == 0 and sampling.top_p == 1:  # Nothing is cut off, so nothing has to be sorted.
+        return _pick(_tempered(logits, sampling.temperature).softmax(dim=-1), draws).squeeze(1)
     probabilities, tokens = distribution(logits, sampling)
-    cumulative = probabilities.cumsum(dim=-1)
-    points = torch.tensor(draws, device=logits.device).unsqueeze(1) * cumulative[:, -1:]
-    last_possible = (probabilities > 0).sum(dim=-1, keepdim=True) - 1
-    ranks = torch.minimum((cumulative <= points).sum(dim=-1, keepdim=True), last_possible.clamp(min=0))
-    return tokens.gather(1, ranks).squeeze(1)
+    return tokens.gather(1, _pick(probabilities, draws)).squeeze(1)
+
+
+def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """Of the distribution that is sampled from when nothing is cut off. A greedy choice is given that of the logits."""
+    return _tempered(logits, temperature or 1).log_softmax(dim=-1).gather(1, tokens[:, None]).squeeze(1)
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Probabilities after temperature, top-k and top-p (Holtzman et al. 2020), likeliest first, and their tokens."""
     best, tokens = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
-    probabilities = ((best - best[:, :1]) / max(sampling.temperature, 1e-30)).softmax(dim=-1)
+    probabilities = _tempered(best, sampling.temperature).softmax(dim=-1)
     if sampling.top_p < 1:
         before = probabilities.cumsum(dim=-1) - probabilities
         probabilities = probabilities.masked_fill((before >= sampling.top_p) & (before > 0), 0)
@@ -53,3 +56,15 @@ def penalise_repeats(logits: Tensor, seen: Sequence[Sequence[int]], penalty: flo
     for row, tokens in enumerate(seen):
         repeated[row, list(tokens)] = True
     return torch.where(repeated.to(logits.device), torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else (logits - logits.amax(dim=-1, keepdim=True)) / max(temperature, 1e-30)
+
+
+def _pick(probabilities: Tensor, draws: Sequence[float]) -> Tensor:
+    """Where rounding would land on an impossible token, the likeliest is taken."""
+    cumulative = probabilities.cumsum(dim=-1)
+    points = torch.tensor(draws, device=probabilities.device).unsqueeze(1) * cumulative[:, -1:]
+    places = torch.searchsorted(cumulative, points, right=True).clamp(max=cumulative.size(-1) - 1)
+    return places.where(probabilities.gather(1, places) > 0, probabilities.argmax(dim=-1, keepdim=True))

@@ -1,12 +1,15 @@
 """What an algorithm gives the loop. The loop does everything else."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..device.errors import UserError
+from ..device.ranks import Ranks
 from ..model.config import Task
 from ..model.folder import LanguageModel
 from ..model.lineage import Lineage
@@ -34,26 +37,62 @@ class DataSize:
     row_length: int
     tokens: int
     fingerprint: str
+    largest_row: int  # In positions. A row that branches holds more of them than its length.
 
 
-class Algorithm(Protocol[B]):
+class Step(NamedTuple):
+    number: int  # From 0.
+    rows: list[int]  # This rank's share of the data.
+    places: range  # Where those stand in the run's order, which no choice of ranks or batch size changes.
+    ranks: Ranks
+
+
+class Companion(NamedTuple):
+    """Weights that are trained and checkpointed beside the model, but are no part of it."""
+
+    name: str
+    module: nn.Module
+    learning_rate: float
+
+
+class StepFailed(UserError):
+    """Raised while the weights are still those of the last step, so the loop can save them."""
+
+
+class Algorithm(ABC, Generic[B]):
     tokenizer: Tokenizer
     data: DataSize
 
-    def batch(self, model: LanguageModel, rows: Sequence[int]) -> B:
-        """One micro-batch, made from these rows of the data."""
+    def updates(self, model: LanguageModel, step: Step) -> Iterator[Sequence[Any]]:
+        """The rows of each update in a step. One that samples makes its own, and may use them more than once."""
+        yield step.rows
 
+    @abstractmethod
+    def batch(self, model: LanguageModel, rows: Sequence[Any]) -> B:
+        """One micro-batch, made from some of an update's rows."""
+
+    @abstractmethod
     def loss(self, model: LanguageModel, batch: B) -> Tensor:
-        """A sum, not a mean. The loop divides by the whole step's count, so micro-batches change no gradient."""
+        """A sum, not a mean. The loop divides by the whole update's count, so micro-batches change no gradient."""
 
+    @abstractmethod
     def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
         """Measures on held-out data."""
 
+    @abstractmethod
     def sample(self, model: LanguageModel) -> str:
         """A little of the model's own text, for a person to look at."""
 
+    @abstractmethod
     def teaches(self, lineage: Lineage) -> Lineage:
         """What a model can do after this training."""
+
+    def report(self, step: Step) -> dict[str, float]:
+        """What to log of the step that has just been taken, beside its loss."""
+        return {}
+
+    def companion(self, model: LanguageModel) -> Companion | None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -66,6 +105,7 @@ class Stage(Generic[S]):
     reads: str | None  # The kind of record, as a key of dataset.records.STAGES; None if it takes several.
     epochs: int  # When no length is given.
     starter_data: Callable[[Path], Path]
+    starter_held_out: Callable[[Path], Path] | None = None  # Where it is not a part of the starter data.
     starter_settings: dict[str, Any] = field(default_factory=dict)  # Defaults that suit the starter data.
     made_by: "dict[str, Stage[Any]]" = field(default_factory=dict)  # The stage that makes each default model.
     task: Task = "text"  # Of the model that it trains.

@@ -41,6 +41,8 @@ def save_checkpoint(
     with draft(target) as temporary:
         model.save(temporary)
         write_tensors(temporary / "optimizer.safetensors", optimizer.state())
+        if companion := optimizer.companion:
+            write_tensors(temporary / f"{companion.name}.safetensors", companion.module.state_dict())
         write_tensors(temporary / "rng.safetensors", model.runtime.rng_state())
         state = {"status": "checkpoint", "position": asdict(position), "scaler": optimizer.scaler.state_dict()}
         write_json(temporary / RUN_FILE, run | state)
@@ -53,6 +55,8 @@ def restore_checkpoint(checkpoint: Path, model: LanguageModel, optimizer: Optimi
     """Everything but the weights, which were loaded like any model's."""
     run = read_json(checkpoint / RUN_FILE)
     optimizer.load_state(read_tensors(checkpoint / "optimizer.safetensors"))
+    if companion := optimizer.companion:
+        companion.module.load_state_dict(read_tensors(checkpoint / f"{companion.name}.safetensors"))
     optimizer.scaler.load_state_dict(run["scaler"])
     model.runtime.set_rng_state(
         {kind: state.clone() for kind, state in read_tensors(checkpoint / "rng.safetensors").items()}

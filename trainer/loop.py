@@ -3,17 +3,17 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..dataset.order import shuffled
+from ..device.ranks import Ranks
 from ..model.folder import LanguageModel
-from .algorithm import Algorithm, B
+from .algorithm import Algorithm, Step, StepFailed
 from .checkpoint import Diverged, Position, save_checkpoint
 from .interrupt import Interrupted, deferred_signals
 from .optimizer import Optimizer
@@ -23,24 +23,11 @@ from .run_folder import RunFolder
 from .schedule import rate_factor
 from .settings import TrainSettings
 from .trackers import open_trackers
+from .update import Updater
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
-
-
-def accumulate(
-    model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], scaler: torch.amp.GradScaler
-) -> Tensor:
-    """Add up the gradient of the step's mean loss, one micro-batch at a time, and return that loss."""
-    count = max(1, sum(batch.count for batch in batches))
-    total = torch.zeros((), device=model.runtime.device)
-    for batch in batches:
-        with model.runtime.autocast():
-            loss = algorithm.loss(model, batch) / count
-        scaler.scale(loss).backward()
-        total += loss.detach()
-    return total
 
 
 @dataclass
@@ -53,8 +40,17 @@ class Loop:
     folder: RunFolder
     run: dict[str, Any]  # run.json, which gains `before` and `after`.
     position: Position
+    ranks: Ranks
 
     def train(self) -> None:
+        try:
+            self._train()
+        except StepFailed:
+            if self.position.step and self.ranks.count == 1:
+                self._save()
+            raise
+
+    def _train(self) -> None:
         position = self.position
         with (
             open_trackers(self.settings, self.run, position.step) as trackers,
@@ -74,7 +70,7 @@ class Loop:
                 position.clock = time.perf_counter() - started
                 progress = self._progress(position.step, position.clock)
                 finished, measures = progress >= 1, None
-                display.update(position, progress, metrics["loss"])
+                display.update(position, progress, metrics)
                 if finished or (not signals and self._validation_is_due(progress, position.clock - validated_at)):
                     measures, validated_at = self._evaluate(), position.clock
                     self._show(measures)
@@ -82,7 +78,7 @@ class Loop:
                     for track in (self.folder.log_metrics, *trackers):
                         track(metrics | (measures or {}))
                 if finished or signals or self._checkpoint_is_due(position.clock - saved_at):
-                    save_checkpoint(self.folder.path, self.model, self.optimizer, position, self.run)
+                    self._save()
                     saved_at = position.clock
                 if signals and not finished:
                     raise Interrupted(
@@ -93,37 +89,33 @@ class Loop:
                 raise Interrupted(signals[0], "Stopped at the last step. Finish saving with --from_resume 1.")
 
     def _step(self) -> dict[str, float]:
-        position, plan, began = self.position, self.plan, time.perf_counter()
+        position, plan, ranks, began = self.position, self.plan, self.ranks, time.perf_counter()
         span = plan.length.span(position.step)
         rows = shuffled(self.algorithm.data.rows, self.settings.seed, span.start, span.stop)
-        batches = [
-            self.algorithm.batch(self.model, rows[at : at + plan.batch_size])
-            for at in range(0, len(rows), plan.batch_size)
-        ]
+        step = Step(position.step, rows[ranks.index :: ranks.count], span[ranks.index :: ranks.count], ranks)
         # The rate at the middle of the step, so that even a run of one step moves.
         halfway = position.clock + position.seconds / max(1, position.step) / 2
         rate = plan.learning_rate * rate_factor(self._progress(position.step + 0.5, halfway))
 
-        self.model.transformer.train()
-        with self._compiled(len(rows) % plan.batch_size == 0):  # A short last batch is not worth compiling again for.
-            mean_loss = accumulate(self.model, self.algorithm, batches, self.optimizer.scaler)
-        loss, norm = torch.stack([mean_loss, self.optimizer.clip()]).tolist()  # The step's only wait for the device.
-        overflowed = not math.isfinite(norm)
-        if not math.isfinite(loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
-            raise Diverged(position.step + 1)
-        self.optimizer.step(rate, skip=overflowed)
-
+        updater = Updater(self.model, self.algorithm, self.optimizer, plan, position, ranks)
+        with self._eager():
+            updates = [done for rows in self.algorithm.updates(self.model, step) if (done := updater(rows, rate))]
         position.step += 1
-        position.tokens += sum(batch.tokens for batch in batches)
+        position.tokens += sum(update.tokens for update in updates)
         position.seconds += time.perf_counter() - began
         metrics = {
             "step": position.step,
-            "loss": loss,
+            "loss": fmean([update.loss for update in updates] or [0]),
             "lr": rate,
             "tokens": position.tokens,
             "seconds": position.seconds,
         }
-        return metrics if overflowed else metrics | {"grad_norm": norm}
+        if norms := [update.norm for update in updates if math.isfinite(update.norm)]:
+            metrics["grad_norm"] = fmean(norms)
+        return metrics | self.algorithm.report(step)
+
+    def _save(self) -> None:
+        save_checkpoint(self.folder.path, self.model, self.optimizer, self.position, self.run)
 
     def _progress(self, step: float, clock: float) -> float:
         """Setting up and the last validation come out of a timed run's minutes too, up to a tenth of them."""
@@ -133,7 +125,7 @@ class Loop:
 
     def _evaluate(self) -> dict[str, float]:
         self.model.transformer.eval()
-        with self._compiled(False):
+        with self._eager():
             measures = self.algorithm.evaluate(self.model, self.plan.batch_size)
         if not all(map(math.isfinite, measures.values())):
             raise Diverged(self.position.step)
@@ -142,7 +134,7 @@ class Loop:
     def _show(self, measures: dict[str, float]) -> None:
         if measures:
             log.info(f"Step {self.position.step}, held out: {format_measures(measures)}")
-        with self._compiled(False):
+        with self._eager():
             text = " ".join(self.algorithm.sample(self.model).split())
         self.folder.log_sample(self.position.step, text)
         log.info(f"  {text}")
@@ -159,5 +151,6 @@ class Loop:
             return self.position.step % self.settings.save_interval == 0
         return seconds_since >= SECONDS_BETWEEN_CHECKPOINTS
 
-    def _compiled(self, wanted: bool) -> AbstractContextManager[object]:
-        return torch.compiler.set_stance("force_eager") if self.plan.compile and not wanted else nullcontext()
+    def _eager(self) -> AbstractContextManager[object]:
+        """Only the passes that train are worth compiling."""
+        return torch.compiler.set_stance("force_eager") if self.plan.compile else nullcontext()

@@ -12,19 +12,19 @@ from ..model.experts import balance_loss
 from ..model.folder import LanguageModel
 from ..model.lineage import Lineage
 from ..model.loss import IGNORED, cross_entropy_sum
-from .algorithm import DataSize
+from .algorithm import Algorithm, DataSize
 from .progress import sample_reply
 from .settings import TrainSettings
 
 BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
 
 
-class NextToken:
+class NextToken(Algorithm[Batch]):
     def __init__(self, corpus: Corpus, settings: TrainSettings) -> None:
         length = settings.max_seq_len or corpus.fitting_length()
         self.corpus, self.tokenizer = corpus, corpus.tokenizer
         self.train, self.held_out = corpus.rows(length, settings.seed)
-        self.data = DataSize(len(self.train), length, self.train.tokens, corpus.fingerprint)
+        self.data = DataSize(len(self.train), length, self.train.tokens, corpus.fingerprint, length)
         self.balance_weight = BALANCE_WEIGHT if settings.router_aux_loss_coef is None else settings.router_aux_loss_coef
 
     def batch(self, model: LanguageModel, rows: Sequence[int]) -> Batch:

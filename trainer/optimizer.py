@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device.runtime import Runtime
+from ..model.folder import LanguageModel
+from .algorithm import Companion
 from .muon import Muon
+from .settings import TrainSettings
 
 # Beside Muon, embeddings and norms learn best with larger steps than its, and with a long memory of their gradient's
 # size: a rare token's row gets a gradient only now and then.
@@ -19,9 +21,10 @@ BETAS = (0.9, 0.99)
 class Optimizer:
     """With `muon`, the layers' matrices go to Muon. Embeddings, norms and routers always go to AdamW."""
 
-    def __init__(self, model: nn.Module, runtime: Runtime, muon: bool, weight_decay: float, grad_clip: float) -> None:
-        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.scaler, self._grad_clip = runtime.grad_scaler(), grad_clip or math.inf
+    def __init__(self, model: LanguageModel, settings: TrainSettings, companion: Companion | None = None) -> None:
+        runtime, muon, weight_decay = model.runtime, settings.optimizer == "muon", settings.weight_decay
+        self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
+        self.scaler, self._grad_clip, self.companion = runtime.grad_scaler(), settings.grad_clip or math.inf, companion
         matrices: list[Tensor] = []
         routers: list[Tensor] = []
         others: list[Tensor] = []
@@ -34,10 +37,16 @@ class Optimizer:
         ]
         if not muon:
             groups.append({"params": matrices, "weight_decay": weight_decay})
+        if companion:
+            assert settings.learning_rate
+            self.weights |= dict(companion.module.named_parameters(companion.name))
+            groups.append(
+                {"params": companion.module.parameters(), "rate": companion.learning_rate / settings.learning_rate}
+            )
         adamw = torch.optim.AdamW(
             groups, betas=BETAS_BESIDE_MUON if muon else BETAS, eps=1e-10, weight_decay=0, fused=True
         )
-        self._parts: list[torch.optim.Optimizer] = [adamw] if others or not muon else []
+        self._parts: list[torch.optim.Optimizer] = [adamw] if others or companion or not muon else []
         if muon:
             self._parts.append(Muon(matrices, 0, weight_decay, runtime.matmul_dtype))
 

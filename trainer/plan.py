@@ -69,7 +69,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S],
 
     rows = min(data.rows, max(stage.fewest_rows, round(tokens_per_step(tokens) * data.rows / data.tokens)))
     if settings.batch_size is None:
-        most = micro_batch_rows(model, data.row_length)
+        most = micro_batch_rows(model, data.largest_row)
         settings = settings.filled(accumulation_steps=math.ceil(rows / most))
     passes = settings.accumulation_steps or 1
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))

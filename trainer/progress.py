@@ -40,13 +40,13 @@ class Display:
         if self._bar:
             self._bar.stop()
 
-    def update(self, position: Position, progress: float, loss: float) -> None:
-        """Loss, speed and time left are taken over the recent steps."""
-        now = time.monotonic()
-        self._recent.append((loss, position.tokens, position.seconds, progress, now))
+    def update(self, position: Position, progress: float, metrics: dict[str, float]) -> None:
+        """Loss, speed and time left are taken over the recent steps. Where there is a reward, the loss says little."""
+        now, shown = time.monotonic(), "train_reward" if "train_reward" in metrics else "loss"
+        self._recent.append((metrics[shown], position.tokens, position.seconds, progress, now))
         _, tokens, seconds, earlier_progress, then = self._recent[0]
         losses = [entry[0] for entry in self._recent][-10:]
-        text = f"step {position.step}  loss {sum(losses) / len(losses):.3f}"
+        text = f"step {position.step}  {shown.removeprefix('train_')} {sum(losses) / len(losses):.3f}"
         if position.seconds > seconds and progress > earlier_progress:
             left = timedelta(seconds=round(max(0, 1 - progress) * (now - then) / (progress - earlier_progress)))
             text += f"  {(position.tokens - tokens) / (position.seconds - seconds):,.0f} tokens/s  {left} left"

@@ -13,7 +13,7 @@ from ..device.errors import UserError
 from ..model.lineage import Lineage
 from ..model.settings import redefault
 from ..model.tokenizer import Tokenizer
-from .algorithm import DataSize
+from .algorithm import Algorithm, DataSize
 from .settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -40,13 +40,14 @@ class RecordBatch:
         return self.trees.tokens
 
 
-class OnRecords:
+class OnRecords(Algorithm[RecordBatch]):
     def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, stage: str) -> None:
         self.corpus = read_corpus(settings, tokenizer, stage, settings.root)
         self.tokenizer, self.length = self.corpus.tokenizer, settings.max_seq_len or self.corpus.fitting_length()
         self.train, held_out = self.corpus.usable(self.length)
         self.held_out = all_records(held_out)
-        self.data = DataSize(len(self.train), self.length, int(self.train["length"].sum()), self.corpus.fingerprint)
+        sizes = self.train["length"].clip(max=self.length * (2 if stage == "dpo" else 1))
+        self.data = DataSize(len(sizes), self.length, int(sizes.sum()), self.corpus.fingerprint, int(sizes.max()))
         log.info(f"Data: {len(self.train):,} {STAGES[stage]}, {self.data.tokens:,} tokens; {len(held_out):,} held out")
 
     def records(self, rows: Sequence[int]) -> list[Encoded]:

@@ -12,6 +12,7 @@ from ..dataset.files import find_files
 from ..device.compiler import choose_compile
 from ..device.errors import UserError
 from ..device.precision import dtype_name
+from ..device.ranks import ALONE
 from ..device.runtime import choose_device
 from ..model.folder import LanguageModel
 from ..model.lineage import Lineage, read_run
@@ -120,9 +121,7 @@ def _run(
     setup_seconds: float = 0,
 ) -> Run:
     plan, position = make_plan(settings, algorithm.data), Position()
-    optimizer = Optimizer(
-        model.transformer, model.runtime, settings.optimizer == "muon", settings.weight_decay, settings.grad_clip
-    )
+    optimizer = Optimizer(model, settings, algorithm.companion(model))
     if folder.checkpoint:
         position = restore_checkpoint(folder.checkpoint, model, optimizer)
         folder.trim_logs(position.step)
@@ -136,7 +135,7 @@ def _run(
         "dtype": dtype_name(model.runtime.dtype),
     }
     run.setdefault("setup_seconds", setup_seconds)
-    Loop(model, algorithm, optimizer, settings, plan, folder, run, position).train()
+    Loop(model, algorithm, optimizer, settings, plan, folder, run, position, ALONE).train()
 
     model.save(folder.path)
     run |= {"status": "finished", "position": asdict(position), "peak_memory": model.runtime.peak_memory()}
@@ -167,7 +166,11 @@ def _provide_models(stage: Stage[S], settings: S) -> None:
 
 
 def _with_data(stage: Stage[S], settings: S) -> S:
-    return settings if settings.data_path else replace(settings, data_path=(str(stage.starter_data(settings.root)),))
+    if settings.data_path:
+        return settings
+    if stage.starter_held_out and not settings.val_path and settings.val_fraction is None:
+        settings = replace(settings, val_path=(str(stage.starter_held_out(settings.root)),))
+    return replace(settings, data_path=(str(stage.starter_data(settings.root)),))
 
 
 def _introduce(model: LanguageModel, settings: TrainSettings) -> None:

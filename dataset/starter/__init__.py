@@ -13,8 +13,8 @@ from . import judgements, questions
 from .conversations import conversation
 from .stories import document
 
-VERSION = 1  # Part of the file names. Raise it whenever the generated data changes.
-DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS = 5000, 10_000, 6000, 20_000
+VERSION = 2  # Part of the file names. Raise it whenever the generated data changes.
+DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS, PROBLEMS = 10_000, 10_000, 6000, 20_000, 10_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
 
@@ -36,6 +36,16 @@ def starter_pairs(save_dir: Path) -> Path:
 def starter_solutions(save_dir: Path) -> Path:
     rng = Random(5)
     return _write(save_dir, "solutions", (judgements.solution(rng) for _ in range(SOLUTIONS)))
+
+
+def starter_readings(save_dir: Path) -> Path:
+    rng = Random(7)
+    return _write(save_dir, "readings", (judgements.problem(rng, questions.longer_reading) for _ in range(PROBLEMS)))
+
+
+def starter_calculations(save_dir: Path) -> Path:
+    rng = Random(8)
+    return _write(save_dir, "calculations", (judgements.problem(rng, questions.calculation) for _ in range(PROBLEMS)))
 
 
 def starter_exam(save_dir: Path, exam: Callable[[Random], Iterable[object]]) -> Path:

@@ -36,7 +36,15 @@ def choices(rng: Random) -> Rows:
 
 
 def problems(rng: Random) -> Rows:
-    return ({"question": question.text, "answer": question.answer} for question in quiz(questions.in_steps, SIZE))
+    return _answered(questions.in_steps)
+
+
+def readings(rng: Random) -> Rows:
+    return _answered(questions.longer_reading)
+
+
+def calculations(rng: Random) -> Rows:
+    return _answered(questions.calculation)
 
 
 def tool_calls(rng: Random) -> Rows:
@@ -50,3 +58,7 @@ def pairs(rng: Random) -> Rows:
 
 def solutions(rng: Random) -> Rows:
     return (judgements.solution(rng, held_out=True) for _ in range(SIZE))
+
+
+def _answered(kind: Callable[[Random], Question]) -> Rows:
+    return ({"question": question.text, "answer": question.answer} for question in quiz(kind, SIZE))

@@ -1,5 +1,6 @@
 """Generated preference pairs and step labels: a right reply beside a wrong one, and sums with planted mistakes."""
 
+from collections.abc import Callable
 from random import Random
 
 from . import questions
@@ -32,3 +33,10 @@ def solution(rng: Random, held_out: bool = False) -> dict[str, object]:
         problem = draw_sum(rng)
     steps, labels = working(problem, rng, SLIPS)
     return {"prompt": rng.choice(ASKING).format(problem), "completions": steps, "labels": labels}
+
+
+def problem(rng: Random, kind: Callable[[Random], Question]) -> dict[str, object]:
+    question = kind(rng)
+    while question.is_held_out:
+        question = kind(rng)
+    return {"question": question.text, "answer": question.answer}

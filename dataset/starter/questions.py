@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from random import Random
 
 from . import working
-from .stories import scene, story
+from .stories import plot, scene, story
 from .world import ANIMALS, TOPICS
 
 
@@ -48,6 +48,14 @@ def reading(rng: Random) -> Question:
     told, readings = scene(rng)
     asked, reply, answer = rng.choice(readings)
     return Question(f"{told} {asked}", reply, answer, "The answer is in the text.")
+
+
+def longer_reading(rng: Random) -> Question:
+    """Tuning shows only one sentence and then its question. Here the text is a plot, or the question comes first."""
+    told, readings = (plot if rng.random() < 0.6 else scene)(rng)
+    asked, reply, _ = rng.choice(readings)
+    is_plot = len(readings) == 2
+    return Question(f"{told} {asked}" if is_plot and rng.random() < 0.7 else f"{asked} {told}", reply, reply)
 
 
 OPERATIONS: dict[str, tuple[Callable[[float, float], float], list[str]]] = {
@@ -105,6 +113,16 @@ def in_steps(rng: Random) -> Question:
     problem = working.draw_sum(rng)
     text, (steps, _) = rng.choice(working.ASKING).format(problem), working.working(problem, rng)
     return Question(text, "\n".join(steps), str(problem.total), "One step at a time.", subject=str(problem))
+
+
+def calculation(rng: Random) -> Question:
+    """Of three numbers. Tuning shows only two, so the model often leaves one out of its call, or miscopies it."""
+    (a, b, c), (first, second) = (rng.randint(2, rng.choice([9, 99, 999])) for _ in range(3)), rng.choices("+-*", k=2)
+    one, other = OPERATIONS[first][0], OPERATIONS[second][0]
+    result = str(one(a, other(b, c)) if second == "*" else other(one(a, b), c))
+    expression = f"{a} {first} {b} {second} {c}"
+    text = rng.choice(ASKING).format(expression)
+    return Question(text, f"The answer is {result}.", result, "This needs the calculator.", expression, expression)
 
 
 def story_request(rng: Random) -> Question:

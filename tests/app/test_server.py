@@ -199,10 +199,10 @@ def test_a_client_that_leaves_frees_its_place(client, held, stream):
 def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
     prefill = Decoder._prefill
 
-    def fail_when_long(decoder, row):
-        if len(decoder.running[row].prompt) > 100:
+    def fail_when_long(decoder):
+        if len(decoder.running[-1].prompt) > 100:
             raise RuntimeError("out of memory")
-        prefill(decoder, row)
+        prefill(decoder)
 
     monkeypatch.setattr(Decoder, "_prefill", fail_when_long)
     with ThreadPoolExecutor(2) as pool:

@@ -1,0 +1,24 @@
+"""The functions in a user's own Python file."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..device.errors import UserError
+
+
+def run_python_file(path: Path, flag: str) -> dict[str, Callable[..., Any]]:
+    """Those that it defines, by name; not those that it imports."""
+    spec = importlib.util.spec_from_file_location(f"kindling_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"{flag} {path} is not a Python file. Check the path.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"{flag} {path} failed to load: {type(error).__name__}: {error}") from error
+    functions = {name: value for name, value in vars(module).items() if inspect.isfunction(value)}
+    return {name: function for name, function in functions.items() if function.__module__ == spec.name}
