@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := device model dataset chat eval trainer app
 
-.PHONY: quickstart install test test-gpu lint check
+.PHONY: quickstart install test test-gpu test-lowest lint check
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
@@ -17,6 +17,13 @@ test: $(VENV)/installed-dev
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)
+
+# The lowest torch and transformers that pyproject.toml declares, in an environment of their own.
+test-lowest: | $(BIN)/python
+	$(BIN)/python -m venv build/lowest
+	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[dev]" \
+		$$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+)",/\1==\2/p' pyproject.toml)
+	build/lowest/bin/pytest -m "not gpu" $(FLAGS)
 
 # mypy finds packages by folder name, so it is shown the checkout under the name that it installs as.
 lint: $(VENV)/installed-dev

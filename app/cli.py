@@ -43,6 +43,9 @@ COMMANDS = {
     "chat": Command("app.terminal", "ChatSettings", "chat", "talk to a model in the terminal"),
     "web": Command("app.web", "WebSettings", "web", "chat with your models in a browser, and compare them"),
     "serve": Command("app.server", "ServeSettings", "serve", "serve a model with OpenAI's API"),
+    "doctor": Command(
+        "app.doctor", "DoctorSettings", "doctor", "check that this device computes rightly, and what fits"
+    ),
     "bench": Command("app.bench", "BenchSettings", "bench", "measure Kindling beside a peer on this machine"),
 }
 
@@ -75,7 +78,7 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
             f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
         )
     except RuntimeError as error:
-        from ..device.runtime import is_out_of_memory
+        from ..device.memory import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise
@@ -89,6 +92,8 @@ def _dispatch(name: str, argv: Sequence[str]) -> None:
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         raise UserError(f"Unknown command {name!r}. {f'Did you mean {close[0]}?' if close else 'See kindling --help.'}")
+    from ..device.choice import choose_device
+    from ..device.ranks import joined
     from ..trainer.algorithm import Stage
     from ..trainer.train import train
     from .flags import parse
@@ -97,7 +102,13 @@ def _dispatch(name: str, argv: Sequence[str]) -> None:
     module = importlib.import_module(f"..{command.module}", __package__)
     settings = parse(getattr(module, command.settings), argv, f"kindling {name}", command.summary)
     action = getattr(module, command.action)
-    train(action, settings) if isinstance(action, Stage) else action(settings)
+    if not isinstance(action, Stage):
+        action(settings)
+        return
+    with joined(choose_device(settings.device)) as ranks:
+        if not ranks.leads:
+            logging.getLogger("kindling").setLevel(logging.ERROR)
+        train(action, settings, ranks)
 
 
 def _fail(message: str) -> None:

@@ -12,7 +12,7 @@ from ..dataset.settings import DataSettings
 from ..dataset.starter import QUIZ_KINDS, starter_chats
 from ..dataset.starter.exams import quiz
 from ..dataset.starter.questions import Question
-from ..device.runtime import choose_device
+from ..device.choice import choose_device
 from ..eval.quiz import ask, is_right
 from ..model.folder import LanguageModel
 from ..model.reference import PUBLIC_MODEL, load

@@ -1,4 +1,4 @@
-"""The only code that knows cuda, mps, xpu or cpu: choice, precision, random state, memory and kernels.
+"""The only code that knows cuda, mps, xpu or cpu: choice, precision, random state, memory, kernels and ranks.
 
 Nothing is imported here, so that `kindling --help` starts without torch.
 """

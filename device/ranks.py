@@ -47,6 +47,10 @@ class Ranks:
                 dist.all_gather_object(values, value)
         return values
 
+    def announce(self, value: T) -> T:
+        """The first rank's value, on every rank."""
+        return self.gather(value)[0]
+
     def sum_gradients(self, weights: Iterable[Tensor]) -> None:
         """Once for each update, whatever number of passes each rank has made, even none."""
         if self.count == 1:

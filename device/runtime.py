@@ -1,41 +1,15 @@
 """One object that answers every question about the device, so that no other folder has to ask which it is."""
 
-import os
 import platform
-import sys
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .errors import UserError
+from .choice import choose_device
 from .precision import choose_dtype, dtype_name, has_native_bfloat16
-
-PREFERENCE = ("cuda", "mps", "xpu", "cpu")  # ROCm presents itself as cuda.
-
-
-def present_devices() -> list[str]:
-    return [kind for kind in PREFERENCE if torch.get_device_module(kind).is_available()]
-
-
-def choose_device(request: str = "auto") -> torch.device:
-    """The device asked for, else the one in KINDLING_DEVICE, else the best one present."""
-    source = "--device"
-    if request == "auto":
-        request, source = os.environ.get("KINDLING_DEVICE") or "auto", "KINDLING_DEVICE"
-    if request == "cpu":
-        return torch.device("cpu")
-    present = present_devices()
-    kind, _, index = (present[0] if request == "auto" else request).partition(":")
-    if kind not in present:
-        raise UserError(f"{source} asks for {request!r}, which this machine lacks. Present: {', '.join(present)}.")
-    count = torch.get_device_module(kind).device_count()
-    if index and not (index.isdecimal() and int(index) < count):
-        raise UserError(
-            f"{source} asks for {request!r}, but this machine has {count} {kind} device(s), counted from 0."
-        )
-    return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
 
 
 @dataclass(frozen=True)
@@ -86,8 +60,8 @@ class Runtime:
 
     @property
     def keeps_scores(self) -> bool:
-        """Whether attention may keep its length x length scores for the backward pass, as only CUDA's never does."""
-        return self.device.type != "cuda"
+        """Whether attention may keep its length x length scores for the backward pass, as it does on MPS and XPU."""
+        return self.device.type in ("mps", "xpu")
 
     def logits_chunk(self, vocab_size: int) -> int:
         """How many positions' logits to hold at once."""
@@ -134,37 +108,14 @@ class Runtime:
         if self.is_accelerator and self.device.type in state:
             torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
 
-    def total_memory(self) -> int:
-        """Bytes that tensors on this device can take."""
-        if self.device.type == "mps":
-            return torch.mps.recommended_max_memory()
-        if self.is_accelerator:
-            return int(torch.get_device_module(self.device).get_device_properties(self.device).total_memory)
-        if sys.platform == "win32":
-            return 8 << 30  # The standard library cannot tell there; few machines have less.
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-    def peak_memory(self) -> int | None:
-        """The most bytes held so far: by tensors on a GPU, by the whole process on a CPU. None where nothing counts."""
-        if self.device.type in ("cuda", "xpu"):
-            return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
-        if self.device.type == "mps":
-            return torch.mps.driver_allocated_memory()  # There is no peak counter, but the driver keeps what it took.
-        return process_peak_memory()
-
-
-def process_peak_memory() -> int | None:
-    """The most bytes of main memory that this process has held."""
-    if sys.platform == "win32":
-        return None
-    if sys.platform == "linux":  # There ru_maxrss starts from the parent's peak.
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """MPS and the CPU raise a plain RuntimeError, known only by its words."""
-    signs = ("out of memory", "Invalid buffer size", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    @property
+    def driver(self) -> str:
+        """What stands between torch and the hardware, for a bug report."""
+        if self.device.type == "cuda" and not torch.version.hip:
+            file = Path("/proc/driver/nvidia/version")
+            version = re.search(r"\d+\.[\d.]+", file.read_text()) if file.is_file() else None
+            return f"CUDA {torch.version.cuda}" + (f", NVIDIA driver {version[0]}" if version else "")
+        if self.device.type == "xpu":
+            return f"Intel driver {torch.xpu.get_device_properties(self.device).driver_version}"
+        names = {"cuda": f"ROCm {torch.version.hip}", "mps": f"Metal on macOS {platform.mac_ver()[0]}"}
+        return names.get(self.device.type, torch.backends.cpu.get_cpu_capability())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dataset.trees import Tree, TreeBatch, pack_trees
-from ..device.kernels import tree_attention
+from ..device.packed import tree_attention
 from ..model.folder import LanguageModel
 from ..model.loss import IGNORED, label_log_probs
 from .likelihood import keep_labelled

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dataset.packing import Batch, Rows
-from ..device.kernels import causal_attention, document_attention
+from ..device.attention import causal_attention
+from ..device.packed import document_attention
 from ..model.folder import LanguageModel
 from ..model.loss import IGNORED, label_log_probs
 

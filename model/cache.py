@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..device.kernels import Attend, masked_attention
+from ..device.attention import Attend, masked_attention
 from .config import ModelConfig
 
 

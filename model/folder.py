@@ -43,14 +43,14 @@ class LanguageModel:
     def context(self) -> int:
         return self.transformer.config.max_position_embeddings
 
-    def save(self, folder: Path) -> None:
-        """Under LoRA, the adapter alone."""
+    def save(self, folder: Path, state: Weights | None = None) -> None:
+        """Under LoRA, the adapter alone. `state` stands in for weights that are split among ranks."""
         config = self.transformer.config
         self.tokenizer.save(folder)
         if self.lora:
             write_adapter(folder, *self.lora, config)
         else:
-            write_tensors(folder / WEIGHTS_FILE, stock_weights(self.transformer.state_dict()))
+            write_tensors(folder / WEIGHTS_FILE, stock_weights(state or self.transformer.state_dict()))
             write_config(folder, config, self.tokenizer, self.transformer.dtype)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..device.choice import HOST
 from ..device.errors import UserError
 from .adapter_folder import adapter_from_tensors
 from .config import ModelConfig
@@ -70,7 +71,7 @@ def read_lora(path: Path, config: ModelConfig) -> Adapter:
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        stored = torch.load(path, map_location=HOST, weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):
         raise UserError(f"{path} is damaged, or holds objects other than tensors, which are never loaded.") from None
     if isinstance(stored, dict) and isinstance(stored.get("model"), dict):  # A file made for resuming.

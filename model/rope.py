@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ..device.choice import HOST
 from .config import ModelConfig, Yarn
 
 Rotation = tuple[Tensor, Tensor]  # cos and signed sin, each [rows or 1, length, 1, head_dim]
@@ -33,7 +34,7 @@ def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
 
 def frequencies(config: ModelConfig) -> Tensor:
     """Radians per position, for each pair."""
-    pairs = torch.arange(config.head_dim // 2, dtype=torch.float32, device="cpu")
+    pairs = torch.arange(config.head_dim // 2, dtype=torch.float32, device=HOST)
     trained = 1 / config.rope_theta ** (2 * pairs / config.head_dim)
     scaling = config.rope_scaling
     if scaling is None:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..device.kernels import Attend, causal_attention, compute_dtype
+from ..device.attention import Attend, causal_attention
+from ..device.kernels import compute_dtype
 from .config import ModelConfig
 from .experts import Experts
 from .norm import RMSNorm

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from kindling.device.runtime import present_devices
+from kindling.device.choice import present_devices
 from parrot import train_parrot
 from stand_in_hub import StandInHub
 from support import TINY, exchange, kindling, need, stories, tokenizer, write_rows
@@ -25,6 +25,7 @@ def little_starter_data(monkeypatch):
     monkeypatch.setattr("kindling.dataset.starter.CONVERSATIONS", 100)
     monkeypatch.setattr("kindling.dataset.starter.PAIRS", 100)
     monkeypatch.setattr("kindling.dataset.starter.SOLUTIONS", 100)
+    monkeypatch.setattr("kindling.dataset.starter.PROBLEMS", 100)
     monkeypatch.setattr("kindling.app.quickstart.QUIZ_SIZE", 2)
 
 
@@ -89,3 +90,33 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def spaces(tuned, files):
+    """The flags of a quick RL run, with a reward that tells any model's replies apart."""
+    (files / "spaces.py").write_text("def spaces(reply):\n    return reply.count(' ')\n")
+    flags = {"from_weight": tuned, "data_path": files / "chats.jsonl", "reward": f"{files / 'spaces.py'}:spaces"}
+    return flags | {"max_gen_len": 10, "num_generations": 4, "batch_size": 4, "device": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def coin(files, tmp_path_factory):
+    """The flags of an RL run on a model that says tails three times in four, where heads is right."""
+    folder, asked = tmp_path_factory.mktemp("coin"), [f"Toss {number}" for number in range(80)]
+    chats = [{"messages": exchange(text, side)} for text in asked for side in ("heads", "tails", "tails", "tails")]
+    flags = {"data_path": write_rows(folder / "chats.jsonl", chats), "tokenizer": files / "tokenizer", "batch_size": 8}
+    kindling("sft", **flags | TINY, from_weight="none", max_steps=120, save_dir=folder, device="cpu")
+    rows = [{"question": text, "answer": "heads"} for text in asked]
+    data = {
+        "data_path": write_rows(folder / "train.jsonl", rows[:60]),
+        "val_path": write_rows(folder / "val.jsonl", rows[60:]),
+    }
+    return data | {
+        "from_weight": folder / "full_sft",
+        "max_gen_len": 10,
+        "max_steps": 20,
+        "learning_rate": 2e-3,
+        "batch_size": 8,
+        "device": "cpu",
+    }

@@ -67,3 +67,9 @@ def test_an_old_python_gets_a_clear_message(tmp_path):
     assert "needs Python 3.11 or newer" in done.stderr
     assert "is 3.9" in done.stderr
     assert not (tmp_path / "venv").exists()
+
+
+def test_the_workflow_is_valid(tmp_path):
+    workflow, broken = ROOT / ".github/workflows/test.yml", tmp_path / "broken.yml"
+    broken.write_text(workflow.read_text().replace("matrix.os", "matrix.system"))
+    assert [subprocess.run([program("actionlint"), path]).returncode for path in (workflow, broken)] == [0, 1]

@@ -55,6 +55,16 @@ class Companion(NamedTuple):
     learning_rate: float
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What an algorithm holds in memory, beside the model that it trains."""
+
+    reference: bool = False  # The model as it was. Under LoRA that costs nothing.
+    helpers: int = 0  # The parameters of a teacher or a reward model.
+    cache_rows: int = 0  # The sequences that it samples at once,
+    cache_length: int = 0  # and their length.
+
+
 class StepFailed(UserError):
     """Raised while the weights are still those of the last step, so the loop can save them."""
 
@@ -62,6 +72,7 @@ class StepFailed(UserError):
 class Algorithm(ABC, Generic[B]):
     tokenizer: Tokenizer
     data: DataSize
+    needs = Needs()
 
     def updates(self, model: LanguageModel, step: Step) -> Iterator[Sequence[Any]]:
         """The rows of each update in a step. One that samples makes its own, and may use them more than once."""

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..device.errors import UserError
+from ..device.ranks import Ranks
+from ..device.sharding import gathered, total_norm
 from ..model.folder import LanguageModel
 from ..model.lineage import RUN_FILE
 from ..model.storage import draft, read_json, read_tensors, remove, write_json, write_tensors
@@ -19,6 +19,8 @@ class Position:
     tokens: int = 0
     seconds: float = 0.0  # Spent on steps, compiling included.
     clock: float = 0.0  # With validation and saving too: what --minutes counts.
+    pass_rows: int | None = None  # Where memory has lowered the micro-batch,
+    recompute: bool = False  # or has made it recompute activations.
 
 
 class Diverged(UserError):
@@ -30,20 +32,25 @@ class Diverged(UserError):
 
 
 def save_checkpoint(
-    folder: Path, model: LanguageModel, optimizer: Optimizer, position: Position, run: dict[str, Any]
+    folder: Path, model: LanguageModel, optimizer: Optimizer, position: Position, run: dict[str, Any], ranks: Ranks
 ) -> None:
-    """The one before is removed only once this one is whole."""
-    target = folder / "checkpoints" / f"step-{position.step:09d}"
-    if target.exists():
-        return
-    if not torch.nn.utils.get_total_norm(optimizer.weights.values()).isfinite():
+    """Every rank takes part, and one writes. The checkpoint before is removed only once this one is whole."""
+    if not total_norm(optimizer.weights.values(), ranks).isfinite():
         raise Diverged(position.step)
+    weights, moments = gathered(model.transformer.state_dict(), ranks), gathered(optimizer.state(), ranks)
+    streams = ranks.gather(model.runtime.rng_state())
+    target = folder / "checkpoints" / f"step-{position.step:09d}"
+    if not ranks.leads or target.exists():
+        return
     with draft(target) as temporary:
-        model.save(temporary)
-        write_tensors(temporary / "optimizer.safetensors", optimizer.state())
+        model.save(temporary, weights)
+        write_tensors(temporary / "optimizer.safetensors", moments)
         if companion := optimizer.companion:
             write_tensors(temporary / f"{companion.name}.safetensors", companion.module.state_dict())
-        write_tensors(temporary / "rng.safetensors", model.runtime.rng_state())
+        write_tensors(
+            temporary / "rng.safetensors",
+            {f"{kind}/{rank}": state for rank, own in enumerate(streams) for kind, state in own.items()},
+        )
         state = {"status": "checkpoint", "position": asdict(position), "scaler": optimizer.scaler.state_dict()}
         write_json(temporary / RUN_FILE, run | state)
     for older in target.parent.glob("step-*"):
@@ -51,14 +58,13 @@ def save_checkpoint(
             remove(older)
 
 
-def restore_checkpoint(checkpoint: Path, model: LanguageModel, optimizer: Optimizer) -> Position:
-    """Everything but the weights, which were loaded like any model's."""
+def restore_checkpoint(checkpoint: Path, model: LanguageModel, optimizer: Optimizer, ranks: Ranks) -> None:
+    """Everything but the position and the weights, which were loaded like any model's."""
     run = read_json(checkpoint / RUN_FILE)
     optimizer.load_state(read_tensors(checkpoint / "optimizer.safetensors"))
     if companion := optimizer.companion:
         companion.module.load_state_dict(read_tensors(checkpoint / f"{companion.name}.safetensors"))
     optimizer.scaler.load_state_dict(run["scaler"])
-    model.runtime.set_rng_state(
-        {kind: state.clone() for kind, state in read_tensors(checkpoint / "rng.safetensors").items()}
-    )
-    return Position(**run["position"])
+    streams = read_tensors(checkpoint / "rng.safetensors").items()
+    if own := {name.partition("/")[0]: state.clone() for name, state in streams if name.endswith(f"/{ranks.index}")}:
+        model.runtime.set_rng_state(own)

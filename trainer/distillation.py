@@ -23,7 +23,7 @@ from ..model.loss import IGNORED, in_chunks
 from ..model.minimind import find_pth
 from ..model.settings import redefault, setting
 from ..model.tokenizer import Tokenizer
-from .algorithm import Stage
+from .algorithm import Needs, Stage
 from .next_token import NextToken
 from .pretrain import PRETRAIN
 from .settings import TrainSettings
@@ -77,6 +77,7 @@ class Distillation(NextToken):
             read_corpus(settings, tokenizer, suited_stage(settings, ("sft", "pretrain")), settings.root), settings
         )
         self.data = replace(self.data, fingerprint=f"{self.data.fingerprint} from {fingerprint(self._saved.weights)}")
+        self.needs = Needs(helpers=self._saved.config.parameters())
         self._teacher: LanguageModel | None = None
         log.info(f"Teacher: {self._saved.config}")
 

@@ -20,7 +20,7 @@ from ..eval.branches import branch_log_probs, measure_all, pack
 from ..model.folder import LanguageModel
 from ..model.settings import redefault, setting
 from ..model.tokenizer import Tokenizer
-from .algorithm import Stage
+from .algorithm import Needs, Stage
 from .progress import sample_reply
 from .records import OnRecords, RecordBatch, RecordSettings
 from .reference import Reference
@@ -63,6 +63,8 @@ def ipo_loss(margin: Tensor, beta: float) -> Tensor:
 
 
 class Dpo(OnRecords):
+    needs = Needs(reference=True)
+
     def __init__(self, settings: DpoSettings, tokenizer: Tokenizer) -> None:
         self.settings, self.reference = settings, Reference(settings)
         super().__init__(settings, tokenizer, "dpo")

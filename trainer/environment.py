@@ -13,14 +13,14 @@ from ..dataset.prompts import read_prompts
 from ..dataset.records import Problem
 from ..device.errors import UserError
 from ..eval.reward_models import RewardModel
-from ..model.cache import cache_bytes
 from ..model.folder import LanguageModel
 from ..model.generation import Decoder
 from ..model.renderer import Renderer
 from ..model.sampling import Sampling
 from ..model.settings import redefault, setting
 from ..model.tokenizer import Tokenizer
-from .algorithm import DataSize
+from .algorithm import DataSize, Needs
+from .memory import sampled_at_once
 from .records import RecordSettings
 from .rollout import Episode, Request, roll_out
 from .scoring import choose_rewards
@@ -54,6 +54,8 @@ class PolicySettings(RecordSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.shard:
+            raise UserError("--shard is for the stages that do not sample. Leave it out.")
         if self.lora_dropout:
             raise UserError("Dropout would train another policy than the one that sampled. Leave --lora_dropout out.")
         if self.lora_rank:
@@ -80,10 +82,12 @@ class Environment:
         self.prompts = read_prompts(settings, self._length_of, settings.root)
 
         longest = max(prompt.length for prompt in (*self.prompts.train, *self.prompts.held_out))
-        self._reach = min(context, longest + settings.max_gen_len * (2 if self.tools else 1))  # Of most episodes.
+        reach = min(context, longest + settings.max_gen_len * (2 if self.tools else 1))  # Of most episodes.
         tokens = sum(prompt.length for prompt in self.prompts.train)
         fingerprint = self.prompts.fingerprint + (f" judged by {self.judge.fingerprint}" if self.judge else "")
-        largest = longest + settings.num_generations * (self._reach - longest)
+        largest = longest + settings.num_generations * (reach - longest)
+        judge = self.judge.saved.config.parameters() if self.judge and self.judge.saved else 0
+        self.needs = Needs(True, judge, MOST_ROWS, reach)
         self.size = DataSize(len(self.prompts.train), longest, tokens, fingerprint, largest)
 
     @property
@@ -120,16 +124,8 @@ class Environment:
             assistant = Assistant(model, sampling, self._toolbox(problem), thinking, settings.max_turns)
             requests.append(Request(problem, assistant, place))
         model.transformer.eval()
-        return roll_out(
-            Decoder(model, self.batch_rows(model), record_log_probs=True), self._renderer, requests, samples
-        )
-
-    def batch_rows(self, model: LanguageModel) -> int:
-        """A power of two, whose cache takes at most an eighth of the device's memory."""
-        room = (
-            model.runtime.total_memory() // 8 // cache_bytes(model.transformer.config, model.runtime.dtype, self._reach)
-        )
-        return min(MOST_ROWS, 1 << max(0, room.bit_length() - 1))
+        rows = sampled_at_once(model.transformer.config, model.runtime, self.needs)
+        return roll_out(Decoder(model, rows, record_log_probs=True), self._renderer, requests, samples)
 
     def _toolbox(self, problem: Problem) -> Toolbox:
         names = tuple(tool["function"]["name"] for tool in problem.tools) or self._usual_tools

@@ -81,7 +81,7 @@ class Grpo(OnPolicy):
                 lengths = torch.tensor([len(episode.log_probs) for episode in group])
                 known = {
                     "sampled": torch.tensor([value for episode in group for value in episode.log_probs]),
-                    "advantages": group_advantages(earned).float().repeat_interleave(lengths),
+                    "advantages": group_advantages(earned).repeat_interleave(lengths),
                 }
                 experiences.append(Experience(group_tree(group), known))
         self.means.add("signal", len(experiences), len(groups))

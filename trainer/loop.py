@@ -12,6 +12,7 @@ import torch
 
 from ..dataset.order import shuffled
 from ..device.ranks import Ranks
+from ..device.training import training_on
 from ..model.folder import LanguageModel
 from .algorithm import Algorithm, Step, StepFailed
 from .checkpoint import Diverged, Position, save_checkpoint
@@ -42,51 +43,57 @@ class Loop:
     position: Position
     ranks: Ranks
 
+    def __post_init__(self) -> None:
+        self._update = Updater(self.model, self.algorithm, self.optimizer, self.settings, self.position, self.ranks)
+
     def train(self) -> None:
         try:
-            self._train()
+            with training_on(self.model.runtime.device):
+                self._train()
         except StepFailed:
             if self.position.step and self.ranks.count == 1:
                 self._save()
             raise
 
     def _train(self) -> None:
-        position = self.position
+        position, ranks = self.position, self.ranks
         with (
-            open_trackers(self.settings, self.run, position.step) as trackers,
+            open_trackers(self.settings, self.run, position.step, ranks) as trackers,
             deferred_signals() as signals,
             Display(self.run["stage"]) as display,
         ):
             started = time.perf_counter() - position.clock
             if "before" not in self.run:
                 self.run["before"] = self._evaluate()
-                self.run["validation_seconds"] = time.perf_counter() - started
+                self.run["validation_seconds"] = ranks.announce(time.perf_counter() - started)
                 self.folder.write(self.run)
-            measures, validated_at, saved_at = None, position.clock, position.clock
+            measures, stop, validated_at, saved_at = None, 0, position.clock, position.clock
             finished = position.step > 0 and self._progress(position.step, position.clock) >= 1
             while not finished:
                 position.clock = time.perf_counter() - started
                 metrics = self._step()
-                position.clock = time.perf_counter() - started
+                # All that is decided below follows from these two, so the ranks stay in step.
+                clocks, stops = zip(*ranks.gather((time.perf_counter() - started, max([0, *signals]))), strict=True)
+                position.clock, stop = clocks[0], max(stops)
                 progress = self._progress(position.step, position.clock)
                 finished, measures = progress >= 1, None
                 display.update(position, progress, metrics)
-                if finished or (not signals and self._validation_is_due(progress, position.clock - validated_at)):
+                if finished or (not stop and self._validation_is_due(progress, position.clock - validated_at)):
                     measures, validated_at = self._evaluate(), position.clock
                     self._show(measures)
                 if finished or measures or position.step == 1 or position.step % self.settings.log_interval == 0:
                     for track in (self.folder.log_metrics, *trackers):
                         track(metrics | (measures or {}))
-                if finished or signals or self._checkpoint_is_due(position.clock - saved_at):
+                if finished or stop or self._checkpoint_is_due(position.clock - saved_at):
                     self._save()
                     saved_at = position.clock
-                if signals and not finished:
+                if stop and not finished:
                     raise Interrupted(
-                        signals[0], f"Stopped and saved at step {position.step}. Continue with --from_resume 1."
+                        stop, f"Stopped and saved at step {position.step}. Continue with --from_resume 1."
                     )
             self.run["after"] = self._evaluate() if measures is None else measures
-            if signals:  # The run is finished anyway, but whatever started it should stop too.
-                raise Interrupted(signals[0], "Stopped at the last step. Finish saving with --from_resume 1.")
+            if stop := max(ranks.gather(max([0, *signals]))):  # It is finished, but what started it should stop too.
+                raise Interrupted(stop, "Stopped at the last step. Finish saving with --from_resume 1.")
 
     def _step(self) -> dict[str, float]:
         position, plan, ranks, began = self.position, self.plan, self.ranks, time.perf_counter()
@@ -95,11 +102,10 @@ class Loop:
         step = Step(position.step, rows[ranks.index :: ranks.count], span[ranks.index :: ranks.count], ranks)
         # The rate at the middle of the step, so that even a run of one step moves.
         halfway = position.clock + position.seconds / max(1, position.step) / 2
-        rate = plan.learning_rate * rate_factor(self._progress(position.step + 0.5, halfway))
+        rate = ranks.announce(plan.learning_rate * rate_factor(self._progress(position.step + 0.5, halfway)))
 
-        updater = Updater(self.model, self.algorithm, self.optimizer, plan, position, ranks)
         with self._eager():
-            updates = [done for rows in self.algorithm.updates(self.model, step) if (done := updater(rows, rate))]
+            updates = [done for rows in self.algorithm.updates(self.model, step) if (done := self._update(rows, rate))]
         position.step += 1
         position.tokens += sum(update.tokens for update in updates)
         position.seconds += time.perf_counter() - began
@@ -115,7 +121,7 @@ class Loop:
         return metrics | self.algorithm.report(step)
 
     def _save(self) -> None:
-        save_checkpoint(self.folder.path, self.model, self.optimizer, self.position, self.run)
+        save_checkpoint(self.folder.path, self.model, self.optimizer, self.position, self.run, self.ranks)
 
     def _progress(self, step: float, clock: float) -> float:
         """Setting up and the last validation come out of a timed run's minutes too, up to a tenth of them."""
@@ -126,7 +132,7 @@ class Loop:
     def _evaluate(self) -> dict[str, float]:
         self.model.transformer.eval()
         with self._eager():
-            measures = self.algorithm.evaluate(self.model, self.plan.batch_size)
+            measures = self.algorithm.evaluate(self.model, self._update.pass_rows)
         if not all(map(math.isfinite, measures.values())):
             raise Diverged(self.position.step)
         return measures
@@ -134,6 +140,8 @@ class Loop:
     def _show(self, measures: dict[str, float]) -> None:
         if measures:
             log.info(f"Step {self.position.step}, held out: {format_measures(measures)}")
+        if self.settings.shard or not self.ranks.leads:  # One rank cannot run a sharded model by itself.
+            return
         with self._eager():
             text = " ".join(self.algorithm.sample(self.model).split())
         self.folder.log_sample(self.position.step, text)
@@ -153,4 +161,4 @@ class Loop:
 
     def _eager(self) -> AbstractContextManager[object]:
         """Only the passes that train are worth compiling."""
-        return torch.compiler.set_stance("force_eager") if self.plan.compile else nullcontext()
+        return torch.compiler.set_stance("force_eager") if self.settings.use_compile else nullcontext()

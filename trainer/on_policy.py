@@ -73,7 +73,7 @@ class OnPolicy(Algorithm[PolicyBatch]):
         self.data = replace(
             environment.size, fingerprint=f"{environment.size.fingerprint} from {self.reference.fingerprint}"
         )
-        self._quiet_steps, self._example = 0, ""
+        self.needs, self._quiet_steps, self._example = environment.needs, 0, ""
 
     def play(self, model: LanguageModel, step: Step) -> tuple[list[list[Episode]], Tensor]:
         """This rank's groups, and their rewards [groups, episodes]."""
@@ -88,7 +88,7 @@ class OnPolicy(Algorithm[PolicyBatch]):
             self.means.extend(name, values)
         for episode in episodes:
             self.means.add("entropy", -sum(episode.log_probs), len(episode.log_probs))
-        return groups, torch.tensor(total, dtype=torch.float64).view(len(groups), self._settings.num_generations)
+        return groups, torch.tensor(total, dtype=torch.float32).view(len(groups), self._settings.num_generations)
 
     def watch_signal(self, step: Step, has_signal: bool, groups: list[list[Episode]], rewards: Tensor) -> None:
         self._quiet_steps = 0 if any(step.ranks.gather(has_signal)) else self._quiet_steps + 1

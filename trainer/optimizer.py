@@ -1,12 +1,15 @@
 """One update: unscale, clip, and step Muon and AdamW together."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..device.ranks import Ranks
+from ..device.sharding import is_slice, local, placed_like, total_norm
 from ..model.folder import LanguageModel
 from .algorithm import Companion
 from .muon import Muon
@@ -21,40 +24,43 @@ BETAS = (0.9, 0.99)
 class Optimizer:
     """With `muon`, the layers' matrices go to Muon. Embeddings, norms and routers always go to AdamW."""
 
-    def __init__(self, model: LanguageModel, settings: TrainSettings, companion: Companion | None = None) -> None:
-        runtime, muon, weight_decay = model.runtime, settings.optimizer == "muon", settings.weight_decay
+    def __init__(
+        self, model: LanguageModel, settings: TrainSettings, companion: Companion | None, ranks: Ranks
+    ) -> None:
+        runtime, muon = model.runtime, settings.optimizer == "muon"
         self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
-        self.scaler, self._grad_clip, self.companion = runtime.grad_scaler(), settings.grad_clip or math.inf, companion
+        self.scaler, self.companion = runtime.grad_scaler(), companion
+        self._grad_clip, self._ranks = settings.grad_clip or math.inf, ranks
         matrices: list[Tensor] = []
-        routers: list[Tensor] = []
-        others: list[Tensor] = []
+        groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)  # By slicing, rate and decay.
         for name, weight in self.weights.items():
-            is_matrix = weight.dim() > 1 and name.startswith("layers")
-            (routers if "router" in name else matrices if is_matrix else others).append(weight)
-        groups: list[dict[str, Any]] = [
-            {"params": others, "rate": RATE_BESIDE_MUON if muon else 1},
-            {"params": routers},
-        ]
-        if not muon:
-            groups.append({"params": matrices, "weight_decay": weight_decay})
+            is_matrix = weight.dim() > 1 and name.startswith("layers") and "router" not in name
+            rate = RATE_BESIDE_MUON if muon and "router" not in name else 1
+            (
+                matrices if is_matrix and muon else groups[is_slice(weight), rate, settings.weight_decay * is_matrix]
+            ).append(weight)
         if companion:
             assert settings.learning_rate
             self.weights |= dict(companion.module.named_parameters(companion.name))
-            groups.append(
-                {"params": companion.module.parameters(), "rate": companion.learning_rate / settings.learning_rate}
-            )
-        adamw = torch.optim.AdamW(
-            groups, betas=BETAS_BESIDE_MUON if muon else BETAS, eps=1e-10, weight_decay=0, fused=True
-        )
-        self._parts: list[torch.optim.Optimizer] = [adamw] if others or companion or not muon else []
+            groups[False, companion.learning_rate / settings.learning_rate, 0] += companion.module.parameters()
+        adamw = partial(torch.optim.AdamW, betas=BETAS_BESIDE_MUON if muon else BETAS, eps=1e-10, fused=True)
+        self._parts: list[torch.optim.Optimizer] = [
+            adamw([{"params": weights, "rate": rate}], weight_decay=decay)
+            for (_, rate, decay), weights in groups.items()
+        ]
         if muon:
-            self._parts.append(Muon(matrices, 0, weight_decay, runtime.matmul_dtype))
+            self._parts.append(Muon(matrices, 0, settings.weight_decay, runtime.matmul_dtype))
 
+    @torch.no_grad()
     def clip(self) -> Tensor:
-        """Returns the gradient's norm before clipping."""
+        """Sum the ranks' gradients, and clip. Returns the norm before clipping."""
+        self._ranks.sum_gradients(weight for weight in self.weights.values() if not is_slice(weight))
         for part in self._parts:
             self.scaler.unscale_(part)
-        return nn.utils.clip_grad_norm_(self.weights.values(), self._grad_clip)
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = total_norm(gradients, self._ranks)
+        torch._foreach_mul_(list(map(local, gradients)), (self._grad_clip / (norm + 1e-6)).clamp(max=1))
+        return norm
 
     def step(self, learning_rate: float, skip: bool = False) -> None:
         """`skip` is for a float16 overflow, which the scaler answers by lowering its scale."""
@@ -80,4 +86,4 @@ class Optimizer:
         for key, value in tensors.items():
             name, _, kind = key.partition("/")
             weight = self.weights[name]
-            owners[weight].state[weight][kind] = value.to(weight.device, copy=True)
+            owners[weight].state[weight][kind] = placed_like(value, weight)

@@ -10,7 +10,7 @@ from ..model.folder import LanguageModel
 from .algorithm import DataSize, S, Stage
 from .schedule import Length
 from .settings import TrainSettings
-from .speed import micro_batch_rows, tokens_per_second
+from .speed import busy_rows, fitted_speed
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,7 @@ MANY_EPOCHS = 20
 @dataclass(frozen=True)
 class Plan:
     length: Length
-    batch_size: int
     learning_rate: float
-    compile: bool
 
 
 def tokens_per_step(run_tokens: float) -> float:
@@ -31,7 +29,7 @@ def tokens_per_step(run_tokens: float) -> float:
     return 1.6 * math.sqrt(run_tokens)
 
 
-def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> float:
+def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int, ranks: int) -> float:
     """What the limits on epochs and steps allow; infinite for a run that only the clock ends."""
     limits: list[float] = (
         [math.inf] if settings.minutes or settings.max_steps or settings.epochs else [epochs * data.tokens]
@@ -39,7 +37,7 @@ def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int) -> floa
     if settings.epochs:
         limits.append(settings.epochs * data.tokens)
     if settings.max_steps:
-        rows = (settings.batch_size or 0) * (settings.accumulation_steps or 1)
+        rows = (settings.batch_size or 0) * (settings.accumulation_steps or 1) * ranks
         limits.append(
             settings.max_steps * (rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2))
         )
@@ -57,25 +55,27 @@ def choose_learning_rate(model: LanguageModel, optimizer: str, from_scratch: boo
     return rate if from_scratch or model.lineage.starter else rate / 3
 
 
-def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S], from_scratch: bool) -> S:
+def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S], from_scratch: bool, ranks: int) -> S:
     """The settings with every automatic choice filled in, which is how they are stored and later resumed."""
     config, runtime = model.transformer.config, model.runtime
-    tokens = planned_tokens(settings, data, stage.epochs)
+    tokens = planned_tokens(settings, data, stage.epochs, ranks)
     if settings.minutes:
-        speed = tokens_per_second(model, data.row_length)
+        speed = ranks * fitted_speed(model, settings, data.row_length)
         tokens = min(tokens, 60 * settings.minutes * speed)
     else:
-        speed = runtime.typical_flops / (6 * config.parameters(active=True))
+        speed = ranks * runtime.typical_flops / (6 * config.parameters(active=True))
 
     rows = min(data.rows, max(stage.fewest_rows, round(tokens_per_step(tokens) * data.rows / data.tokens)))
+    rows = math.ceil(rows / ranks)
     if settings.batch_size is None:
-        most = micro_batch_rows(model, data.largest_row)
+        most = busy_rows(runtime, data.largest_row)
         settings = settings.filled(accumulation_steps=math.ceil(rows / most))
     passes = settings.accumulation_steps or 1
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
     if not (settings.epochs or settings.max_steps or settings.minutes):
         settings = replace(
-            settings, epochs=max(stage.epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes))))
+            settings,
+            epochs=max(stage.epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes * ranks)))),
         )
     elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
         log.warning(
@@ -85,7 +85,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S],
 
     use_compile, reason = choose_compile(settings.use_compile, runtime, tokens / speed)
     log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
-    optimizer = settings.optimizer or ("adamw" if model.lineage.origin or model.lora else "muon")
+    optimizer = settings.optimizer or ("adamw" if model.lineage.origin or model.lora or settings.shard else "muon")
     rate = choose_learning_rate(model, optimizer, from_scratch) * stage.rates[bool(model.lora)]
     return replace(settings, dtype=dtype_name(runtime.dtype)).filled(
         max_seq_len=data.row_length,
@@ -97,17 +97,17 @@ def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S],
     )
 
 
-def make_plan(settings: TrainSettings, data: DataSize) -> Plan:
+def make_plan(settings: TrainSettings, data: DataSize, per_step: int, ranks: int) -> Plan:
     """From completed settings."""
-    assert settings.batch_size and settings.accumulation_steps and settings.learning_rate
-    per_step = settings.batch_size * settings.accumulation_steps
+    assert settings.batch_size and settings.learning_rate
     limits = [count * rows for count, rows in ((settings.epochs, data.rows), (settings.max_steps, per_step)) if count]
     length = Length(per_step, min(limits, default=None), settings.minutes and 60 * settings.minutes)
     ends = [f"{length.steps or 0:,} steps"] * bool(length.steps) + [f"{settings.minutes or 0:g} minutes"] * bool(
         settings.minutes
     )
     log.info(
-        f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step; "
+        f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step"
+        f"{f' on each of {ranks} ranks' * (ranks > 1)}; "
         f"{settings.optimizer}, learning rate {settings.learning_rate:g}"
     )
-    return Plan(length, settings.batch_size, settings.learning_rate, bool(settings.use_compile))
+    return Plan(length, settings.learning_rate)

@@ -89,7 +89,7 @@ class Ppo(OnPolicy):
         if experiences:
             lengths = [len(episode.log_probs) for group in groups for episode in group]
             self.consult_reference(model, experiences)
-            self._estimate(model, experiences, rewards.flatten().float(), lengths)
+            self._estimate(model, experiences, rewards.flatten(), lengths)
         _whiten([experience.known["advantages"] for experience in experiences], step)
         for mini_batch in self.mini_batches(step, experiences, self.settings.ppo_update_iters):
             yield mini_batch

@@ -25,7 +25,9 @@ class Display:
         console = Console(stderr=True)
         columns = (TextColumn(stage), BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}"))
         self._bar = (
-            Progress(*columns, console=console, expand=True, refresh_per_second=2) if console.is_terminal else None
+            Progress(*columns, console=console, expand=True, refresh_per_second=2)
+            if console.is_terminal and log.isEnabledFor(logging.INFO)
+            else None
         )
         self._recent: deque[tuple[float, int, float, float, float]] = deque(maxlen=50)
         self._last_line = -float("inf")

@@ -1,5 +1,6 @@
 """The settings of a resumed run: those that were stored, with the few changes that leave it the same run."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from .algorithm import S
 LENGTH = ("epochs", "max_steps", "minutes")
 BATCH = ("batch_size", "accumulation_steps")
 # These describe the command or the machine, so they are never taken from the stored run.
-NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "num_workers")
+NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "num_workers", "max_memory", "shard")
 # Data may have moved: it is known by its content. The rest leave the gradient as it was.
 MAY_CHANGE = (
     *LENGTH,
@@ -27,7 +28,7 @@ MAY_CHANGE = (
 )
 
 
-def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) -> S:
+def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any], ranks: int) -> S:
     """`known` holds what was never set but can be read from the model, such as its width."""
     stored: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in run["settings"].items()
@@ -43,15 +44,14 @@ def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) ->
             )
     if any(name in given and given[name] != stored[name] for name in LENGTH):
         stored |= dict.fromkeys(LENGTH)
-    rows = stored["batch_size"] * stored["accumulation_steps"]
-    batch_size = given.get("batch_size") or max(
-        1, rows // given.get("accumulation_steps", stored["accumulation_steps"])
-    )
+    rows = math.ceil(run["rows_per_step"] / ranks)  # For each.
+    usual = max(size for size in range(1, stored["batch_size"] + 1) if rows % size == 0)
+    batch_size = given.get("batch_size") or max(1, rows // given.get("accumulation_steps", rows // usual))
     passes = given.get("accumulation_steps") or rows // batch_size
     if batch_size * passes != rows:
         raise UserError(
-            f"This run takes {rows} rows a step. "
-            f"To resume, --batch_size times --accumulation_steps must still be {rows}."
+            f"This run takes {run['rows_per_step']} rows a step. To resume on {ranks} rank(s), leave out "
+            f"--batch_size and --accumulation_steps, or their product must still be {rows}."
         )
     given |= {"batch_size": batch_size, "accumulation_steps": passes}
     return replace(settings, **stored | given)
@@ -59,7 +59,7 @@ def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any]) ->
 
 def is_longer(settings: S, run: dict[str, Any], rows_per_epoch: int) -> bool:
     """Whether these settings leave a finished run something more to do."""
-    position, rows = run["position"], (settings.batch_size or 1) * (settings.accumulation_steps or 1)
+    position, rows = run["position"], run["rows_per_step"]
     if all(getattr(settings, name) == run["settings"][name] for name in LENGTH):
         return False
     done = {

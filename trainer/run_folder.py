@@ -115,6 +115,19 @@ class RunFolder:
             file.write(json.dumps(line) + "\n")
 
 
+class WatchedFolder(RunFolder):
+    """What the ranks that do not lead have of it."""
+
+    def write(self, run: dict[str, Any]) -> None:
+        pass
+
+    def trim_logs(self, step: int) -> None:
+        pass
+
+    def _append(self, name: str, line: object) -> None:
+        pass
+
+
 def describe_run(stage: str, settings: Settings, lineage: Lineage) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("kindling-lm", "torch", "tokenizers"):

@@ -105,7 +105,13 @@ class TrainSettings(LoraSettings, ShapeSettings, DeviceSettings, OutputSettings,
     )
     seed: int = setting(0, "decides the first weights and the order of the data", least=0, most=2**63 - 1)
 
-    gradient_checkpointing: bool = setting(False, "recompute activations: much less memory, a third more time")
+    gradient_checkpointing: bool | None = setting(
+        None, "recompute activations: much less memory, a third more time; by default only if nothing else fits"
+    )
+    max_memory: float | None = setting(
+        None, "gigabytes of the device to plan for; all that is free by default", above=0
+    )
+    shard: bool = setting(False, "under torchrun, split weights, gradients and optimizer among the ranks (FSDP2)")
     use_compile: bool | None = setting(None, "use torch.compile; by default where the run is long enough to repay it")
     log_interval: int = setting(10, "steps between lines of metrics.jsonl", least=1)
     val_interval: int | None = setting(None, "steps between held-out measures; by default up to ten in a run", least=1)
@@ -118,3 +124,5 @@ class TrainSettings(LoraSettings, ShapeSettings, DeviceSettings, OutputSettings,
         super().__post_init__()
         if self.wandb_project and not self.use_wandb:
             raise UserError("--wandb_project has no effect alone. Add --use_wandb.")
+        if self.shard and (self.lora_rank or self.optimizer == "muon"):
+            raise UserError("--shard trains every weight with AdamW. Leave it out, or drop LoRA and Muon.")

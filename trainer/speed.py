@@ -1,29 +1,38 @@
-"""How fast a model trains here, and how many tokens of it fit in one forward pass."""
+"""How fast a model trains here."""
 
 import time
 
 import torch
 
+from ..device.runtime import Runtime
 from ..model.folder import LanguageModel
 from ..model.loss import cross_entropy_sum
+from .algorithm import Needs
+from .fitting import room_for
+from .memory import Job
+from .settings import TrainSettings
 
 OPTIMIZER_SHARE = 0.1  # Of a step's time, at the default batch size.
 
 
-def micro_batch_rows(model: LanguageModel, row_length: int) -> int:
-    """As many rows as keep the device busy, within half of the memory that weights and optimizer leave."""
-    config, runtime, recompute = model.transformer.config, model.runtime, model.transformer.recompute
-    inner = config.intermediate_size * max(1, config.num_experts_per_tok)
-    values = 12 * config.hidden_size + 4 * inner + 2 * config.num_attention_heads * row_length * runtime.keeps_scores
-    per_token = values * runtime.dtype.itemsize * (2 if recompute else config.num_hidden_layers)
-    room = (runtime.total_memory() - (runtime.dtype.itemsize if model.lora else 18) * config.parameters()) // 2
-    return max(1, min(runtime.micro_batch_tokens, room // per_token) // row_length)
+def busy_rows(runtime: Runtime, row_length: int) -> int:
+    """As many as keep the device busy."""
+    return max(1, runtime.micro_batch_tokens // row_length)
 
 
-def tokens_per_second(model: LanguageModel, row_length: int) -> float:
+def fitted_speed(model: LanguageModel, settings: TrainSettings, row_length: int) -> float:
+    """Tokens a second, in passes that fit in memory."""
+    job = Job.of(settings, model.transformer.config, model.runtime, row_length, Needs(), ranks=1)
+    passes = job.fit(
+        room_for(job, settings, loaded=True), busy_rows(model.runtime, row_length), settings.gradient_checkpointing
+    )
+    rows, model.transformer.recompute = passes or (1, True)
+    return tokens_per_second(model, rows, row_length)
+
+
+def tokens_per_second(model: LanguageModel, rows: int, row_length: int) -> float:
     """Measured over a second or so of forward and backward passes, which change no weight."""
     transformer, runtime = model.transformer, model.runtime
-    rows = micro_batch_rows(model, row_length)
     ids = runtime.put(torch.arange(rows * row_length).view(rows, -1) % transformer.config.vocab_size)
     timings: list[float] = []
     while len(timings) < 6 and sum(timings) < 1.5:

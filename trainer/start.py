@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,11 +17,13 @@ from ..model.reference import PUBLIC_MODEL, open_model, open_tokenizer
 from ..model.tokenizer import Tokenizer
 from ..model.transformer import new_model
 from .adapter import choose_adapter
-from .algorithm import DataSize, S, Stage
+from .algorithm import Algorithm, DataSize, S, Stage
+from .fitting import choose_passes, room_for
+from .memory import Job
 from .plan import planned_tokens
 from .settings import TrainSettings
 from .shape import FRESH_EPOCHS, check_shape, choose_preset, has_size, new_config
-from .speed import tokens_per_second
+from .speed import fitted_speed
 from .tokenizer import TokenizerSettings, learn_tokenizer
 
 log = logging.getLogger(__name__)
@@ -73,10 +76,11 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, reads: 
     return tokenizer
 
 
-def load_base(settings: S, base: SavedModel, tokenizer: Tokenizer, data: DataSize) -> tuple[S, LanguageModel]:
+def load_base(settings: S, base: SavedModel, algorithm: Algorithm[Any], ranks: int) -> tuple[S, LanguageModel]:
     """The model, and the settings with the adapter's choices filled in. Without LoRA, a base's adapter is merged."""
     runtime = Runtime.choose(settings.device, settings.dtype, base.config.hidden_size)
-    base = replace(base, config=_with_context(base.config, data), tokenizer=tokenizer)
+    base = replace(base, config=_with_context(base.config, algorithm.data), tokenizer=algorithm.tokenizer)
+    _check_room(settings, base.config, runtime, algorithm, ranks)
     if not settings.lora_rank:
         return settings, base.merged().load(runtime, torch.float32)
     adapter, storage = choose_adapter(settings, base), settings.base_dtype or dtype_name(runtime.dtype)
@@ -90,31 +94,43 @@ def load_base(settings: S, base: SavedModel, tokenizer: Tokenizer, data: DataSiz
     return settings, replace(base, adapter=adapter).load_frozen(runtime, storage)
 
 
-def create_model(settings: S, tokenizer: Tokenizer, data: DataSize, stage: Stage[S]) -> tuple[S, LanguageModel]:
+def create_model(settings: S, algorithm: Algorithm[Any], stage: Stage[S], ranks: int) -> tuple[S, LanguageModel]:
     """A new model, and the settings with the size that was chosen for it."""
+    tokenizer, data = algorithm.tokenizer, algorithm.data
 
     def build(config: ModelConfig) -> LanguageModel:
         runtime = Runtime.choose(settings.device, settings.dtype, config.hidden_size)
+        _check_room(settings, config, runtime, algorithm, ranks)
         transformer = new_model(_with_context(config, data), settings.seed).to(runtime.device)
         return LanguageModel(transformer, tokenizer, runtime, Lineage(starter=starter))
 
     def tokens_seen(config: ModelConfig) -> float:
+        runtime = Runtime.choose(settings.device, "float32")
+        job = Job.of(settings, config, runtime, data.largest_row, algorithm.needs, ranks)
+        if not job.fit(room_for(job, settings, loaded=False), 1, recompute=False):
+            return 0
         if settings.minutes:
-            return 60 * settings.minutes * tokens_per_second(build(config), data.row_length)
-        return (
-            PATIENCE * Runtime.choose(settings.device, "float32").typical_flops / (6 * config.parameters(active=True))
-        )
+            return 60 * settings.minutes * ranks * fitted_speed(build(config), settings, data.row_length)
+        return PATIENCE * ranks * runtime.typical_flops / (6 * config.parameters(active=True))
 
     tokenizer_run = settings.tokenizer and (
         read_run(settings.root / settings.tokenizer) or read_run(Path(settings.tokenizer))
     )
     starter = not settings.tokenizer or bool(tokenizer_run and tokenizer_run["lineage"]["starter"])
     if not has_size(settings):
-        most = min(planned_tokens(settings, data, stage.epochs), FRESH_EPOCHS * data.tokens)
+        most = min(planned_tokens(settings, data, stage.epochs, ranks), FRESH_EPOCHS * data.tokens)
         settings = replace(settings, preset=choose_preset(settings, len(tokenizer), tokens_seen, most))
         limits = "the time and the data" if settings.minutes else "the data"
         log.info(f"Size: --preset {settings.preset}, the largest that {limits} can train well")
     return settings, build(replace(new_config(settings, len(tokenizer)), task=stage.task))
+
+
+def _check_room(
+    settings: TrainSettings, config: ModelConfig, runtime: Runtime, algorithm: Algorithm[Any], ranks: int
+) -> None:
+    """Before any weight is read."""
+    job = Job.of(settings, config, runtime, algorithm.data.largest_row, algorithm.needs, ranks)
+    choose_passes(job, settings, most_rows=1, loaded=False)
 
 
 def _with_context(config: ModelConfig, data: DataSize) -> ModelConfig:

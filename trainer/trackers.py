@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..device.extras import import_extra
+from ..device.ranks import Ranks
 from .settings import TrainSettings
 
 Tracker = Callable[[dict[str, float]], None]
@@ -18,11 +19,11 @@ def check_trackers(settings: TrainSettings) -> None:
 
 
 @contextmanager
-def open_trackers(settings: TrainSettings, run: dict[str, Any], step: int) -> Iterator[list[Tracker]]:
+def open_trackers(settings: TrainSettings, run: dict[str, Any], step: int, ranks: Ranks) -> Iterator[list[Tracker]]:
     """`step` is where the run starts or resumes. `run` gains the id that lets a resumed run continue its page."""
     trackers: list[Tracker] = []
     with ExitStack() as stack:
-        if settings.use_wandb:
+        if settings.use_wandb and ranks.leads:
             import wandb
 
             page = wandb.init(
@@ -36,7 +37,7 @@ def open_trackers(settings: TrainSettings, run: dict[str, Any], step: int) -> It
             run["wandb_id"] = stack.enter_context(page).id
             page.define_metric("*", step_metric="step")
             trackers.append(page.log)
-        if settings.use_tensorboard:
+        if settings.use_tensorboard and ranks.leads:
             from torch.utils.tensorboard import SummaryWriter
 
             writer = stack.enter_context(SummaryWriter(settings.folder / "tensorboard", purge_step=step + 1))

@@ -2,29 +2,35 @@
 
 import logging
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..dataset.files import find_files
+from ..device.choice import choose_device
 from ..device.compiler import choose_compile
 from ..device.errors import UserError
+from ..device.memory import peak_memory
 from ..device.precision import dtype_name
-from ..device.ranks import ALONE
-from ..device.runtime import choose_device
-from ..model.folder import LanguageModel
-from ..model.lineage import Lineage, read_run
+from ..device.ranks import ALONE, Ranks
+from ..device.sharding import gathered, shard
+from ..eval.self_test import require_sound
+from ..model.folder import LanguageModel, SavedModel
+from ..model.lineage import RUN_FILE, Lineage, read_run
 from ..model.reference import PUBLIC_MODEL, missing_model, open_model
+from ..model.storage import read_json
 from .algorithm import Algorithm, S, Stage
 from .checkpoint import Position, restore_checkpoint
+from .fitting import fit_to_memory
 from .loop import Loop
+from .memory import gigabytes
 from .optimizer import Optimizer
 from .plan import complete, make_plan
 from .progress import format_measures
 from .resume import LENGTH, is_longer, resumed_settings
-from .run_folder import RunFolder, describe_run
+from .run_folder import RunFolder, WatchedFolder, describe_run
 from .settings import ShapeSettings, TrainSettings
 from .start import create_model, load_base, open_base, starting_tokenizer
 from .trackers import check_trackers
@@ -34,26 +40,47 @@ log = logging.getLogger(__name__)
 Run = dict[str, Any]  # What run.json holds.
 
 
-def train(stage: Stage[S], settings: S) -> Run:
+@dataclass
+class Start:
+    """A run that is ready for its first step, or its next."""
+
+    model: LanguageModel
+    algorithm: Algorithm[Any]
+    settings: TrainSettings
+    run: Run
+
+
+def train(stage: Stage[S], settings: S, ranks: Ranks = ALONE) -> Run:
+    """The first rank goes ahead by itself, to build the cache and make every choice. The others then copy it."""
     began = time.perf_counter()
     choose_device(settings.device)
     check_trackers(settings)
     if settings.from_resume and settings.overwrite:
         raise UserError("--from_resume continues a run and --overwrite replaces it. Give one of them.")
+    if settings.shard and ranks.count == 1:
+        raise UserError("--shard splits the model among ranks. Start several with torchrun, or leave it out.")
+    if not ranks.leads:
+        return _follow(stage, settings, ranks)
     with RunFolder(settings) as folder:
         earlier = read_run(folder.path) if settings.from_resume else None
         if earlier and (folder.checkpoint or earlier["status"] == "finished"):
-            return _resume(stage, settings, folder, earlier)
-        if earlier:
-            log.info(f"The run in {folder.path} has no checkpoint yet, so it starts again from its first step.")
-            settings = resumed_settings(settings, earlier, {})
-        elif settings.from_resume:
-            log.info(f"There is no run to resume in {folder.path}, so one is started.")
-        folder.check_replaceable()
-        return _begin(stage, settings, folder, began)
+            start = _resume(stage, settings, folder, earlier, ranks.count)
+            if start is None:
+                return ranks.announce((earlier, None))[0]
+        else:
+            if earlier:
+                log.info(f"The run in {folder.path} has no checkpoint yet, so it starts again from its first step.")
+                settings = resumed_settings(settings, earlier, {}, ranks.count)
+            elif settings.from_resume:
+                log.info(f"There is no run to resume in {folder.path}, so one is started.")
+            folder.check_replaceable()
+            start = _begin(stage, settings, folder, ranks.count)
+            start.run["setup_seconds"] = time.perf_counter() - began
+        ranks.announce((start.run, (start.settings, folder.checkpoint)))
+        return _run(start, folder, folder.checkpoint, ranks)
 
 
-def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run:
+def _begin(stage: Stage[S], settings: S, folder: RunFolder, ranks: int) -> Start:
     find_files([*settings.data_path, *settings.val_path])  # A mistyped path is the likeliest mistake.
     if not settings.data_path:
         log.info("No --data_path: using the generated starter data.")
@@ -61,88 +88,105 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, began: float) -> Run
             settings = settings.filled(**stage.starter_settings)
     _provide_models(stage, settings)
     base = open_base(stage, settings)
-    algorithm = stage.prepare(_with_data(stage, settings), starting_tokenizer(settings, base, stage.reads))
-    if base:
-        settings, model = load_base(settings, base, algorithm.tokenizer, algorithm.data)
-    else:
-        settings, model = create_model(settings, algorithm.tokenizer, algorithm.data, stage)
+    settings, model, algorithm = _prepare(stage, settings, base, ranks)
     if settings.router_aux_loss_coef is not None and not model.transformer.config.num_experts:
         raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
     length = None if model.lineage.origin else max(model.lineage.length or 0, algorithm.data.row_length)
     starter = model.lineage.starter and not settings.data_path
     model.lineage = algorithm.teaches(replace(model.lineage, starter=starter, length=length))
-    _introduce(model, settings)
-    settings = complete(settings, model, algorithm.data, stage, from_scratch=base is None)
+    settings = complete(settings, model, algorithm.data, stage, base is None, ranks)
+    assert settings.batch_size and settings.accumulation_steps
 
     run = describe_run(stage.name, settings, model.lineage) | {
         "data": asdict(algorithm.data),
         "tokenizer": model.tokenizer.fingerprint,
+        "rows_per_step": settings.batch_size * settings.accumulation_steps * ranks,
     }
     folder.clear()
     folder.write(run)
-    torch.manual_seed(settings.seed)
-    return _run(model, algorithm, settings, folder, run, setup_seconds=time.perf_counter() - began)
+    return Start(model, algorithm, settings, run)
 
 
-def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run) -> Run:
+def _resume(stage: Stage[S], settings: S, folder: RunFolder, run: Run, ranks: int) -> Start | None:
+    """None if there is nothing more to do."""
     if run["stage"] != stage.name:
         raise UserError(f"{folder.path} holds a {run['stage']} run, which `kindling {stage.name}` cannot resume.")
     saved = open_model(str((folder.checkpoint or folder.path).resolve()), settings.root)
     known = vars(saved.config) | {"use_moe": bool(saved.config.num_experts)}
-    settings = resumed_settings(settings, run, known)
+    settings = resumed_settings(settings, run, known, ranks)
     if run["status"] == "finished" and not is_longer(settings, run, run["data"]["rows"]):
-        log.info(
-            f"The run in {folder.path} is already finished, at step {run['position']['step']}. Nothing was changed."
-        )
-        return run
+        step = run["position"]["step"]
+        log.info(f"The run in {folder.path} is already finished, at step {step}. Nothing was changed.")
+        return None
     if folder.checkpoint is None:
         raise UserError(f"{folder.path} has lost its checkpoints. Start a new run from it with --from_weight instead.")
-    algorithm = stage.prepare(_with_data(stage, settings), saved.tokenizer)
-    if asdict(algorithm.data) != run["data"]:
-        raise UserError(
-            f"The data is not what the run in {folder.path} was started on, or its reference or teacher is not. "
-            "Restore it, or start a new run."
-        )
-    settings, model = load_base(settings, saved, algorithm.tokenizer, algorithm.data)
-    _introduce(model, settings)
+    settings, model, algorithm = _prepare(stage, settings, saved, ranks, run)
     choose_compile(settings.use_compile, model.runtime, 0)
     run |= describe_run(stage.name, settings, model.lineage)
     run.pop("after", None)
     folder.write(run)
-    return _run(model, algorithm, settings, folder, run)
+    return Start(model, algorithm, settings, run)
 
 
-def _run(
-    model: LanguageModel,
-    algorithm: Algorithm[Any],
-    settings: TrainSettings,
-    folder: RunFolder,
-    run: Run,
-    setup_seconds: float = 0,
-) -> Run:
-    plan, position = make_plan(settings, algorithm.data), Position()
-    optimizer = Optimizer(model, settings, algorithm.companion(model))
-    if folder.checkpoint:
-        position = restore_checkpoint(folder.checkpoint, model, optimizer)
+def _follow(stage: Stage[S], own: S, ranks: Ranks) -> Run:
+    run, orders = ranks.announce(cast(tuple[Run, tuple[S, Path | None] | None], None))
+    if orders is None:
+        return run
+    settings, checkpoint = replace(orders[0], device=own.device), orders[1]
+    base = open_model(str(checkpoint.resolve()), settings.root) if checkpoint else open_base(stage, settings)
+    settings, model, algorithm = _prepare(stage, settings, base, ranks.count, run)
+    return _run(Start(model, algorithm, settings, run), WatchedFolder(settings), checkpoint, ranks)
+
+
+def _prepare(
+    stage: Stage[S], settings: S, base: SavedModel | None, ranks: int, run: Run | None = None
+) -> tuple[S, LanguageModel, Algorithm[Any]]:
+    """The data, and then the model. `run` is one that they have to agree with."""
+    tokenizer = base.tokenizer if base and run else starting_tokenizer(settings, base, stage.reads)
+    algorithm = stage.prepare(_with_data(stage, settings), tokenizer)
+    if run and (asdict(algorithm.data), algorithm.tokenizer.fingerprint) != (run["data"], run["tokenizer"]):
+        raise UserError(
+            f"The data is not what the run in {settings.folder} was started on, or its reference, teacher or reward "
+            "model is not. Restore it, or start a new run."
+        )
+    settings, model = (
+        load_base(settings, base, algorithm, ranks) if base else create_model(settings, algorithm, stage, ranks)
+    )
+    log.info(f"Model: {model.transformer.config}")
+    log.info(f"Device: {model.runtime}")
+    if model.runtime.is_accelerator:
+        require_sound(model.runtime, experts=bool(model.transformer.config.num_experts))
+    return settings, model, algorithm
+
+
+def _run(start: Start, folder: RunFolder, checkpoint: Path | None, ranks: Ranks) -> Run:
+    model, algorithm, settings, run = start.model, start.algorithm, start.settings, start.run
+    plan, runtime = make_plan(settings, algorithm.data, run["rows_per_step"], ranks.count), model.runtime
+    position = Position(**read_json(checkpoint / RUN_FILE)["position"]) if checkpoint else Position()
+    run["estimated_memory"] = fit_to_memory(model, algorithm, settings, position, ranks)
+    if settings.shard:
+        shard(model.transformer, model.transformer.layers, runtime.device, ranks)
+    torch.manual_seed(settings.seed + ranks.index)
+    optimizer = Optimizer(model, settings, algorithm.companion(model), ranks)
+    if checkpoint:
+        restore_checkpoint(checkpoint, model, optimizer, ranks)
         folder.trim_logs(position.step)
         log.info(f"Resuming from step {position.step}.")
-    if plan.compile:
+    if settings.use_compile:
         for block in model.transformer.layers:
             block.compile()  # The blocks are alike, so one compilation serves them all.
-    run["device"] = {
-        "device": str(model.runtime.device),
-        "name": model.runtime.name,
-        "dtype": dtype_name(model.runtime.dtype),
-    }
-    run.setdefault("setup_seconds", setup_seconds)
-    Loop(model, algorithm, optimizer, settings, plan, folder, run, position, ALONE).train()
+    run["device"] = {"device": str(runtime.device), "name": runtime.name, "dtype": dtype_name(runtime.dtype)}
+    run["ranks"] = ranks.count
+    Loop(model, algorithm, optimizer, settings, plan, folder, run, position, ranks).train()
 
-    model.save(folder.path)
-    run |= {"status": "finished", "position": asdict(position), "peak_memory": model.runtime.peak_memory()}
-    run["lineage"] = asdict(_with_stage(model.lineage, run))
-    folder.write(run)
-    _conclude(run, folder.path)
-    return run
+    weights = gathered(model.transformer.state_dict(), ranks)
+    if ranks.leads:
+        model.save(folder.path, weights)
+        run |= {"status": "finished", "position": asdict(position), "peak_memory": peak_memory(runtime.device)}
+        run["lineage"] = asdict(_with_stage(model.lineage, run))
+        folder.write(run)
+        _conclude(run, folder.path)
+    return ranks.announce(run)
 
 
 def _provide_models(stage: Stage[S], settings: S) -> None:
@@ -173,12 +217,6 @@ def _with_data(stage: Stage[S], settings: S) -> S:
     return replace(settings, data_path=(str(stage.starter_data(settings.root)),))
 
 
-def _introduce(model: LanguageModel, settings: TrainSettings) -> None:
-    model.transformer.recompute = settings.gradient_checkpointing
-    log.info(f"Model: {model.transformer.config}")
-    log.info(f"Device: {model.runtime}")
-
-
 def _with_stage(lineage: Lineage, run: Run) -> Lineage:
     data = [path if path.startswith("hf://") else Path(path).name for path in run["settings"]["data_path"]] or [
         "Kindling's generated starter data"
@@ -196,6 +234,8 @@ def _conclude(run: Run, path: Path) -> None:
     position = run["position"]
     steps, tokens, seconds = position["step"], position["tokens"], position["seconds"]
     log.info(f"Saved {path}: {steps:,} steps, {tokens:,} tokens in {seconds:.0f} s ({tokens / seconds:,.0f} tokens/s)")
+    if run["peak_memory"]:
+        log.info(f"Peak memory: {gigabytes(run['peak_memory'])}; the estimate was {gigabytes(run['estimated_memory'])}")
     if run["after"]:
         log.info(f"Held out, before -> after: {format_measures(run['after'], run['before'])}")
     if run["after"].get("val_loss", 0) > run["before"].get("val_loss", 0):

@@ -1,5 +1,6 @@
 """One update: the gradient of the mean loss over some rows, however they are split among passes and ranks."""
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -9,12 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..device.memory import is_out_of_memory, release_memory
 from ..device.ranks import Ranks
 from ..model.folder import LanguageModel
 from .algorithm import Algorithm, B
 from .checkpoint import Diverged, Position
 from .optimizer import Optimizer
-from .plan import Plan
+from .settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 
 class Update(NamedTuple):
@@ -24,7 +28,7 @@ class Update(NamedTuple):
 
 
 def accumulate(
-    model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], count: int, scaler: torch.amp.GradScaler
+    model: LanguageModel, algorithm: Algorithm[B], batches: Sequence[B], count: float, scaler: torch.amp.GradScaler
 ) -> Tensor:
     """Add up the gradient of these batches' part of a mean over `count` terms, and return that part."""
     total = torch.zeros((), device=model.runtime.device)
@@ -41,26 +45,57 @@ class Updater:
     model: LanguageModel
     algorithm: Algorithm[Any]
     optimizer: Optimizer
-    plan: Plan
+    settings: TrainSettings
     position: Position
     ranks: Ranks
 
     def __call__(self, rows: Sequence[Any], rate: float) -> Update | None:
         """None if no rank has anything to learn from: momentum alone should not move the weights."""
-        size = self.plan.batch_size
-        batches = [self.algorithm.batch(self.model, rows[at : at + size]) for at in range(0, len(rows), size)]
-        own = (sum(batch.count for batch in batches), sum(batch.tokens for batch in batches))
-        count, tokens = map(sum, zip(*self.ranks.gather(own), strict=True))
-        if not count:
+        batches = self._batches(rows)
+        counts, tokens, passes = zip(
+            *self.ranks.gather((sum(b.count for b in batches), sum(b.tokens for b in batches), len(batches))),
+            strict=True,
+        )
+        if not sum(counts):
             return None
         self.model.transformer.train()
-        # A short last batch is not worth compiling again for.
-        with torch.compiler.set_stance("default") if self.plan.compile and len(rows) % size == 0 else nullcontext():
-            part = accumulate(self.model, self.algorithm, batches, count, self.optimizer.scaler)
-        self.ranks.sum_gradients(self.optimizer.weights.values())
+        while (part := self._gradient(batches, sum(counts), len(rows))) is None:
+            batches = self._batches(rows)
+        if self.settings.shard:  # Every pass needs every rank's slices, so one that has run out of rows idles along.
+            idle = [self.algorithm.batch(self.model, [0]) for _ in range(max(passes) - len(batches))]
+            accumulate(self.model, self.algorithm, idle, math.inf, self.optimizer.scaler)
         own_loss, norm = torch.stack([part, self.optimizer.clip()]).tolist()  # The update's only wait for the device.
         loss, overflowed = sum(self.ranks.gather(own_loss)), not math.isfinite(norm)
         if not math.isfinite(loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
             raise Diverged(self.position.step + 1)
         self.optimizer.step(rate, skip=overflowed)
-        return Update(loss, norm, tokens)
+        return Update(loss, norm, sum(tokens))
+
+    @property
+    def pass_rows(self) -> int:
+        assert self.settings.batch_size
+        return min(self.settings.batch_size, self.position.pass_rows or self.settings.batch_size)
+
+    def _batches(self, rows: Sequence[Any]) -> list[Any]:
+        size = self.pass_rows
+        return [self.algorithm.batch(self.model, rows[at : at + size]) for at in range(0, len(rows), size)]
+
+    def _gradient(self, batches: list[Any], count: int, rows: int) -> Tensor | None:
+        """None if memory ran out, and the passes have been made smaller."""
+        transformer, size = self.model.transformer, min(self.pass_rows, rows)
+        compiled = self.settings.use_compile and rows % self.pass_rows == 0  # A short last batch would compile again.
+        try:
+            with torch.compiler.set_stance("default") if compiled else nullcontext():
+                return accumulate(self.model, self.algorithm, batches, count, self.optimizer.scaler)
+        except RuntimeError as error:
+            at_the_end = size == 1 and (transformer.recompute or self.settings.gradient_checkpointing is False)
+            if not is_out_of_memory(error) or at_the_end or self.settings.shard:
+                raise
+        for weight in self.optimizer.weights.values():
+            weight.grad = None
+        release_memory(self.model.runtime.device)
+        self.position.pass_rows = math.ceil(size / 2)
+        self.position.recompute = transformer.recompute = transformer.recompute or size == 1
+        change = "activations are recomputed" if size == 1 else f"a pass takes {self.pass_rows} row(s)"
+        log.warning(f"Out of memory at step {self.position.step + 1}. It is repeated, and from now on {change}.")
+        return None

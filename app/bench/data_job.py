@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...dataset.corpus import read_corpus
 from ...dataset.settings import SplitSettings
-from ...device.runtime import process_peak_memory
+from ...device.memory import process_peak_memory
 from ...model.tokenizer import Tokenizer
 
 

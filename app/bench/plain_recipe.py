@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from ...device.memory import peak_memory
 from ...device.runtime import Runtime
 
 
@@ -52,7 +53,7 @@ def train(
         scaler.update()
         optimizer.zero_grad()
     runtime.synchronize()
-    result = {"seconds": time.perf_counter() - start, "tokens": tokens, "peak_memory": runtime.peak_memory()}
+    result = {"seconds": time.perf_counter() - start, "tokens": tokens, "peak_memory": peak_memory(runtime.device)}
     model.save_pretrained(folder)
     Path(folder, "result.json").write_text(json.dumps(result))
 

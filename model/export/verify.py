@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...device.choice import HOST
 from ..folder import SavedModel
 from ..messages import Message
 from ..renderer import Renderer
@@ -81,7 +82,7 @@ def log_probabilities(saved: SavedModel, ids: list[int], first: int) -> Tensor:
     prefixes = {module: f"{name}." for name, module in model.named_modules()}
 
     def load(module: nn.Module, *_: object) -> None:
-        for name, target in stock_weights(module.to_empty(device="cpu").state_dict(prefix=prefixes[module])).items():
+        for name, target in stock_weights(module.to_empty(device=HOST).state_dict(prefix=prefixes[module])).items():
             target.copy_(weights[name])
 
     def unload(module: nn.Module, *_: object) -> None:

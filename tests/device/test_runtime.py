@@ -1,10 +1,17 @@
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
+
 import pytest
 import torch
 
-from kindling.device import precision, runtime
+from kindling.device import choice, memory, precision, ranks, runtime, training
+from kindling.device.choice import choose_device
 from kindling.device.compiler import choose_compile
 from kindling.device.errors import UserError
-from kindling.device.runtime import Runtime, choose_device, is_out_of_memory
+from kindling.device.memory import is_out_of_memory
+from kindling.device.runtime import Runtime
 from support import CPU
 
 
@@ -18,7 +25,7 @@ def test_auto_takes_the_best_device_present(present, monkeypatch):
 
 
 def test_an_absent_device_is_refused_with_those_present(monkeypatch):
-    monkeypatch.setattr(runtime, "present_devices", lambda: ["cpu"])
+    monkeypatch.setattr(choice, "present_devices", lambda: ["cpu"])
     with pytest.raises(UserError, match=r"--device asks for 'mps'.*Present: cpu"):
         choose_device("mps")
     monkeypatch.setenv("KINDLING_DEVICE", "xpu")
@@ -81,3 +88,76 @@ def test_running_out_of_memory_is_recognised():
     assert is_out_of_memory(failure.value)
     assert is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 8.1 GB)"))
     assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
+
+
+@pytest.fixture
+def two_cards(monkeypatch):
+    monkeypatch.setattr(choice, "present_devices", lambda: ["cuda", "cpu"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+
+
+def test_each_rank_gets_its_own_card(two_cards, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert choose_device("cuda") == torch.device("cuda", 1)
+    with pytest.raises(UserError, match="with no number"):
+        choose_device("cuda:0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(UserError, match="--nproc_per_node 2"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"HIP": "0", "CUDA": "1"}, "both choose the same cards"),
+        ({"ROCR": "1", "HIP": "1"}, "numbered again from 0"),
+        ({"ROCR": "2,3", "CUDA": "2"}, "CUDA_VISIBLE_DEVICES=2 names one that is not there"),
+        ({"ROCR": "2,3", "HIP": "1", "CUDA": "1"}, None),
+    ],
+)
+def test_on_rocm_conflicting_visible_devices_are_explained(variables, message, monkeypatch):
+    for name in ("ROCR", "HIP", "CUDA"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", value)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        assert "cpu" in choice.present_devices()
+
+
+def test_rocm_is_named_as_such(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Radeon RX 7900 XTX")
+    card = Runtime(torch.device("cuda", 0))
+    assert (card.name, card.driver) == ("AMD Radeon RX 7900 XTX, ROCm", "ROCm 7.0")
+
+
+def test_missing_memory_statistics_are_tolerated(monkeypatch):
+    def unsupported(*_):
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+
+    for name in ("mem_get_info", "memory_allocated", "memory_reserved", "max_memory_allocated"):
+        monkeypatch.setattr(torch.xpu, name, unsupported)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: SimpleNamespace(total_memory=8e9))
+    assert (memory.free_memory(torch.device("xpu")), memory.peak_memory(torch.device("xpu"))) == (8e9, None)
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("cpu", "gloo")])
+def test_the_collective_backend_is_chosen_by_name(kind, backend, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(ranks, "dist", Mock())
+    monkeypatch.setattr(torch.get_device_module(kind), "set_device", Mock())
+    with ranks.joined(torch.device(kind, 0)):
+        ranks.dist.new_group.assert_called_once_with(backend=backend)
+    ranks.dist.destroy_process_group.assert_called_once()
+
+
+def test_a_mac_stays_awake_and_cuda_uses_tf32_only_while_training(monkeypatch):
+    monkeypatch.setattr(training, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(training.subprocess, "Popen", started := MagicMock())
+    keeper = started.return_value.__enter__.return_value
+    with training.training_on(torch.device("cuda")):
+        assert started.call_args[0][0] == ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
+        assert (torch.backends.cuda.matmul.allow_tf32, keeper.terminate.called) == (True, False)
+    assert (torch.backends.cuda.matmul.allow_tf32, keeper.terminate.called) == (False, True)

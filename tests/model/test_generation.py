@@ -89,7 +89,7 @@ def test_each_control_shapes_the_distribution(settings, expected):
 def test_draws_follow_the_distribution_and_never_land_on_an_excluded_token():
     draws = [(index + 0.5) / 1000 for index in range(1000)] + [1 - 1e-12]
     tokens = next_tokens(LOGITS.expand(1001, -1), Sampling(temperature=1, top_p=0.75), [], draws)
-    assert Counter(tokens.tolist()) == {0: 625, 1: 376}
+    assert Counter(tokens.tolist()) == {0: 626, 1: 375}
 
 
 def test_the_repetition_penalty_lowers_logits_of_either_sign():

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from kindling.device import kernels
+from kindling.device import attention, packed
 from kindling.model import load
 from kindling.model.config import Yarn
 from kindling.model.experts import balance_loss
@@ -58,14 +58,14 @@ def test_no_position_sees_the_future():
 def test_packed_documents_do_not_leak():
     transformer, ids = random_model().transformer, random_ids(rows=1)
     changed = torch.cat([ids[:, :10].flip(1), ids[:, 10:]], dim=1)
-    isolated = kernels.document_attention(torch.tensor([[1] * 10 + [2] * 14]), CPU)
+    isolated = packed.document_attention(torch.tensor([[1] * 10 + [2] * 14]), CPU)
 
     def movement(attend):
         before, after = (transformer.logits(transformer(row, attend).hidden)[:, 10:] for row in (ids, changed))
         return (before - after).abs().max()
 
     assert movement(isolated) < 1e-5
-    assert movement(kernels.causal_attention) > 1e-2
+    assert movement(attention.causal_attention) > 1e-2
 
 
 def gradients(transformer):
@@ -120,6 +120,6 @@ def test_the_written_out_norm_equals_the_plain_one():
 def test_tiled_attention_equals_the_plain_one():
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, 21, 8, requires_grad=True) for heads in (4, 2, 2)]
-    tiled = kernels._tiled_attention(*inputs, torch.ones(1, 1, 21, 21, dtype=torch.bool).tril(), tile=8)
+    tiled = attention._tiled_attention(*inputs, torch.ones(1, 1, 21, 21, dtype=torch.bool).tril(), tile=8)
     plain = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     assert_same_values_and_gradients(tiled, plain, inputs)

@@ -13,7 +13,7 @@ from kindling.dataset.starter.judgements import solution
 from kindling.eval.judges import score_steps
 from kindling.model import load
 from kindling.model.loss import label_log_probs
-from kindling.trainer import loop
+from kindling.trainer import update
 from kindling.trainer.distillation import divergence
 from kindling.trainer.dpo import dpo_loss, ipo_loss, margins
 from kindling.trainer.reward import bradley_terry_loss
@@ -88,14 +88,14 @@ def test_chunks_change_neither_log_probabilities_nor_their_gradient():
 
 @EACH
 def test_micro_batch_size_does_not_change_the_gradient(stage, flags, monkeypatch):
-    gradients, accumulate = [], loop.accumulate
+    gradients, accumulate = [], update.accumulate
 
     def noting(model, *arguments):
         loss = accumulate(model, *arguments)
         gradients.append(torch.cat([weight.grad.flatten() for weight in model.transformer.parameters()]))
         return loss
 
-    monkeypatch.setattr(loop, "accumulate", noting)
+    monkeypatch.setattr(update, "accumulate", noting)
     for size in (6, 1):
         kindling(
             stage,
@@ -262,7 +262,7 @@ def test_dpo_does_not_resume_against_another_reference(flags, tuned, pretrained,
     shutil.copytree(tuned, tmp_path / "start")
     interrupted(monkeypatch, "dpo", 2, **flags["dpo"] | {"from_weight": "start"}, max_steps=4)
     shutil.copy(pretrained / "model.safetensors", tmp_path / "start")
-    assert "its reference or teacher" in refusal("dpo", from_resume=1)
+    assert "its reference, teacher" in refusal("dpo", from_resume=1)
 
 
 def test_each_runs_bare_on_the_starter_data(little_starter_data, tmp_path):

@@ -13,10 +13,10 @@ from kindling.model import Sampling, generate, load
 from kindling.model.loss import IGNORED
 from kindling.model.renderer import Renderer
 from kindling.trainer import sft
-from kindling.trainer.loop import accumulate
 from kindling.trainer.muon import orthogonalise
 from kindling.trainer.next_token import NextToken
 from kindling.trainer.schedule import rate_factor
+from kindling.trainer.update import accumulate
 from support import (
     CPU,
     MOE,
@@ -44,7 +44,7 @@ def test_micro_batch_size_does_not_change_the_gradient(shape, files, tmp_path):
         model.transformer.zero_grad()
         for groups in steps:
             batches = [Batch(ids[rows], labels[rows], torch.ones_like(ids[rows]), True) for rows in groups]
-            accumulate(model, algorithm, batches, CPU.grad_scaler())
+            accumulate(model, algorithm, batches, sum(batch.count for batch in batches), CPU.grad_scaler())
         return torch.cat([weight.grad.flatten() for weight in model.transformer.parameters()]) / len(steps)
 
     whole = gradient([[0, 1, 2, 3, 4]])

@@ -93,7 +93,8 @@ def test_every_setting_has_a_test():
     elsewhere = """data_path columns skip_bad_rows calculator_calls encoding num_workers val_path
         save_dir save_weight overwrite device tokenizer from_weight
         from_resume epochs gradient_checkpointing use_compile log_interval val_interval save_interval use_wandb
-        wandb_project use_tensorboard lora_rank lora_alpha lora_dropout lora_targets lora_layers base_dtype"""
+        wandb_project use_tensorboard lora_rank lora_alpha lora_dropout lora_targets lora_layers base_dtype
+        max_memory shard"""
     tested = {*CHANGES_THE_WEIGHTS, *FOR_EXPERTS, *elsewhere.split()}
     assert {field.name for field in PretrainSettings.fields()} == tested
 

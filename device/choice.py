@@ -1,0 +1,58 @@
+"""Which device to use."""
+
+import os
+
+import torch
+
+from .errors import UserError
+
+PREFERENCE = ("cuda", "mps", "xpu", "cpu")  # ROCm presents itself as cuda.
+HOST = torch.device("cpu")
+
+
+def present_devices() -> list[str]:
+    _check_visible_devices()
+    return [kind for kind in PREFERENCE if torch.get_device_module(kind).is_available()]
+
+
+def choose_device(request: str = "auto") -> torch.device:
+    """The device asked for, else the one in KINDLING_DEVICE, else the best one present. Each rank gets its own."""
+    source = "--device"
+    if request == "auto":
+        request, source = os.environ.get("KINDLING_DEVICE") or "auto", "KINDLING_DEVICE"
+    if request == "cpu":
+        return HOST
+    present = present_devices()
+    kind, _, index = (present[0] if request == "auto" else request).partition(":")
+    if kind not in present:
+        raise UserError(f"{source} asks for {request!r}, which this machine lacks. Present: {', '.join(present)}.")
+    count, ranks_here = torch.get_device_module(kind).device_count(), int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    if index and not (index.isdecimal() and int(index) < count):
+        raise UserError(
+            f"{source} asks for {request!r}, but this machine has {count} {kind} device(s), counted from 0."
+        )
+    if kind == "cpu":
+        return HOST
+    if ranks_here > (1 if index else count):
+        remedy = f"Give {source} {kind}, with no number." if index else f"Give torchrun --nproc_per_node {count}."
+        raise UserError(f"{ranks_here} ranks on this machine need a {kind} device each. {remedy}")
+    return torch.device(kind, int(index or os.environ.get("LOCAL_RANK") or 0))
+
+
+def _check_visible_devices() -> None:
+    """ROCm reads three variables. ROCR's is applied first; the other two count within it, and mean the same."""
+    if not torch.version.hip:
+        return
+    rocr, hip, cuda = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("ROCR", "HIP", "CUDA"))
+    if hip is not None and cuda is not None and hip != cuda:
+        raise UserError(
+            f"HIP_VISIBLE_DEVICES is {hip!r} and CUDA_VISIBLE_DEVICES is {cuda!r}, but on ROCm both choose the same "
+            "cards. Unset one of them."
+        )
+    name, inner = ("HIP", hip) if hip is not None else ("CUDA", cuda or "")
+    shown = len(rocr.split(",")) if rocr else 0
+    if rocr is not None and any(card.strip().isdecimal() and int(card) >= shown for card in inner.split(",")):
+        raise UserError(
+            f"ROCR_VISIBLE_DEVICES={rocr} leaves {shown} card(s), numbered again from 0, so {name}_VISIBLE_DEVICES="
+            f"{inner} names one that is not there. Unset one of them."
+        )

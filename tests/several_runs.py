@@ -1,0 +1,19 @@
+"""For torchrun: several training commands, one after another, in the same processes."""
+
+import importlib
+import json
+import sys
+import threading
+
+from kindling.app.cli import COMMANDS
+from kindling.app.flags import parse
+from kindling.device.choice import HOST
+from kindling.device.ranks import joined
+from kindling.trainer.train import train
+
+if __name__ == "__main__":
+    with joined(HOST) as ranks:
+        for name, *flags in json.loads(sys.argv[1]):
+            stage = getattr(importlib.import_module(f"kindling.{COMMANDS[name].module}"), COMMANDS[name].action)
+            train(stage, parse(stage.settings, flags, name), ranks)
+        assert all(thread.daemon for thread in threading.enumerate()[1:]), "a data thread outlives the process group"

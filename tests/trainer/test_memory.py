@@ -1,0 +1,117 @@
+import re
+
+import pytest
+import torch
+
+from kindling.app.doctor.capacity import what_fits
+from kindling.device.runtime import Runtime
+from kindling.model.folder import SavedModel
+from kindling.trainer import fitting
+from kindling.trainer.memory import Job, Passes
+from kindling.trainer.next_token import NextToken
+from support import (
+    CPU,
+    MOE,
+    ROOT,
+    interrupted,
+    kindling,
+    public_model,
+    random_ids,
+    random_model,
+    read_rows,
+    refusal,
+)
+
+
+def losses(folder):
+    return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
+
+
+@pytest.fixture
+def flags(pretraining, tmp_path):
+    given = pretraining | {"batch_size": 8, "max_steps": 4, "log_interval": 1, "num_hidden_layers": 8}
+    kindling("pretrain", **given, save_weight="roomy")
+    return given
+
+
+@pytest.mark.parametrize("shape", [{}, {"model_type": "llama"}, MOE], ids=["qwen3", "llama", "moe"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_blocks_estimate_is_near_what_autograd_keeps(shape, dtype):
+    def kept(layers):
+        runtime, sizes = Runtime(CPU.device, dtype), {}
+        model = random_model(
+            runtime=runtime, num_hidden_layers=layers, hidden_size=64, head_dim=16, intermediate_size=192, **shape
+        )
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), runtime.autocast():
+            output = model.transformer(random_ids(8, 128))
+        assert output.hidden.requires_grad
+        return sum(sizes.values()), Job(model.transformer.config, runtime, 128).kept(Passes(8, False))
+
+    (one, estimate_of_one), (two, estimate_of_two) = kept(1), kept(2)
+    assert estimate_of_two - estimate_of_one == pytest.approx(two - one, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("passes", "said"), [(Passes(2, False), r"takes 2 row\(s\)\."), (Passes(1, True), "recomputes")]
+)
+def test_passes_are_cut_to_fit_with_the_same_gradient(passes, said, flags, tmp_path, monkeypatch):
+    def just_enough(job, settings, loaded):
+        return sum(job.estimate(passes).values()) / 0.9 + 1
+
+    monkeypatch.setattr(fitting, "room_for", just_enough)
+    assert re.search(said, kindling("pretrain", **flags).err)
+    assert losses(tmp_path / "out/pretrain") == pytest.approx(losses(tmp_path / "out/roomy"), abs=1e-5)
+
+
+@pytest.mark.parametrize("most", [2, 0])
+def test_running_out_of_memory_halves_the_pass_and_repeats_the_step(most, flags, tmp_path, monkeypatch):
+    loss, sizes = NextToken.loss, []
+
+    def short_of_memory(algorithm, model, batch):
+        sizes.append(len(batch.ids))
+        value = loss(algorithm, model, batch)
+        if len(sizes) > 1 and len(batch.ids) > most and not model.transformer.recompute:
+            value.backward()  # Part of a gradient is there already, and must not be counted twice.
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GB)")
+        return value
+
+    monkeypatch.setattr(NextToken, "loss", short_of_memory)
+    assert "Out of memory at step 2" in interrupted(monkeypatch, "pretrain", 3, **flags).err
+    assert "Out of memory" not in kindling("pretrain", from_resume=1).err
+    assert sizes[:4] + sizes[-1:] == [8, 8, 4, 2, most or 1]
+    assert losses(tmp_path / "out/pretrain") == pytest.approx(losses(tmp_path / "out/roomy"), abs=1e-5)
+
+
+def test_when_no_pass_fits_the_run_ends_with_one_message(pretraining, monkeypatch):
+    monkeypatch.setattr(NextToken, "loss", lambda *_: torch.empty(1 << 55))
+    assert "Out of memory" in refusal("pretrain", **pretraining)
+
+
+def test_what_cannot_fit_is_refused_before_it_is_loaded_with_what_would(files, monkeypatch):
+    monkeypatch.setattr(SavedModel, "load", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr(fitting, "held_memory", lambda device: 0)
+    said = refusal("sft", from_weight=public_model(), data_path=files / "chats.jsonl", max_memory=1)
+    assert re.search(
+        r"at least 2\.\d+ GB \(weights 0\.54.*1\.00 GB is free(?s:.*)--lora_rank 16 --base_dtype nf4", said
+    )
+
+
+def test_the_peak_is_printed_beside_the_estimate(pretraining, tmp_path):
+    assert re.search(
+        r"Peak memory: [\d.]+ GB; the estimate was [\d.]+ GB", kindling("pretrain", **pretraining, max_steps=1).err
+    )
+
+
+def test_the_table_in_the_manual_is_what_the_estimate_gives():
+    card = Runtime(torch.device("cuda", 0), torch.bfloat16)
+    columns = [what_fits(card, 1024**3 * (size - 1)) for size in (8, 12, 16, 24)]
+    manual = (ROOT / "docs/devices.md").read_text(encoding="utf-8").replace("`", "")
+    rows = [
+        f"| {way} | {' | '.join(column[way].removeprefix('--preset ') for column in columns)} |" for way in columns[0]
+    ]
+    assert "\n".join(rows) in manual
