@@ -4,6 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+FEW_ROWS, STRIP = 24, 32
+
+
+def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of [rows, width]. For several rows a CPU's library first copies the whole weight into a layout of its
+    own, which takes twice as long as reading it. Thin strips are multiplied where they lie."""
+    if not (1 < inputs.size(0) <= FEW_ROWS and inputs.is_cpu and weight.numel() > 1 << 16 and len(weight) % STRIP == 0):
+        return F.linear(inputs, weight, bias)
+    strips = weight.view(-1, STRIP, weight.size(1))
+    output = torch.bmm(inputs.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
+    return output if bias is None else output + bias
+
 
 def grouped_linear(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Multiply the first `counts[0]` inputs by `weights[0]`, the next `counts[1]` by `weights[1]`, and so on."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..device.kernels import grouped_linear
 from .config import ModelConfig
+from .swiglu import swiglu
 
 
 class Experts(nn.Module):
@@ -29,7 +30,7 @@ class Experts(nn.Module):
         order = chosen.flatten().argsort(stable=True)  # Visits sorted by expert, so that each gets one product.
         counts = _one_hot(chosen.flatten(), len(self.router)).sum(0)
         visits = x.flatten(0, 1).index_select(0, order // self.per_token)
-        inner = F.silu(grouped_linear(visits, self.gate_proj, counts)) * grouped_linear(visits, self.up_proj, counts)
+        inner = swiglu(grouped_linear(visits, self.gate_proj, counts), grouped_linear(visits, self.up_proj, counts))
         outputs = grouped_linear(inner, self.down_proj, counts).index_select(0, order.argsort())
         mixed = (outputs.unflatten(0, gates.shape) * gates.unsqueeze(-1).to(outputs.dtype)).sum(1)
         return mixed.view(x.shape).to(x.dtype), probabilities

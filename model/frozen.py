@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.extras import import_extra
-from ..device.kernels import compute_dtype
+from ..device.kernels import compute_dtype, few_rows_linear
 from ..device.precision import DTYPES
 from ..device.runtime import Runtime
 from .config import ModelConfig
@@ -38,8 +38,9 @@ class FrozenLinear(nn.Module):
         return weight.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(compute_dtype(x))
-        output: Tensor = F.linear(x, self.stored) if self.stored.dtype == x.dtype else _Widening.apply(x, self)
+        """A layer that is not adapted gets [rows, length, width], and one that is, [positions, width]."""
+        x, linear = x.to(compute_dtype(x)), few_rows_linear if x.dim() == 2 else F.linear
+        output: Tensor = linear(x, self.stored) if self.stored.dtype == x.dtype else _Widening.apply(x, self)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 

@@ -15,6 +15,7 @@ from .cache import KVCache
 from .config import TASK_NAMES
 from .folder import LanguageModel
 from .sampling import Sampling, next_tokens, token_log_probs
+from .stepping import Stepper
 from .streaming import TextStream
 
 PREFILL_CHUNK = 512  # A long prompt is read this many tokens at a time, which bounds the memory of its attention.
@@ -80,6 +81,8 @@ class Decoder:
         self._cache = KVCache(model.transformer.config, model.runtime.device, model.runtime.dtype)
         # Routing to experts reads counts back from the device, which a recording cannot do.
         self._replay = Replayer(model.runtime.device, enabled=not model.transformer.config.num_experts)
+        is_plain = model.runtime.dtype == torch.float32 and not model.transformer.config.num_experts
+        self._stepper = Stepper(model.transformer) if is_plain and not model.runtime.is_accelerator else None
 
     @property
     def busy(self) -> bool:
@@ -186,6 +189,8 @@ class Decoder:
         inputs = torch.tensor(newest).T.unsqueeze(-1).to(self._runtime.device)
 
         def logits(inputs: Tensor) -> Tensor:
+            if self._stepper:
+                return self._stepper(inputs[0], inputs[1], self._cache.block[:, :, :rows, :, :window])
             return self._transformer.logits(self._forward(inputs, window)[:, 0])
 
         # An embedding table may have rows to spare, which stand for no token.

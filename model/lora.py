@@ -37,9 +37,10 @@ class AdaptedLinear(nn.Module):
         self.a, self.b = nn.Parameter(a), nn.Parameter(b)
 
     def forward(self, x: Tensor) -> Tensor:
-        thin = F.linear(F.dropout(x, self.dropout, self.training), self.a)
-        output = torch.addmm(self.base(x).flatten(0, -2), thin.flatten(0, -2), self.b.T, alpha=self.scale)
-        return output.view(*x.shape[:-1], -1)
+        rows = x.flatten(0, -2)
+        thin = F.linear(F.dropout(rows, self.dropout, self.training), self.a)
+        output: Tensor = self.base(rows)
+        return output.addmm_(thin, self.b.T.to(thin.dtype), alpha=self.scale).view(*x.shape[:-1], -1)
 
 
 def adaptable_layers(config: ModelConfig) -> dict[str, nn.Linear]:

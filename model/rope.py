@@ -1,6 +1,7 @@
 """Rotary position embedding (Su et al. 2021): pair i of a query or key is turned by position x frequency i."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +29,31 @@ class Rope(nn.Module):
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     """Pair i is (i, i + head_dim / 2), as in transformers. `heads` is [rows, length, heads, head_dim]."""
     cos, signed_sin = rotation
-    first, second = heads.chunk(2, dim=-1)
-    return torch.addcmul(heads * cos, torch.cat([second, first], dim=-1), signed_sin)
+    if torch.compiler.is_compiling():
+        return heads * cos + heads.roll(heads.size(-1) // 2, dims=-1) * signed_sin
+    turned: Tensor = _Rotation.apply(heads, cos, signed_sin)
+    return turned
+
+
+class _Rotation(torch.autograd.Function):
+    """Its gradient is the rotation back. Autograd's own takes three times the passes over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        return _turn(heads, cos, signed_sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, signed_sin = ctx.saved_tensors
+        return _turn(upstream, cos, signed_sin, -1), None, None
+
+
+def _turn(heads: Tensor, cos: Tensor, signed_sin: Tensor, way: int) -> Tensor:
+    turned = heads * cos
+    for half, other, sin in zip(turned.chunk(2, -1), heads.chunk(2, -1)[::-1], signed_sin.chunk(2, -1), strict=True):
+        half.addcmul_(other, sin, value=way)
+    return turned
 
 
 def frequencies(config: ModelConfig) -> Tensor:

@@ -15,6 +15,7 @@ from .config import ModelConfig
 from .experts import Experts
 from .norm import RMSNorm
 from .rope import Rope, Rotation, rotate
+from .swiglu import swiglu
 
 
 class Attention(nn.Module):
@@ -50,7 +51,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         """The output, and None where `Experts` returns its routing."""
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x)), None
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x))), None
 
 
 class Block(nn.Module):

@@ -102,7 +102,7 @@ class Job:
         heads = c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
         attention = (2 + c.qk_norm) * heads + 2 * c.num_attention_heads * self.row_length * self.runtime.keeps_scores
         feed_forward = max(1, c.num_experts_per_tok) * (
-            4 * c.intermediate_size + 2 * c.hidden_size * bool(c.num_experts)
+            3 * c.intermediate_size + 2 * c.hidden_size * bool(c.num_experts)
         )
         norms = 2 * c.hidden_size * (4 + size)
         rounded = size * self._parameters[1] // c.num_hidden_layers if size < 4 and not self.lora_rank else 0

@@ -84,13 +84,15 @@ class Ppo(OnPolicy):
     def updates(self, model: LanguageModel, step: Step) -> Iterator[list[Experience]]:
         groups, rewards = self.play(model, step)
         self.watch_signal(step, bool(groups) and differ(rewards), groups, rewards)
+        # The critic shares the policy's body, so a reward model's large scores must not become large gradients.
+        _whiten([rewards.view(-1)], step, least_spread=1)
         sampled = [torch.tensor([value for episode in group for value in episode.log_probs]) for group in groups]
         experiences = [Experience(group_tree(g), {"sampled": own}) for g, own in zip(groups, sampled, strict=True)]
         if experiences:
             lengths = [len(episode.log_probs) for group in groups for episode in group]
             self.consult_reference(model, experiences)
             self._estimate(model, experiences, rewards.flatten(), lengths)
-        _whiten([experience.known["advantages"] for experience in experiences], step)
+        _whiten([experience.known["advantages"] for experience in experiences], step, least_spread=1e-3)
         for mini_batch in self.mini_batches(step, experiences, self.settings.ppo_update_iters):
             yield mini_batch
             if self._moved.take(step.ranks).get("kl", 0) > self.settings.early_stop_kl:
@@ -133,15 +135,15 @@ class Ppo(OnPolicy):
                 experience.known[name] = own
 
 
-def _whiten(advantages: list[Tensor], step: Step) -> None:
-    """In place, to a mean of 0 and a spread of 1 over the whole step."""
+def _whiten(parts: list[Tensor], step: Step, least_spread: float) -> None:
+    """In place, to a mean of 0 and a spread of 1 over the whole step. One below `least_spread` stays below 1."""
     moments = Means()
-    for own in advantages:
-        moments.add("mean", own.sum(), len(own))
-        moments.add("square", own.square().sum(), len(own))
+    for part in parts:
+        moments.add("mean", part.sum(), len(part))
+        moments.add("square", part.square().sum(), len(part))
     found = moments.take(step.ranks)
-    for own in advantages:
-        own.sub_(found["mean"]).div_(max(found["square"] - found["mean"] ** 2, 1e-6) ** 0.5)
+    for part in parts:
+        part.sub_(found["mean"]).div_(max(found["square"] - found["mean"] ** 2, least_spread**2) ** 0.5)
 
 
 PPO = Stage(

@@ -51,12 +51,9 @@ class RewardModel(OnRecords):
 
     def sample(self, model: LanguageModel) -> str:
         (tree,) = trees = self._trees([self.example])
-        sides = zip(
-            ("chosen", "rejected"), measure_all(model, trees, labelled_scores).tolist(), tree.branches, strict=True
-        )
-        return " ".join(
-            f"[{side} {reward:+.2f}] {self.tokenizer.decode(ids)[:100]}" for side, reward, (ids, _) in sides
-        )
+        replies = [self.tokenizer.decode([*tree.trunk, *ids][self.example.lead :]) for ids, _ in tree.branches]
+        sides = zip(("chosen", "rejected"), measure_all(model, trees, labelled_scores).tolist(), replies, strict=True)
+        return " ".join(f"[{side} {reward:+.2f}] {reply[:100]}" for side, reward, reply in sides)
 
     def _trees(self, pairs: Sequence[Encoded]) -> list[Tree]:
         return [endings_tree(pair, self.length, self._renderer) for pair in pairs]

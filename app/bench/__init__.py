@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -12,10 +13,14 @@ from ...device.errors import UserError
 from ...model.settings import Settings, setting
 from .data import DataBenchSettings, bench_data
 from .pretrain import PretrainBenchSettings, bench_pretrain
+from .races import RaceSettings
 from .report import Report
 from .serve import ServeBenchSettings, bench_serve
+from .speed import RACES, bench_speed
 
 BENCHMARKS: dict[str, tuple[type[Settings], Callable[[Any], Report]]] = {
+    "speed": (RaceSettings, partial(bench_speed, list(RACES))),
+    **{name: (RaceSettings, partial(bench_speed, [name])) for name in RACES},
     "pretrain": (PretrainBenchSettings, bench_pretrain),
     "serve": (ServeBenchSettings, bench_serve),
     "data": (DataBenchSettings, bench_data),
@@ -23,8 +28,10 @@ BENCHMARKS: dict[str, tuple[type[Settings], Callable[[Any], Report]]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(DataBenchSettings, ServeBenchSettings, PretrainBenchSettings):
-    benchmark: str = setting("pretrain", "what to measure", choices=tuple(BENCHMARKS), positional=True)
+class BenchSettings(RaceSettings, DataBenchSettings, ServeBenchSettings, PretrainBenchSettings):
+    benchmark: str = setting(
+        "speed", "what to measure; speed is the seven after it", choices=tuple(BENCHMARKS), positional=True
+    )
     json: bool = setting(False, "print JSON instead of a table")
 
 
@@ -38,6 +45,6 @@ def bench(settings: BenchSettings) -> None:
         return
     table = Table(*(name.replace("_", " ") for name in report.rows[0]), box=None, pad_edge=False)
     for row in report.rows:
-        table.add_row(*(f"{value:,}" if isinstance(value, int | float) else str(value) for value in row.values()))
-    console = Console(markup=False, highlight=False, width=120)
+        table.add_row(*(f"{value:,}" if isinstance(value, int | float) else value or "" for value in row.values()))
+    console = Console(markup=False, highlight=False, width=160)
     console.print(report.setup, "", table, "", report.verdict, sep="\n")

@@ -14,7 +14,7 @@ from .conversations import conversation
 from .stories import document
 
 VERSION = 2  # Part of the file names. Raise it whenever the generated data changes.
-DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS, PROBLEMS = 10_000, 10_000, 6000, 20_000, 10_000
+DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS, PROBLEMS = 10_000, 10_000, 12_000, 20_000, 10_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
 

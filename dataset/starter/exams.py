@@ -61,4 +61,4 @@ def solutions(rng: Random) -> Rows:
 
 
 def _answered(kind: Callable[[Random], Question]) -> Rows:
-    return ({"question": question.text, "answer": question.answer} for question in quiz(kind, SIZE))
+    return (question.as_problem for question in quiz(kind, SIZE))

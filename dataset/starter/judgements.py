@@ -13,7 +13,7 @@ KINDS_OF_ANSWER = [COLOURS, NAMES, PLACES, *(sorted(set(topic.facts.values())) f
 
 
 def pair(rng: Random, held_out: bool = False) -> dict[str, object]:
-    kind = rng.choice([questions.fact, questions.reading])
+    kind = rng.choice([questions.fact, questions.reading, questions.longer_reading, questions.longer_reading])
     question = kind(rng)
     while question.is_held_out != held_out:
         question = kind(rng)
@@ -21,7 +21,9 @@ def pair(rng: Random, held_out: bool = False) -> dict[str, object]:
 
 
 def wrong_reply(question: Question, rng: Random) -> str:
-    """With another answer of the same kind."""
+    """With another answer of the same kind, or the answer to another question."""
+    if question.beside_the_point and rng.random() < 0.5:
+        return question.beside_the_point
     alike = next(kind for kind in KINDS_OF_ANSWER if question.answer in kind)
     before, answer, after = question.reply.rpartition(str(question.answer))
     return before + rng.choice([other for other in alike if other != answer]) + after
@@ -39,4 +41,4 @@ def problem(rng: Random, kind: Callable[[Random], Question]) -> dict[str, object
     question = kind(rng)
     while question.is_held_out:
         question = kind(rng)
-    return {"question": question.text, "answer": question.answer}
+    return question.as_problem

@@ -19,8 +19,13 @@ class Question:
     answer: str | None = None  # The word or number that a right reply must hold.
     thought: str = "I can answer this directly."
     expression: str | None = None  # What to give the calculator.
-
     subject: str | None = None  # What decides whether it is held out, where that is not the whole text.
+    beside_the_point: str | None = None  # A true reply to another question about the same text.
+
+    @property
+    def as_problem(self) -> dict[str, object]:
+        """A number is found wherever a reply concludes with it. Words have to be the whole reply."""
+        return {"question": self.text, "answer": self.reply if str(self.answer).isalpha() else self.answer}
 
     @property
     def is_held_out(self) -> bool:
@@ -52,10 +57,11 @@ def reading(rng: Random) -> Question:
 
 def longer_reading(rng: Random) -> Question:
     """Tuning shows only one sentence and then its question. Here the text is a plot, or the question comes first."""
-    told, readings = (plot if rng.random() < 0.6 else scene)(rng)
-    asked, reply, _ = rng.choice(readings)
-    is_plot = len(readings) == 2
-    return Question(f"{told} {asked}" if is_plot and rng.random() < 0.7 else f"{asked} {told}", reply, reply)
+    is_plot = rng.random() < 0.6
+    told, readings = (plot if is_plot else scene)(rng)
+    (asked, reply, answer), other = rng.sample(readings, 2)
+    text = f"{told} {asked}" if is_plot and rng.random() < 0.7 else f"{asked} {told}"
+    return Question(text, reply, answer, beside_the_point=other.reply)
 
 
 OPERATIONS: dict[str, tuple[Callable[[float, float], float], list[str]]] = {

@@ -156,12 +156,12 @@ def test_resume_is_exact(stage, rank, spaces, monkeypatch, tmp_path):
     [
         ("grpo", {}),
         ("grpo", {"loss_type": "cispo", "updates_per_batch": 2, "beta": 0.01}),
-        ("grpo", {"lora_rank": 8}),
+        ("grpo", {"lora_rank": 8, "learning_rate": 8e-3}),
         ("ppo", {}),
     ],
 )
 def test_held_out_accuracy_gains_after_reloading(stage, flags, coin):
-    kindling(stage, **coin, **flags)
+    kindling(stage, **coin | flags)
     assert accuracy(coin["from_weight"], coin["val_path"]) < 0.1 < 0.9 < accuracy(stage, coin["val_path"])
     assert {"train_reward", "reward/answer", "kl", "entropy", "clipped", "length"} <= metrics(stage)[0].keys()
 
