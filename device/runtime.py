@@ -63,10 +63,19 @@ class Runtime:
         """Whether attention may keep its length x length scores for the backward pass, as it does on MPS and XPU."""
         return self.device.type in ("mps", "xpu")
 
+    @property
+    def allocator_slack(self) -> float:
+        """A CPU's heap is left with holes by tensors that come and go, measured at a third of their size."""
+        return 1 if self.is_accelerator else 1.35
+
+    @property
+    def working_set(self) -> int:
+        """How many numbers a passing result should hold: enough to keep the device busy, and no more."""
+        return {"cpu": 1 << 22, "mps": 1 << 24}.get(self.device.type, 1 << 26)
+
     def logits_chunk(self, vocab_size: int) -> int:
         """How many positions' logits to hold at once."""
-        elements = {"cpu": 1 << 22, "mps": 1 << 24}.get(self.device.type, 1 << 26)
-        return max(256, 1 << (elements // vocab_size).bit_length() - 1)
+        return max(256, 1 << (self.working_set // vocab_size).bit_length() - 1)
 
     @property
     def typical_flops(self) -> float:

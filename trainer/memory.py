@@ -52,7 +52,7 @@ class Job:
             "weights": self.weights,
             "gradients": 4 * trained,
             "optimizer": 4 * moments,
-            "activations": self.kept(passes) + self._passing(passes),
+            "activations": self.runtime.allocator_slack * (self.kept(passes) + self._passing(passes)),
             "cache": cache_bytes(config, self.runtime.dtype, self.needs.cache_length)
             * sampled_at_once(config, self.runtime, self.needs),
             "other models": self.runtime.dtype.itemsize * self.needs.helpers

@@ -10,17 +10,21 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..device.runtime import Runtime
+
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
 # that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three train as well as Muon's five.
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """U V^T, roughly, for each U S V^T in [count, rows, columns] with rows <= columns."""
+    """U V^T, roughly, for each U S V^T in [count, rows, columns]. The Gram matrix is that of the shorter side."""
     x: Tensor = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) * 1.01 + 1e-12)
+    is_tall = x.size(1) > x.size(2)
     for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x.mT @ x if is_tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
 
 
@@ -28,10 +32,10 @@ class Muon(torch.optim.Optimizer):
     """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both."""
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.85
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, runtime: Runtime, momentum: float = 0.85
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self.dtype = dtype
+        self.dtype, self._stack_size = runtime.matmul_dtype, runtime.working_set
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -39,8 +43,10 @@ class Muon(torch.optim.Optimizer):
             by_shape = defaultdict(list)
             for weight in group["params"]:
                 by_shape[weight.shape].append(weight)
-            for weights in by_shape.values():
-                self._update(weights, group["lr"], group["weight_decay"], group["momentum"])
+            for shape, weights in by_shape.items():
+                count = max(1, self._stack_size // shape.numel())
+                for at in range(0, len(weights), count):
+                    self._update(weights[at : at + count], group["lr"], group["weight_decay"], group["momentum"])
 
     def _update(self, weights: list[Tensor], lr: float, weight_decay: float, momentum: float) -> None:
         """Matrices of one shape are stacked, so that a few large products replace many small ones."""
@@ -52,8 +58,7 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
             average = self.state[weight]["momentum"].lerp_(weight.grad, 1 - momentum)
             direction.copy_(weight.grad.lerp_(average, momentum))  # Nesterov's look ahead.
-        stack = directions.view(-1, rows, columns)
-        updates = orthogonalise(stack.mT).mT if rows > columns else orthogonalise(stack)
+        updates = orthogonalise(directions.view(-1, rows, columns))
         size = 0.2 * math.sqrt(max(rows, columns))
-        for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
+        for weight, update in zip(weights, updates.view(directions.shape), strict=True):
             weight.mul_(1 - lr * weight_decay).add_(update, alpha=-lr * size)

@@ -49,7 +49,7 @@ class Optimizer:
             for (_, rate, decay), weights in groups.items()
         ]
         if muon:
-            self._parts.append(Muon(matrices, 0, settings.weight_decay, runtime.matmul_dtype))
+            self._parts.append(Muon(matrices, 0, settings.weight_decay, runtime))
 
     @torch.no_grad()
     def clip(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The work on which Kindling is timed beside a peer. Both get the same model, data, precision and step."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from ...dataset.records import Conversation, Dialogue, Pair, Problem
 from ...dataset.settings import DataSettings
 from ...dataset.starter import starter_text
 from ...dataset.starter.stories import story
+from ...device.compiler import choose_compile
 from ...device.errors import UserError
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
@@ -31,7 +33,7 @@ from .limits import bandwidth, matmul_rate
 from .turns import Contender
 
 ROW_LENGTH, ROWS, PAIRS, SAMPLES, REPLY_TOKENS, LORA_RANK = 512, 4, 8, 8, 64, 8
-MOST_RECORDS = 1000
+MOST_RECORDS, PRETRAINING_ROWS = 1000, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,14 +147,11 @@ class Arena:
         return {"command": command, "flags": usual | flags, "unit": unit, "steps_per_lap": self._steps_per_lap}
 
     def _new_model(self, **shape: Any) -> Contender:
-        """A step is of the size that a run of some hours on this device would get."""
-        rows = max(1, self.runtime.micro_batch_tokens // ROW_LENGTH)
+        """Compiled where a long run would be. Its step is a little smaller than a run that merits this size gets."""
+        rows = self.runtime.micro_batch_tokens // ROW_LENGTH
         flags = {"data_path": str(starter_text(self.folder)), "vocab_size": VOCAB_SIZE, "max_seq_len": ROW_LENGTH}
-        flags |= {
-            "batch_size": rows,
-            "accumulation_steps": 2,
-            "use_compile": int(self.runtime.micro_batch_tokens > 8192),
-        }
+        flags |= {"batch_size": rows, "accumulation_steps": max(1, PRETRAINING_ROWS // rows)}
+        flags["use_compile"] = int(choose_compile(None, self.runtime, math.inf)[0])
         return Contender("our_training", self._job("pretrain", flags | shape, "tokens"))
 
     def _beside_trl(
