@@ -33,8 +33,8 @@ class RewardModel:
     def __init__(self, name: str, save_dir: Path) -> None:
         self.name, self.reads_steps = name, False
         self.saved: SavedModel | None = None
-        self._folder, hub_id = locate_config(name, save_dir)
-        config = read_json(self._folder / "config.json") if (self._folder / "config.json").is_file() else {}
+        folder, hub_id = locate_config(name, save_dir)
+        config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
         if "auto_map" in config:
             raise UserError(
                 f"{name} needs code of its own to run, and Kindling runs none. "
@@ -48,7 +48,8 @@ class RewardModel:
             return
         if "ForSequenceClassification" not in str(config.get("architectures")) or len(config.get("id2label", ())) > 2:
             raise UserError(f"{name} is not a sequence classifier with one or two labels. Name a reward model.")
-        self._folder, self.fingerprint = download(hub_id, STOCK_FILES) if hub_id else self._folder, self._folder.name
+        self._stock = StockClassifier(download(hub_id, STOCK_FILES) if hub_id else folder)
+        self.fingerprint = folder.name  # On the Hub, that is the commit.
 
     def score(self, replies: Replies) -> list[float]:
         """A solution is as good as its weakest step."""
@@ -57,39 +58,57 @@ class RewardModel:
             return [min(chances, default=0) for chances in steps]
         if self.saved:
             return score_replies(self._ours, replies)
-        return [score for at in range(0, len(replies), AT_ONCE) for score in self._classify(replies[at : at + AT_ONCE])]
+        return self._stock.score(replies, self.runtime)
 
     @cached_property
     def _ours(self) -> LanguageModel:
         assert self.saved
         return self.saved.load(self.runtime)
 
-    @cached_property
-    def _stock(self) -> tuple[Any, Any]:
+
+class StockClassifier:
+    """An architecture that Kindling does not have, such as DeBERTa, run by transformers."""
+
+    def __init__(self, folder: Path) -> None:
         import transformers
 
         transformers.logging.disable_progress_bar()
         options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, **options)
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                self._folder, use_safetensors=True, dtype=self.runtime.dtype, **options
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, **options)
+            self._model = transformers.AutoModelForSequenceClassification.from_pretrained(
+                folder, use_safetensors=True, **options
             )
         except (OSError, ValueError) as error:
-            raise UserError(f"transformers cannot load {self.name}: {error}") from error
-        return tokenizer, model.to(self.runtime.device).eval()
+            raise UserError(f"transformers cannot load the reward model in {folder}: {error}") from error
 
     @torch.no_grad()
-    def _classify(self, replies: Replies) -> list[float]:
-        """With no chat template, question and reply are read as a pair. Two labels give the second's log-odds."""
-        tokenizer, model = self._stock
+    def score(self, replies: Replies, runtime: Runtime) -> list[float]:
+        """Two labels give the second's log-odds."""
+        model, scores = self._model.to(runtime.device, runtime.dtype).eval(), []
+        size = 1 if None in (self._tokenizer.pad_token_id, model.config.pad_token_id) else AT_ONCE
+        for at in range(0, len(replies), size):
+            logits = model(**self._inputs(replies[at : at + size]).to(runtime.device)).logits.float()
+            scores += (logits[:, 0] if logits.size(1) == 1 else logits[:, 1] - logits[:, 0]).tolist()
+        return scores
+
+    def _inputs(self, replies: Replies) -> Any:
+        """With no chat template, the question and the reply are read as a pair."""
+        tokenizer = self._tokenizer
+        turns = (
+            [*((turn["role"], turn["content"]) for turn in prompt), ("assistant", reply)] for prompt, reply in replies
+        )
+        chats = [[{"role": role, "content": self._as_text(content)} for role, content in chat] for chat in turns]
         if tokenizer.chat_template:
-            chats = [[*prompt, {"role": "assistant", "content": reply}] for prompt, reply in replies]
             texts = [tokenizer.apply_chat_template(chats, tokenize=False)]
         else:
-            texts = [[prompt[-1]["content"] for prompt, _ in replies], [reply for _, reply in replies]]
-        longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
-        options = {"padding": True, "truncation": True, "max_length": longest, "return_tensors": "pt"}
-        inputs = tokenizer(*texts, add_special_tokens=not tokenizer.chat_template, **options)
-        logits = model(**inputs.to(self.runtime.device)).logits.float()
-        return list((logits[:, 0] if logits.size(1) == 1 else logits[:, 1] - logits[:, 0]).tolist())
+            texts = [[chat[place]["content"] for chat in chats] for place in (-2, -1)]
+        longest = min(tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 4096))
+        options = {"padding": len(chats) > 1, "truncation": True, "max_length": longest, "return_tensors": "pt"}
+        return tokenizer(*texts, add_special_tokens=not tokenizer.chat_template, **options)
+
+    def _as_text(self, content: str) -> str:
+        """A policy must not be able to write the judge's control tokens."""
+        for token in self._tokenizer.all_special_tokens:
+            content = content.replace(token, f"{token[0]} {token[1:]}")
+        return content

@@ -1,6 +1,7 @@
 """On real hardware: `make test-gpu`."""
 
 import importlib.util
+import json
 from random import Random
 
 import pytest
@@ -12,7 +13,7 @@ from kindling.device.runtime import Runtime
 from kindling.eval.likelihood import labelled_states
 from kindling.model import Sampling, generate, load
 from kindling.model.loss import cross_entropy_sum
-from support import CPU, MOE, kindling, need, random_ids, random_model, read_rows, read_run, write_rows
+from support import CPU, MOE, attempt, kindling, need, random_ids, random_model, read_rows, read_run, spawn, write_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +48,32 @@ def test_generation_equals_the_cpus(gpu, shape):
         )
         expected, found = ([completion.ids for completion in generate(model, prompts, sampling)] for model in models)
         assert found == expected
+
+
+@DTYPES
+def test_the_doctor_finds_nothing_wrong_with_any_algorithm(gpu, dtype):
+    assert json.loads(attempt("doctor --json", device=gpu, dtype=dtype).out)["faults"] == []
+
+
+@pytest.mark.parametrize("stage", ["grpo", "ppo"])
+def test_reinforcement_learns(gpu, stage, coin, tmp_path):
+    kindling(stage, **coin | {"device": gpu})
+    run = read_run(tmp_path / "out" / stage)
+    assert run["before"]["accuracy"] < 0.1 < 0.9 < run["after"]["accuracy"]
+
+
+@pytest.mark.parametrize("preset", ["26m", "64m", "125m"])
+def test_the_memory_estimate_is_within_a_fifth_of_the_peak(gpu, preset, files, tmp_path):
+    """Each in a process of its own, since a peak is never forgotten."""
+    flags = {"device": gpu, "max_steps": 3, "batch_size": 4, "max_seq_len": 512, "data_path": files / "text.jsonl"}
+    for name, own in (
+        ("whole", {"preset": preset, "vocab_size": 6400}),
+        ("lora", {"from_weight": "whole", "lora_rank": 16}),
+    ):
+        with spawn("pretrain", **flags | own, save_weight=name) as process:
+            assert "Peak memory" in process.communicate()[1]
+        run = read_run(tmp_path / "out" / name)
+        assert run["estimated_memory"] == pytest.approx(run["peak_memory"], rel=0.2)
 
 
 def test_random_state_is_restored(gpu):
@@ -95,7 +122,7 @@ def test_each_algorithm_learns_as_on_the_cpu(gpu, stage, rank, tuned, pretrained
     for device, dtype in (("cpu", "float32"), (gpu, "float32"), (gpu, "auto")):
         kindling(stage, **flags, device=device, dtype=dtype, log_interval=1, overwrite=1)
         losses.append([row["loss"] for row in read_rows(tmp_path / "out" / stage / "metrics.jsonl")])
-    assert losses[1] == pytest.approx(losses[0], rel=2e-3)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)  # CUDA trains in TF32.
     assert losses[2] == pytest.approx(losses[0], rel=0.05)
 
 

@@ -78,10 +78,9 @@ class Job:
     def _parameters(self) -> tuple[int, int]:
         """In the embeddings and the head, and in the blocks."""
         config = self.config
-        tables = config.parameters() - config.num_hidden_layers * (
-            replace(config, num_hidden_layers=2).parameters() - replace(config, num_hidden_layers=1).parameters()
-        )
-        return tables, config.parameters() - tables
+        one, two = (replace(config, num_hidden_layers=layers).parameters() for layers in (1, 2))
+        blocks = config.num_hidden_layers * (two - one)
+        return config.parameters() - blocks, blocks
 
     @property
     def _adapter(self) -> int:
@@ -100,7 +99,8 @@ class Job:
     def _block(self, tokens: int) -> int:
         c, size = self.config, self.runtime.dtype.itemsize
         heads = c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
-        attention = (2 + c.qk_norm) * heads + 2 * c.num_attention_heads * self.row_length * self.runtime.keeps_scores
+        seen = self.needs.cache_length or self.row_length  # An episode attends only along its own path.
+        attention = (2 + c.qk_norm) * heads + 2 * c.num_attention_heads * seen * self.runtime.keeps_scores
         feed_forward = max(1, c.num_experts_per_tok) * (
             3 * c.intermediate_size + 2 * c.hidden_size * bool(c.num_experts)
         )
@@ -152,7 +152,7 @@ def sampled_at_once(config: ModelConfig, runtime: Runtime, needs: Needs) -> int:
 
 
 def describe(estimate: dict[str, int]) -> str:
-    parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in estimate.items())
+    parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in estimate.items() if size >= 5e6)
     return f"{gigabytes(sum(estimate.values()))} ({parts})"
 
 

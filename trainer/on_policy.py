@@ -128,11 +128,12 @@ class OnPolicy(Algorithm[PolicyBatch]):
         def read(reference: LanguageModel, batch: TreeBatch) -> Tensor:
             return self.log_probs(reference, branch_states(reference, batch))[: int((batch.labels != IGNORED).sum())]
 
+        if not experiences:
+            return
         with self.reference.beside(model) as reference:
             found = measure_all(reference, [experience.tree for experience in experiences], read)
-        for (_, known), own in zip(
-            experiences, found.split([len(e.known["sampled"]) for e in experiences]), strict=True
-        ):
+        sizes = [len(known["sampled"]) for _, known in experiences]
+        for (_, known), own in zip(experiences, found.split(sizes), strict=True):
             known["reference"] = own
             self.means.add("kl", (known["sampled"] - own).sum(), len(own))
 

@@ -19,6 +19,8 @@ from .settings import OutputSettings
 
 log = logging.getLogger(__name__)
 
+Run = dict[str, Any]  # What run.json holds.
+
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 # All that --overwrite removes. Anything else in the folder is the user's own, and stays.
 OUR_FILES = (

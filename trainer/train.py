@@ -18,26 +18,24 @@ from ..device.ranks import ALONE, Ranks
 from ..device.sharding import gathered, shard
 from ..eval.self_test import require_sound
 from ..model.folder import LanguageModel, SavedModel
-from ..model.lineage import RUN_FILE, Lineage, read_run
-from ..model.reference import PUBLIC_MODEL, missing_model, open_model
+from ..model.lineage import RUN_FILE, read_run
+from ..model.reference import open_model
 from ..model.storage import read_json
 from .algorithm import Algorithm, S, Stage
 from .checkpoint import Position, restore_checkpoint
 from .fitting import fit_to_memory
 from .loop import Loop
-from .memory import gigabytes
 from .optimizer import Optimizer
 from .plan import complete, make_plan
-from .progress import format_measures
 from .resume import LENGTH, is_longer, resumed_settings
-from .run_folder import RunFolder, WatchedFolder, describe_run
-from .settings import ShapeSettings, TrainSettings
+from .run_folder import Run, RunFolder, WatchedFolder, describe_run
+from .settings import TrainSettings
 from .start import create_model, load_base, open_base, starting_tokenizer
+from .starter import missing_stages, with_starter_data
+from .summary import conclude, with_stage
 from .trackers import check_trackers
 
 log = logging.getLogger(__name__)
-
-Run = dict[str, Any]  # What run.json holds.
 
 
 @dataclass
@@ -86,7 +84,8 @@ def _begin(stage: Stage[S], settings: S, folder: RunFolder, ranks: int) -> Start
         log.info("No --data_path: using the generated starter data.")
         if not any(getattr(settings, name) for name in LENGTH):
             settings = settings.filled(**stage.starter_settings)
-    _provide_models(stage, settings)
+    for maker, its_settings in missing_stages(stage, settings):
+        train(maker, its_settings)
     base = open_base(stage, settings)
     settings, model, algorithm = _prepare(stage, settings, base, ranks)
     if settings.router_aux_loss_coef is not None and not model.transformer.config.num_experts:
@@ -143,7 +142,7 @@ def _prepare(
 ) -> tuple[S, LanguageModel, Algorithm[Any]]:
     """The data, and then the model. `run` is one that they have to agree with."""
     tokenizer = base.tokenizer if base and run else starting_tokenizer(settings, base, stage.reads)
-    algorithm = stage.prepare(_with_data(stage, settings), tokenizer)
+    algorithm = stage.prepare(with_starter_data(stage, settings), tokenizer)
     if run and (asdict(algorithm.data), algorithm.tokenizer.fingerprint) != (run["data"], run["tokenizer"]):
         raise UserError(
             f"The data is not what the run in {settings.folder} was started on, or its reference, teacher or reward "
@@ -183,62 +182,7 @@ def _run(start: Start, folder: RunFolder, checkpoint: Path | None, ranks: Ranks)
     if ranks.leads:
         model.save(folder.path, weights)
         run |= {"status": "finished", "position": asdict(position), "peak_memory": peak_memory(runtime.device)}
-        run["lineage"] = asdict(_with_stage(model.lineage, run))
+        run["lineage"] = asdict(with_stage(model.lineage, run))
         folder.write(run)
-        _conclude(run, folder.path)
+        conclude(run, folder.path)
     return ranks.announce(run)
-
-
-def _provide_models(stage: Stage[S], settings: S) -> None:
-    """A default model that is missing is made from the starter data, if this run is on the starter data too."""
-    for flag, maker in stage.made_by.items():
-        name = getattr(settings, flag)
-        missing = missing_model(name, settings.root) if name == maker.settings().save_weight else None
-        if missing and settings.data_path:
-            raise UserError(
-                f"{missing}\nChoose a model for --{flag}:\n"
-                f"  --{flag} {PUBLIC_MODEL}   a public model that already speaks\n"
-                f"  kindling {maker.name} --data_path YOUR_DATA   first, to make your own"
-                + "\n  --from_weight none   a new model that learns from this data alone"
-                * (maker.name == "pretrain")
-            )
-        if missing:
-            log.info(f"There is no {name} model yet, so it is first made from the starter data.")
-            handed_on = ("save_dir", "device", "dtype", "seed", *(field.name for field in ShapeSettings.fields()))
-            given = {key: value for key in handed_on if (value := getattr(settings, key)) != name}
-            train(maker, maker.settings(**given))
-
-
-def _with_data(stage: Stage[S], settings: S) -> S:
-    if settings.data_path:
-        return settings
-    if stage.starter_held_out and not settings.val_path and settings.val_fraction is None:
-        settings = replace(settings, val_path=(str(stage.starter_held_out(settings.root)),))
-    return replace(settings, data_path=(str(stage.starter_data(settings.root)),))
-
-
-def _with_stage(lineage: Lineage, run: Run) -> Lineage:
-    data = [path if path.startswith("hf://") else Path(path).name for path in run["settings"]["data_path"]] or [
-        "Kindling's generated starter data"
-    ]
-    summary = {
-        "stage": run["stage"],
-        "data": data,
-        "steps": run["position"]["step"],
-        "tokens": run["position"]["tokens"],
-    }
-    return replace(lineage, stages=[*lineage.stages, summary | {"before": run["before"], "after": run["after"]}])
-
-
-def _conclude(run: Run, path: Path) -> None:
-    position = run["position"]
-    steps, tokens, seconds = position["step"], position["tokens"], position["seconds"]
-    log.info(f"Saved {path}: {steps:,} steps, {tokens:,} tokens in {seconds:.0f} s ({tokens / seconds:,.0f} tokens/s)")
-    if run["peak_memory"]:
-        log.info(f"Peak memory: {gigabytes(run['peak_memory'])}; the estimate was {gigabytes(run['estimated_memory'])}")
-    if run["after"]:
-        log.info(f"Held out, before -> after: {format_measures(run['after'], run['before'])}")
-    if run["after"].get("val_loss", 0) > run["before"].get("val_loss", 0):
-        log.warning(
-            "The held-out loss rose, so the model memorised more than it learnt. Try more data, or fewer --epochs."
-        )

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.table import Table
 from ...device.errors import UserError
 from ...model.settings import Settings, setting
 from .data import DataBenchSettings, bench_data
+from .plot import draw_speeds
 from .pretrain import PretrainBenchSettings, bench_pretrain
 from .races import RaceSettings
 from .report import Report
@@ -33,16 +35,31 @@ class BenchSettings(RaceSettings, DataBenchSettings, ServeBenchSettings, Pretrai
         "speed", "what to measure; speed is the seven after it", choices=tuple(BENCHMARKS), positional=True
     )
     json: bool = setting(False, "print JSON instead of a table")
+    plot: str | None = setting(None, "also draw the speeds beside their peers, in a new .svg or .png file")
 
 
 def bench(settings: BenchSettings) -> None:
     kind, measure = BENCHMARKS[settings.benchmark]
-    if foreign := settings.given().keys() - {"benchmark", "json", *(field.name for field in kind.fields())}:
+    if foreign := settings.given().keys() - {
+        "benchmark",
+        "json",
+        *["plot"] * (kind is RaceSettings),
+        *(field.name for field in kind.fields()),
+    }:
         raise UserError(f"--{min(foreign)} does not apply to `kindling bench {settings.benchmark}`. Leave it out.")
+    plot = Path(settings.plot).expanduser() if settings.plot else None
+    if plot and (plot.exists() or plot.suffix not in (".svg", ".png")):
+        raise UserError(f"--plot must name a new .svg or .png file, not {plot}.")
     report = measure(settings.part(kind))
     if settings.json:
         print(json.dumps(vars(report), indent=2))
-        return
+    else:
+        _show(report)
+    if plot:
+        draw_speeds(report.rows, plot)
+
+
+def _show(report: Report) -> None:
     table = Table(*(name.replace("_", " ") for name in report.rows[0]), box=None, pad_edge=False)
     for row in report.rows:
         table.add_row(*(f"{value:,}" if isinstance(value, int | float) else value or "" for value in row.values()))

@@ -29,7 +29,7 @@ ROUNDS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class ServeBenchSettings(DeviceSettings):
-    load_from: str = setting(PUBLIC_MODEL, "serve: the chat model")
+    load_from: str = setting(PUBLIC_MODEL, "the chat model")
     requests: int = setting(1000, "serve: how many short requests the memory is watched over", least=10)
 
 

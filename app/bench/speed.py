@@ -1,7 +1,10 @@
 """Run races, and tell how each came out."""
 
 import logging
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -37,6 +40,8 @@ def bench_speed(names: Sequence[str], settings: RaceSettings) -> Report:
             rows += own
             figures[race.title] = figure
             verdicts.append(verdict)
+    if len(names) > 1:
+        verdicts.append(_time_help())
     return Report(f"On {runtime}, {runtime.driver}. Rates are per second.", rows, figures, "\n".join(verdicts))
 
 
@@ -78,3 +83,10 @@ def _summary(laps: list[Lap] | None, seconds_at_limit: float) -> dict[str, Any]:
         name: float(f"{rate:.4g}") for name, rate in (found | {"share_of_limit": overall * seconds_at_limit}).items()
     }
     return rounded | {"peak_MB": peak and round(peak / 1e6)}
+
+
+def _time_help() -> str:
+    start, command = time.perf_counter(), [sys.executable, "-X", "importtime", "-m", "kindling.app", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    seconds, torch_is = time.perf_counter() - start, "imported" if "torch" in imported else "not imported"
+    return f"kindling --help: {seconds:.2f} s, and torch is {torch_is}"

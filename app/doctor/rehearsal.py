@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -36,6 +37,8 @@ from ...trainer.sft import SFT
 from ...trainer.train import train
 
 STEPS = 6
+# float16 skips its first steps, while it looks for a loss scale.
+LOSS_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.2, torch.float16: 0.5}
 SHAPE = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 400, "max_seq_len": 64}
 SAMPLING = {"max_gen_len": 12, "num_generations": 4, "max_steps": 2}
 # Any reward that tells random replies apart will do.
@@ -44,67 +47,55 @@ REWARD_FILE = "def spaces(reply):\n    return reply.count(' ')\n"
 
 def rehearse(runtime: Runtime, folder: Path) -> list[Finding]:
     """Each stage starts from what the CPU made of the one before, so that one fault does not hide the rest."""
-    files, host = _write_data(folder), Runtime(HOST)
-    sampling = SAMPLING | {"reward": (f"{folder / 'reward.py'}:spaces",)}
-    stages: list[tuple[Stage[Any], str, dict[str, Any]]] = [
-        (PRETRAIN, "text", SHAPE),
-        (SFT, "pairs", {}),
-        (LORA, "pairs", {}),
-        (DPO, "pairs", {"learning_rate": 1e-3}),
-        (REWARD, "pairs", {}),
-        (PRM, "steps", {}),
-        (DISTILL, "pairs", {}),
-        *((stage, "pairs", sampling) for stage in (GRPO, PPO, AGENT)),
+    _write_data(folder)
+    rehearsal, sampling = Rehearsal(runtime, folder), SAMPLING | {"reward": (f"{folder / 'reward.py'}:spaces",)}
+    checks: list[tuple[Stage[Any], Callable[[Stage[Any]], str | None]]] = [
+        (PRETRAIN, partial(rehearsal.learns, data="text", flags=SHAPE)),
+        *((stage, partial(rehearsal.learns, data="pairs", flags={})) for stage in (SFT, LORA, REWARD, DISTILL)),
+        (DPO, partial(rehearsal.learns, data="pairs", flags={"learning_rate": 1e-3})),
+        (PRM, partial(rehearsal.learns, data="steps", flags={})),
+        *((stage, partial(rehearsal.samples, flags=sampling)) for stage in (GRPO, PPO, AGENT)),
     ]
+    with _quietly():
+        findings = [attempt(stage.name, partial(check, stage)) for stage, check in checks]
+        return [*findings, attempt("resume", rehearsal.resumes)]
 
-    def run(stage: Stage[Any], data: str, flags: dict[str, Any], on: Runtime, **more: Any) -> list[dict[str, float]]:
-        given: dict[str, Any] = {
-            "data_path": (files[data],),
-            "save_dir": str(folder),
-            "device": str(on.device),
-            "dtype": dtype_name(on.dtype),
-        }
-        given |= {"max_steps": STEPS, "batch_size": 4, "val_fraction": 0, "log_interval": 1, "use_compile": False}
-        settings = stage.settings(**given | flags | more)
-        train(stage, settings)
-        return [json.loads(line) for line in (settings.folder / METRICS).read_text(encoding="utf-8").splitlines()]
 
-    def compare(stage: Stage[Any], data: str, flags: dict[str, Any]) -> str | None:
-        right = run(stage, data, flags, host)
-        found = (
-            right
-            if (runtime.device, runtime.dtype) == (HOST, host.dtype)
-            else run(stage, data, flags, runtime, save_weight=f"{stage.name}_here")
-        )
-        if "train_reward" in found[0]:  # Rounding changes what is sampled, so these runs cannot be compared.
-            return (
-                "training and sampling disagree about the first episodes"
-                if abs(found[0]["kl"]) > TOLERANCE[runtime.dtype]
-                else None
-            )
+@dataclass(frozen=True)
+class Rehearsal:
+    """Each check returns what is wrong, or None."""
+
+    runtime: Runtime
+    folder: Path
+
+    def learns(self, stage: Stage[Any], data: str, flags: dict[str, Any]) -> str | None:
+        found = right = self._run(stage, data, flags, Runtime(HOST))
+        if (self.runtime.device, self.runtime.dtype) != (HOST, torch.float32):
+            found = self._run(stage, data, flags | {"save_weight": f"{stage.name}_here"}, self.runtime)
         if found[-1]["loss"] >= found[0]["loss"]:
             return f"the loss did not fall: {found[0]['loss']:.3f}, then {found[-1]['loss']:.3f}"
-        # float16 skips its first steps, while it looks for a loss scale.
-        return _difference(
-            found,
-            right,
-            0.5 if runtime.dtype == torch.float16 else 10 * TOLERANCE[runtime.dtype] ** 1.5 + 0.01,
-            "the CPU's",
-        )
+        return _difference(found, right, LOSS_TOLERANCE[self.runtime.dtype], "the CPU's")
 
-    def resume() -> str | None:
-        whole = run(PRETRAIN, "text", SHAPE, runtime, save_weight="whole")
+    def samples(self, stage: Stage[Any], flags: dict[str, Any]) -> str | None:
+        """Rounding changes what is sampled, so no other run can be compared with this one."""
+        first = self._run(stage, "pairs", flags, self.runtime)[0]
+        agree = abs(first.get("kl", math.inf)) <= TOLERANCE[self.runtime.dtype]
+        return None if agree else "training and sampling disagree about the first episodes"
+
+    def resumes(self) -> str | None:
+        whole = self._run(PRETRAIN, "text", SHAPE | {"save_weight": "whole"}, self.runtime)
+        broken = SHAPE | {"save_weight": "broken", "from_resume": True}
         with suppress(StepFailed):
-            run(replace(PRETRAIN, prepare=_stopping_halfway), "text", SHAPE, runtime, save_weight="broken")
-        return _difference(
-            run(PRETRAIN, "text", SHAPE, runtime, save_weight="broken", from_resume=True),
-            whole,
-            TOLERANCE[runtime.dtype] / 4,
-            "an unbroken run's",
-        )
+            self._run(replace(PRETRAIN, prepare=_stopping_halfway), "text", broken, self.runtime)
+        resumed = self._run(PRETRAIN, "text", broken, self.runtime)
+        return _difference(resumed, whole, TOLERANCE[self.runtime.dtype] / 4, "an unbroken run's")
 
-    with _quietly():
-        return [*(attempt(job[0].name, partial(compare, *job)) for job in stages), attempt("resume", resume)]
+    def _run(self, stage: Stage[Any], data: str, flags: dict[str, Any], on: Runtime) -> list[dict[str, float]]:
+        places = {"data_path": (str(self.folder / f"{data}.jsonl"),), "save_dir": str(self.folder)}
+        usual = {"max_steps": STEPS, "batch_size": 4, "val_fraction": 0, "log_interval": 1, "use_compile": False}
+        settings = stage.settings(**places | usual | flags, device=str(on.device), dtype=dtype_name(on.dtype))
+        train(stage, settings)
+        return [json.loads(line) for line in (settings.folder / METRICS).read_text(encoding="utf-8").splitlines()]
 
 
 def _difference(
@@ -126,7 +117,7 @@ def _stopping_halfway(settings: PretrainSettings, tokenizer: Tokenizer) -> NextT
     return Stopping(prepare(settings, tokenizer).corpus, settings)
 
 
-def _write_data(folder: Path) -> dict[str, str]:
+def _write_data(folder: Path) -> None:
     """Four records are a whole step, so the loss is of the same ones each time and has to fall."""
     rng = Random(0)
     rows: dict[str, list[Any]] = {
@@ -137,7 +128,6 @@ def _write_data(folder: Path) -> dict[str, str]:
     for name, records in rows.items():
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)), encoding="utf-8")
     (folder / "reward.py").write_text(REWARD_FILE, encoding="utf-8")
-    return {name: str(folder / f"{name}.jsonl") for name in rows}
 
 
 @contextmanager

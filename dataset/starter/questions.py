@@ -59,8 +59,8 @@ def longer_reading(rng: Random) -> Question:
     """Tuning shows only one sentence and then its question. Here the text is a plot, or the question comes first."""
     is_plot = rng.random() < 0.6
     told, readings = (plot if is_plot else scene)(rng)
-    (asked, reply, answer), other = rng.sample(readings, 2)
-    text = f"{told} {asked}" if is_plot and rng.random() < 0.7 else f"{asked} {told}"
+    other, (asked, reply, answer) = readings if is_plot else rng.sample(readings, 2)
+    text = f"{told} {asked}" if is_plot and rng.random() < 0.4 else f"{asked} {told}"
     return Question(text, reply, answer, beside_the_point=other.reply)
 
 

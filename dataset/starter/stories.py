@@ -68,7 +68,7 @@ def scene(rng: Random) -> tuple[str, list[Reading]]:
 
 
 def plot(rng: Random) -> tuple[str, list[Reading]]:
-    """The middle of a story, and what can be asked about it. The thing changes hands, so not whose it is."""
+    """The middle of a story, and the thing's colour and place. It changes hands, so not whose it is."""
     (name, friend), (colour, thing, place, day) = rng.sample(NAMES, 2), map(rng.choice, (COLOURS, THINGS, PLACES, DAYS))
     told = rng.choice(PLOTS[:3]).format(name=name, friend=friend, colour=colour, thing=thing, place=place, day=day)
     return told, _readings(rng, name, colour, thing, place)[:2]

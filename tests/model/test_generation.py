@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kindling.model import Sampling, generate, generation
+from kindling.model.config import Yarn
 from kindling.model.generation import Decoder, PromptTooLong, stream
 from kindling.model.sampling import distribution, next_tokens, penalise_repeats
 from kindling.model.streaming import TextStream
@@ -105,3 +106,21 @@ def test_a_stop_string_split_over_tokens_is_cut_off():
     text = TextStream(["END"])
     assert [text.feed(piece) for piece in (b"an E", b"el E", b"ND more")] == ["an ", "Eel ", ""]
     assert text.stopped
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("shape", [{}, {"model_type": "qwen2"}, {"model_type": "llama", "rope_scaling": Yarn(4, 64)}])
+def test_the_lean_step_gives_the_transformers_logits(shape, rows):
+    decoder = Decoder(random_model(hidden_size=256, intermediate_size=512, **shape))
+    for length in range(rows):
+        decoder.add(list(range(5, 12 + 9 * length)), GREEDY)
+        decoder.admit()
+    with torch.no_grad():
+        lean, decoder._stepper = decoder._decode(), None
+        torch.testing.assert_close(lean, decoder._decode(), atol=1e-3, rtol=1e-4)
+
+
+def test_a_prompt_that_is_read_with_others_or_copied_gives_what_it_would_alone():
+    model, prompts = random_model(max_position_embeddings=2048), [[7, 8, 9], [3] * 700, [7, 8, 9], [4, 5], [3] * 600]
+    together = [completion.ids for completion in generate(model, prompts, GREEDY)]
+    assert together == [generate(model, [prompt], GREEDY)[0].ids for prompt in prompts]
