@@ -19,6 +19,7 @@ from .kernels import has_flash_kernels
 from .runtime import Runtime
 
 LONGEST_MASKED_ROW = 384
+CAUSAL = (-1, 0)  # As the varlen kernel spells it.
 
 Path = NDArray[np.int64]  # Places in the flattened batch.
 
@@ -93,11 +94,14 @@ def _varlen(paths: list[Path], longest: int, runtime: Runtime) -> Attend:
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         q, k, v = map(_flat, (query, *repeat_heads(query, key, value)))
+        width = query.size(-1)
         if routes:
             q, k, v = (x.index_select(0, routes[0]) for x in (q, k, v))
-        output = varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=(-1, 0))  # That means causal.
+        if width % 8:  # The kernel takes no other.
+            q, k, v = (F.pad(x, (0, -width % 8)) for x in (q, k, v))
+        output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=width**-0.5, window_size=CAUSAL)
         assert isinstance(output, Tensor)
-        return _unflat(output.index_select(0, routes[1]) if routes else output, query)
+        return _unflat((output.index_select(0, routes[1]) if routes else output)[..., :width], query)
 
     return attend
 

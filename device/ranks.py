@@ -82,10 +82,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
     dist.init_process_group("gloo", timeout=PATIENCE)
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend=BACKENDS[device.type]))
-    finally:
-        dist.destroy_process_group()
+    yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend=BACKENDS[device.type]))
+    # Not after an error: nccl would wait here for the other ranks, which are waiting for this one to speak or die.
+    dist.destroy_process_group()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Whether a device computes the right numbers. A tiny model runs there, and its plain equations on the CPU."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -48,22 +48,24 @@ def require_sound(runtime: Runtime, experts: bool) -> None:
 
 def examine(runtime: Runtime, experts: bool = False) -> Iterator[Finding]:
     """In half precision every expert is visited, since rounding could otherwise change which are."""
-    probe = Probe(with_experts(CONFIG, 4, 2 if runtime.dtype == torch.float32 else 4) if experts else CONFIG, runtime)
+    config = with_experts(CONFIG, 4, 2 if runtime.dtype == torch.float32 else 4) if experts else CONFIG
+    probe = cache(partial(Probe, config, runtime))
     checks = {
-        "causality": probe.causality,
-        "packed isolation": probe.isolation,
-        "forward": probe.forward,
-        "gradients": probe.gradients,
-        "shared prompts": probe.shared_prompts,
-        "sampling": probe.sampling,
+        "causality": Probe.causality,
+        "packed isolation": Probe.isolation,
+        "forward": Probe.forward,
+        "gradients": Probe.gradients,
+        "shared prompts": Probe.shared_prompts,
+        "sampling": Probe.sampling,
     }
-    return (attempt(name, check) for name, check in checks.items())
+    for name, check in checks.items():
+        yield attempt(name, lambda: check(probe()))  # noqa: B023  It is called at once.
 
 
 def attempt(name: str, check: Callable[[], str | None]) -> Finding:
     try:
         return Finding(name, check())
-    except (RuntimeError, TypeError, UserError) as error:  # Such as a missing kernel, or float64 on MPS.
+    except Exception as error:  # noqa: BLE001  A missing kernel or driver can raise anything, and is to be reported.
         return Finding(name, f"it raised {type(error).__name__}: {str(error)[:300]}")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..device.errors import UserError
+from ..device.kernels import few_rows_linear
 from ..device.replay import Replayer
 from .cache import KVCache
 from .config import TASK_NAMES
@@ -78,6 +79,8 @@ class Decoder:
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
         self._runtime, self._transformer = model.runtime, model.transformer
+        # Half precision would round log-probabilities by several percent.
+        self._head = model.transformer.head.data.float() if record_log_probs else model.transformer.head.data
         self._cache = KVCache(model.transformer.config, model.runtime.device, model.runtime.dtype)
         # Routing to experts reads counts back from the device, which a recording cannot do.
         self._replay = Replayer(model.runtime.device, enabled=not model.transformer.config.num_experts)
@@ -183,18 +186,19 @@ class Decoder:
             self.running[row].cached += min(width, self._unread(row))
 
     def _decode(self) -> Tensor:
-        """The logits that follow each running completion."""
+        """The logits that follow each running completion. On an accelerator, some rows of padding follow."""
         rows, window = self._runtime.round_up(len(self.running)), self._reserve(max(c.length for c in self.running))
         newest = [((c.ids or c.prompt)[-1], c.length - 1) for c in self.running] + [(0, 0)] * (rows - len(self.running))
         inputs = torch.tensor(newest).T.unsqueeze(-1).to(self._runtime.device)
 
         def logits(inputs: Tensor) -> Tensor:
-            if self._stepper:
-                return self._stepper(inputs[0], inputs[1], self._cache.block[:, :, :rows, :, :window])
-            return self._transformer.logits(self._forward(inputs, window)[:, 0])
+            ids, positions = inputs
+            cache = self._cache.block[:, :, :rows, :, :window]
+            hidden = self._stepper(ids, positions, cache) if self._stepper else self._forward(inputs, window)[:, 0]
+            return few_rows_linear(hidden.to(self._head.dtype), self._head).float()
 
         # An embedding table may have rows to spare, which stand for no token.
-        return self._replay((rows, window), logits, inputs)[: len(self.running), : len(self.model.tokenizer)]
+        return self._replay((rows, window), logits, inputs)[:, : len(self.model.tokenizer)]
 
     def _forward(self, inputs: Tensor, window: int, rows: Tensor | None = None) -> Tensor:
         ids, positions = inputs
@@ -215,16 +219,15 @@ class Decoder:
             groups[completion.sampling].append(row)
         tokens: dict[int, int] = {}
         for sampling, rows in groups.items():
-            members = [self.running[row] for row in rows]
+            members, padding = [self.running[row] for row in rows], self._runtime.round_up(len(rows)) - len(rows)
+            own = logits if len(groups) == 1 else logits[rows + [0] * padding]
             seen = [c.prompt + c.ids for c in members] if sampling.repetition_penalty != 1 else []
-            own = logits if len(groups) == 1 else logits[rows]
-            chosen = next_tokens(own, sampling, seen, [c.rng.random() for c in members])
+            chosen = next_tokens(own, sampling, seen, [c.rng.random() for c in members] + [0.0] * padding)
             if self._records:
-                for member, value in zip(
-                    members, token_log_probs(own, chosen, sampling.temperature).tolist(), strict=True
-                ):
+                log_probs = token_log_probs(own, chosen, sampling.temperature).tolist()
+                for member, value in zip(members, log_probs, strict=False):
                     member.log_probs.append(value)
-            tokens.update(zip(rows, chosen.tolist(), strict=True))
+            tokens.update(zip(rows, chosen.tolist(), strict=False))
         return [tokens[row] for row in range(len(self.running))]
 
     def _append(self, completion: Completion, token: int) -> None:

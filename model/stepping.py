@@ -54,7 +54,7 @@ class Stepper:
 
     @torch.inference_mode()
     def __call__(self, ids: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-        """Logits, from `ids` and `positions` [rows, 1], and the part of the cache's block that they attend over."""
+        """The last states, from `ids` and `positions` [rows, 1], and the part of the cache that they see."""
         model, (_, _, rows, heads, window, width) = self._model, cache.shape
         # Rotating is linear, so it is one product with what it makes of the identity.
         identity = torch.eye(width, device=ids.device).expand(rows, 1, width, width)
@@ -77,7 +77,8 @@ class Stepper:
             normed = layer.mlp_norm(x)
             gate, up = layer.gate(normed), layer.up(normed)
             x += layer.down(F.silu(gate, inplace=True).mul_(up))
-        return few_rows_linear(model.norm(x).to(model.head.dtype), model.head).float()
+        hidden: Tensor = model.norm(x)
+        return hidden
 
 
 def _bare(module: nn.Module, several: bool) -> Function | None:

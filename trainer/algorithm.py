@@ -61,12 +61,13 @@ class Needs:
 
     reference: bool = False  # The model as it was. Under LoRA that costs nothing.
     helpers: int = 0  # The parameters of a teacher or a reward model.
-    cache_rows: int = 0  # The sequences that it samples at once,
-    cache_length: int = 0  # and their length.
+    cache_rows: int = 0  # The most sequences that it samples at once,
+    cache_length: int = 0  # their length,
+    branches: int = 0  # and how many of them make a row.
 
 
 class StepFailed(UserError):
-    """Raised while the weights are still those of the last step, so the loop can save them."""
+    """Raised on every rank, while the weights are still those of the last step, so the loop can save them."""
 
 
 class Algorithm(ABC, Generic[B]):
@@ -97,6 +98,10 @@ class Algorithm(ABC, Generic[B]):
     @abstractmethod
     def teaches(self, lineage: Lineage) -> Lineage:
         """What a model can do after this training."""
+
+    def vetoes(self, ranks: Ranks) -> bool:
+        """Whether the losses just computed show that their update should not be made."""
+        return False
 
     def report(self, step: Step) -> dict[str, float]:
         """What to log of the step that has just been taken, beside its loss."""

@@ -28,6 +28,7 @@ from .scoring import choose_rewards
 log = logging.getLogger(__name__)
 
 LONGEST_PROMPT = 1024  # By default.
+OPENING = 16  # Tokens that a prompt must leave of the context, for <think> and the start of a reply.
 MOST_ROWS = 256  # That are sampled at once.
 
 
@@ -78,7 +79,8 @@ class Environment:
         self._functions = {function.__name__: function for function in (*BUILT_IN, *own)}
         self._usual_tools = tuple(function.__name__ for function in [calculate_math] * settings.tools + own)
         self._toolboxes: dict[tuple[str, ...], Toolbox] = {}
-        self._longest = min(settings.max_seq_len or LONGEST_PROMPT, context - 1)
+        self._longest = min(settings.max_seq_len or LONGEST_PROMPT, context - OPENING)
+        self._check_thinking()
         self.prompts = read_prompts(settings, self._length_of, settings.root)
 
         longest = max(prompt.length for prompt in (*self.prompts.train, *self.prompts.held_out))
@@ -87,7 +89,7 @@ class Environment:
         fingerprint = self.prompts.fingerprint + (f" judged by {self.judge.fingerprint}" if self.judge else "")
         largest = longest + settings.num_generations * (reach - longest)
         judge = self.judge.saved.config.parameters() if self.judge and self.judge.saved else 0
-        self.needs = Needs(True, judge, MOST_ROWS, reach)
+        self.needs = Needs(True, judge, MOST_ROWS, reach, settings.num_generations)
         self.size = DataSize(len(self.prompts.train), longest, tokens, fingerprint, largest)
 
     @property
@@ -124,8 +126,13 @@ class Environment:
             assistant = Assistant(model, sampling, self._toolbox(problem), thinking, settings.max_turns)
             requests.append(Request(problem, assistant, place))
         model.transformer.eval()
-        rows = sampled_at_once(model.transformer.config, model.runtime, self.needs)
+        rows = sampled_at_once(model.transformer.config, model.runtime, self.needs, settings.max_memory)
         return roll_out(Decoder(model, rows, record_log_probs=True), self._renderer, requests, samples)
+
+    def _check_thinking(self) -> None:
+        opened, closed = (self._renderer.prompt([{"role": "user", "content": "?"}], (), way) for way in (True, False))
+        if self.settings.thinking_ratio and opened == closed:
+            raise UserError("This model's chat template has no way to open <think>. Leave --thinking_ratio out.")
 
     def _toolbox(self, problem: Problem) -> Toolbox:
         names = tuple(tool["function"]["name"] for tool in problem.tools) or self._usual_tools
@@ -138,8 +145,8 @@ class Environment:
     def _length_of(self, problem: Problem) -> int:
         if any(tool["function"]["name"] not in self._functions for tool in problem.tools):
             raise Useless("a tool that is neither built in nor in --tools_file")
-        if not problem.answers and [reward.name for reward in self.rewards] == ["answer"]:
-            raise Useless("no answer to check, when there is no other --reward or --reward_model_path")
+        if not problem.answers and {reward.name for reward in self.rewards} - {"format", "length"} == {"answer"}:
+            raise Useless("no answer to check, when no --reward function or --reward_model_path judges it instead")
         length = self._renderer.length(problem.prompt, self._toolbox(problem).schemas)
         if length > self._longest:
             raise Useless(f"a prompt of over {self._longest} tokens (--max_seq_len)")

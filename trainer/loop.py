@@ -51,7 +51,7 @@ class Loop:
             with training_on(self.model.runtime.device):
                 self._train()
         except StepFailed:
-            if self.position.step and self.ranks.count == 1:
+            if self.position.step:
                 self._save()
             raise
 

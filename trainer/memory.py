@@ -35,13 +35,16 @@ class Job:
     storage: str | None = None  # Of a frozen base; the runtime's type by default.
     muon: bool = False
     shards: int = 1
+    max_memory: float | None = None
 
     @classmethod
     def of(
         cls, settings: TrainSettings, config: ModelConfig, runtime: Runtime, row: int, needs: Needs, ranks: int
     ) -> "Job":
         muon, shards = settings.optimizer == "muon", ranks if settings.shard else 1
-        return cls(config, runtime, row, needs, settings.lora_rank, settings.base_dtype, muon, shards)
+        return cls(
+            config, runtime, row, needs, settings.lora_rank, settings.base_dtype, muon, shards, settings.max_memory
+        )
 
     def estimate(self, passes: Passes) -> dict[str, int]:
         """Bytes, by what they are for."""
@@ -54,7 +57,7 @@ class Job:
             "optimizer": 4 * moments,
             "activations": self.runtime.allocator_slack * (self.kept(passes) + self._passing(passes)),
             "cache": cache_bytes(config, self.runtime.dtype, self.needs.cache_length)
-            * sampled_at_once(config, self.runtime, self.needs),
+            * sampled_at_once(config, self.runtime, self.needs, self.max_memory),
             "other models": self.runtime.dtype.itemsize * self.needs.helpers
             + 4 * config.parameters() * (self.needs.reference and not self.lora_rank),
         }
@@ -99,14 +102,18 @@ class Job:
     def _block(self, tokens: int) -> int:
         c, size = self.config, self.runtime.dtype.itemsize
         heads = c.head_dim * (c.num_attention_heads + c.num_key_value_heads)
-        seen = self.needs.cache_length or self.row_length  # An episode attends only along its own path.
-        attention = (2 + c.qk_norm) * heads + 2 * c.num_attention_heads * seen * self.runtime.keeps_scores
+        # Attention takes each episode by itself, with a copy of the prompt.
+        seen = self.needs.cache_length or self.row_length
+        copies = max(1, self.needs.branches * seen / self.row_length)
+        attention = c.qk_norm * heads + copies * (
+            2 * heads + 2 * c.num_attention_heads * seen * self.runtime.keeps_scores
+        )
         feed_forward = max(1, c.num_experts_per_tok) * (
             3 * c.intermediate_size + 2 * c.hidden_size * bool(c.num_experts)
         )
         norms = 2 * c.hidden_size * (4 + size)
         rounded = size * self._parameters[1] // c.num_hidden_layers if size < 4 and not self.lora_rank else 0
-        return tokens * (norms + size * (attention + feed_forward)) + rounded
+        return int(tokens * (norms + size * (attention + feed_forward))) + rounded
 
     def _passing(self, passes: Passes) -> int:
         """The most that is held for a moment: a block's gradients, or a chunk of logits and the head's gradient."""
@@ -117,6 +124,8 @@ class Job:
 
     def fit(self, room: float, most_rows: int, recompute: bool | None) -> Passes | None:
         """The most rows that fit. Recomputing costs a third more time, so unless asked for it is the last resort."""
+        if self.loaded_weights > room:
+            return None
         for again in (False, True) if recompute is None else (recompute,):
             for rows in _halvings(most_rows):
                 if sum(self.estimate(Passes(rows, again)).values()) <= SAFE_SHARE * room:
@@ -143,11 +152,12 @@ class Job:
         return found
 
 
-def sampled_at_once(config: ModelConfig, runtime: Runtime, needs: Needs) -> int:
-    """A power of two, whose cache takes at most an eighth of the device's memory."""
+def sampled_at_once(config: ModelConfig, runtime: Runtime, needs: Needs, max_memory: float | None) -> int:
+    """A power of two, whose cache takes at most an eighth of the device's memory, or of what the user allows."""
     if not needs.cache_rows:
         return 0
-    room = (total_memory(runtime.device) or 8 << 30) // 8 // cache_bytes(config, runtime.dtype, needs.cache_length)
+    memory = int(1e9 * max_memory) if max_memory else total_memory(runtime.device) or 8 << 30
+    room = memory // 8 // cache_bytes(config, runtime.dtype, needs.cache_length)
     return min(needs.cache_rows, 1 << max(0, room.bit_length() - 1))
 
 

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dataset.trees import Tree, TreeBatch
+from ..device.ranks import ALONE
 from ..eval.branches import States, branch_states, measure_all, pack
 from ..model.folder import LanguageModel
 from ..model.lineage import Lineage
 from ..model.loss import IGNORED, label_log_probs
 from ..model.tokenizer import Tokenizer
-from .algorithm import Algorithm, Step
+from .algorithm import Algorithm, Step, StepFailed
 from .environment import Environment, PolicySettings
 from .means import Means
 from .reference import Reference
@@ -73,13 +74,14 @@ class OnPolicy(Algorithm[PolicyBatch]):
         self.data = replace(
             environment.size, fingerprint=f"{environment.size.fingerprint} from {self.reference.fingerprint}"
         )
-        self.needs, self._quiet_steps, self._example = environment.needs, 0, ""
+        self.needs, self._ranks, self._quiet_steps, self._example = environment.needs, ALONE, 0, ""
 
     def play(self, model: LanguageModel, step: Step) -> tuple[list[list[Episode]], Tensor]:
         """This rank's groups, and their rewards [groups, episodes]."""
         groups = self.environment.explore(model, step.rows, step.places)
         episodes = [episode for group in groups for episode in group]
-        total, parts = self.environment.score(model, episodes)
+        self._ranks = step.ranks
+        total, parts = self._score(model, episodes)
         logged = {"train_reward": total, **{f"reward/{name}": values for name, values in parts.items()}}
         logged |= {"length": [len(e.log_probs) for e in episodes], "cut_off": [not e.finished for e in episodes]}
         if self.environment.tools:
@@ -117,10 +119,13 @@ class OnPolicy(Algorithm[PolicyBatch]):
         return states, self.log_probs(model, states), known
 
     def log_probs(self, model: LanguageModel, states: States) -> Tensor:
-        """Of the distribution that was sampled: at its temperature, and without the table's spare rows."""
-        head = model.transformer.head[: len(model.tokenizer)]
-        hidden = states.hidden / self._settings.temperature
-        return label_log_probs(hidden, head, states.labels, model.runtime.logits_chunk(len(head)))
+        """Of the distribution that was sampled: at its temperature, in float32, and without the table's spare rows."""
+        head, hidden = (
+            model.transformer.head[: len(model.tokenizer)],
+            states.hidden.float() / self._settings.temperature,
+        )
+        with model.runtime.autocast(enabled=False):
+            return label_log_probs(hidden, head, states.labels, model.runtime.logits_chunk(len(head)))
 
     def consult_reference(self, model: LanguageModel, experiences: list[Experience]) -> None:
         """Adds the log-probabilities of the model that the run started from to what is known."""
@@ -140,7 +145,7 @@ class OnPolicy(Algorithm[PolicyBatch]):
     def evaluate(self, model: LanguageModel, batch_size: int) -> dict[str, float]:
         """By the likeliest reply to each prompt."""
         episodes = self.environment.examine(model)
-        rewards, _ = self.environment.score(model, episodes)
+        rewards, _ = self._score(model, episodes)
         self._example = f"{episodes[0]} [reward {rewards[0]:.2f}]"
         if not self.environment.prompts.held_out:
             return {}
@@ -155,6 +160,17 @@ class OnPolicy(Algorithm[PolicyBatch]):
 
     def report(self, step: Step) -> dict[str, float]:
         return self.means.take(step.ranks)
+
+    def _score(self, model: LanguageModel, episodes: list[Episode]) -> tuple[list[float], dict[str, list[float]]]:
+        """A reward that fails on one rank stops them all, so that they can save together."""
+        failure = None
+        try:
+            scores = self.environment.score(model, episodes)
+        except StepFailed as error:
+            failure = str(error)
+        if failures := list(filter(None, self._ranks.gather(failure))):
+            raise StepFailed(failures[0])
+        return scores
 
     def _why(self, groups: list[list[Episode]], rewards: Tensor) -> str:
         episodes = [episode for group in groups for episode in group]

@@ -30,6 +30,9 @@ class Optimizer:
         runtime, muon = model.runtime, settings.optimizer == "muon"
         self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
         self.scaler, self.companion = runtime.grad_scaler(), companion
+        self.scaler.scale(
+            torch.zeros((), device=runtime.device)
+        )  # It starts when first used, and a rank may make no pass.
         self._grad_clip, self._ranks = settings.grad_clip or math.inf, ranks
         matrices: list[Tensor] = []
         groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)  # By slicing, rate and decay.
@@ -62,6 +65,10 @@ class Optimizer:
         torch._foreach_mul_(list(map(local, gradients)), (self._grad_clip / (norm + 1e-6)).clamp(max=1))
         return norm
 
+    def discard(self) -> None:
+        for part in self._parts:
+            part.zero_grad()
+
     def step(self, learning_rate: float, skip: bool = False) -> None:
         """`skip` is for a float16 overflow, which the scaler answers by lowering its scale."""
         for part in self._parts:
@@ -69,7 +76,7 @@ class Optimizer:
                 group["lr"] = learning_rate * group.get("rate", 1.0)
             if not skip:
                 part.step()
-            part.zero_grad()
+        self.discard()
         self.scaler.update()
 
     def state(self) -> dict[str, Tensor]:

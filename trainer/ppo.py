@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..dataset.starter import exams, starter_exam, starter_readings
 from ..dataset.trees import TreeBatch
+from ..device.ranks import Ranks
 from ..eval.branches import branch_states, measure_all
 from ..model.folder import LanguageModel
 from ..model.loss import IGNORED
@@ -75,7 +76,7 @@ class Ppo(OnPolicy):
 
     def __init__(self, settings: PpoSettings, tokenizer: Tokenizer) -> None:
         super().__init__(settings, tokenizer, keeps_reference=True)
-        self.settings, self._moved = settings, Means()
+        self.settings, self._moved, self._too_far = settings, Means(), False
 
     def companion(self, model: LanguageModel) -> Companion:
         self.critic = new_critic(model.transformer.config.hidden_size, self.settings.seed).to(model.runtime.device)
@@ -95,8 +96,12 @@ class Ppo(OnPolicy):
         _whiten([experience.known["advantages"] for experience in experiences], step, least_spread=1e-3)
         for mini_batch in self.mini_batches(step, experiences, self.settings.ppo_update_iters):
             yield mini_batch
-            if self._moved.take(step.ranks).get("kl", 0) > self.settings.early_stop_kl:
+            if self._too_far:
                 return
+
+    def vetoes(self, ranks: Ranks) -> bool:
+        self._too_far = self._moved.take(ranks)["kl"] > self.settings.early_stop_kl
+        return self._too_far
 
     def loss(self, model: LanguageModel, batch: PolicyBatch) -> Tensor:
         settings, (states, log_probs, known) = self.settings, self.forward(model, batch)

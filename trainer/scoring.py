@@ -64,7 +64,8 @@ def choose_rewards(specs: Sequence[str], judge: RewardModel | None, longest: int
                 raise UserError("--reward model needs a model. Name one with --reward_model_path.")
             score = partial(_judged, judge)
         else:
-            score, name = partial(_each, name, _own_function(name, [*built_in, "model"])), name.rpartition(":")[2]
+            taken, short = [*built_in, "model"], name.rpartition(":")[2]
+            score, name = partial(_each, name, _own_function(name, taken)), name if short in taken else short
         if name in rewards:
             raise UserError(f"--reward names {name} twice. Give it once, with a weight: {name}:2")
         rewards[name] = Reward(name, weight, score)

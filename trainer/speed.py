@@ -22,6 +22,8 @@ def busy_rows(runtime: Runtime, row_length: int) -> int:
 
 def fitted_speed(model: LanguageModel, settings: TrainSettings, row_length: int) -> float:
     """Tokens a second, in passes that fit in memory."""
+    if settings.shard:  # The model is not sharded yet, and a pass may not fit until it is.
+        return model.runtime.typical_flops / (6 * model.transformer.config.parameters(active=True))
     job = Job.of(settings, model.transformer.config, model.runtime, row_length, Needs(), ranks=1)
     passes = job.fit(
         room_for(job, settings, loaded=True), busy_rows(model.runtime, row_length), settings.gradient_checkpointing

@@ -50,12 +50,10 @@ class Updater:
     ranks: Ranks
 
     def __call__(self, rows: Sequence[Any], rate: float) -> Update | None:
-        """None if no rank has anything to learn from: momentum alone should not move the weights."""
+        """None if it was not made. With nothing to learn from, momentum alone should not move the weights."""
         batches = self._batches(rows)
-        counts, tokens, passes = zip(
-            *self.ranks.gather((sum(b.count for b in batches), sum(b.tokens for b in batches), len(batches))),
-            strict=True,
-        )
+        own = (sum(batch.count for batch in batches), sum(batch.tokens for batch in batches), len(batches))
+        counts, tokens, passes = zip(*self.ranks.gather(own), strict=True)
         if not sum(counts):
             return None
         self.model.transformer.train()
@@ -64,6 +62,9 @@ class Updater:
         if self.settings.shard:  # Every pass needs every rank's slices, so one that has run out of rows idles along.
             idle = [self.algorithm.batch(self.model, [0]) for _ in range(max(passes) - len(batches))]
             accumulate(self.model, self.algorithm, idle, math.inf, self.optimizer.scaler)
+        if self.algorithm.vetoes(self.ranks):
+            self.optimizer.discard()
+            return None
         own_loss, norm = torch.stack([part, self.optimizer.clip()]).tolist()  # The update's only wait for the device.
         loss, overflowed = sum(self.ranks.gather(own_loss)), not math.isfinite(norm)
         if not math.isfinite(loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
@@ -91,8 +92,7 @@ class Updater:
             at_the_end = size == 1 and (transformer.recompute or self.settings.gradient_checkpointing is False)
             if not is_out_of_memory(error) or at_the_end or self.settings.shard:
                 raise
-        for weight in self.optimizer.weights.values():
-            weight.grad = None
+        self.optimizer.discard()
         release_memory(self.model.runtime.device)
         self.position.pass_rows = math.ceil(size / 2)
         self.position.recompute = transformer.recompute = transformer.recompute or size == 1

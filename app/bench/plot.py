@@ -12,7 +12,7 @@ from ..curves import HELD_OUT, INK
 
 def draw_speeds(rows: list[dict[str, Any]], path: Path) -> None:
     """A bar is a ratio to a peer. Work that had none is left out."""
-    bars = {}
+    bars: dict[str, float] = {}
     for work, group in groupby(rows, key=lambda row: row["work"]):
         ours, *peers = (row for row in group if row["overall"] != "absent")
         bars |= {f"{work}\nbeside {peer['by']}": ours["overall"] / peer["overall"] for peer in peers}

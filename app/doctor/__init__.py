@@ -6,6 +6,7 @@ import platform
 import sys
 import tempfile
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from ...device.memory import free_memory, total_memory
 from ...device.precision import DTYPES, dtype_name
 from ...device.runtime import Runtime
-from ...eval.self_test import Finding, examine
+from ...eval.self_test import Finding, attempt, examine
 from ...model.settings import DeviceSettings, setting
 from ...trainer.memory import gigabytes
 from ..console import printable
@@ -75,7 +76,7 @@ def doctor(settings: DoctorSettings) -> None:
         findings: dict[str, list[Finding]] = {name: [*examine(own)], f"{name}, experts": [*examine(own, experts=True)]}
         diagnosis.checks |= {group: dict(found) for group, found in findings.items()}
         if not any(fault for found in findings.values() for _, fault in found):
-            diagnosis.tokens_per_second[name] = round(training_speed(own))
+            diagnosis.checks[name] |= dict([attempt("a larger model", partial(_measure, diagnosis, own))])
     log.info("Taking a few steps of every algorithm")
     with tempfile.TemporaryDirectory() as folder:
         diagnosis.checks[f"training in {dtype_name(runtime.dtype)}"] = dict(rehearse(runtime, Path(folder)))
@@ -88,6 +89,10 @@ def doctor(settings: DoctorSettings) -> None:
     )
     if diagnosis.faults:
         sys.exit(1)
+
+
+def _measure(diagnosis: Diagnosis, runtime: Runtime) -> None:
+    diagnosis.tokens_per_second[dtype_name(runtime.dtype)] = round(training_speed(runtime))
 
 
 def _machine(runtime: Runtime) -> dict[str, str]:

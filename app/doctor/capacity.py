@@ -31,7 +31,7 @@ def training_speed(runtime: Runtime) -> float:
     """A CPU that emulates a precision can be a hundred times slower in it, so there a pass is kept very short."""
     model = LanguageModel(new_model(PRESETS[SPEED_PRESET], seed=0).to(runtime.device), probe_tokenizer(), runtime)
     if runtime.is_accelerator:
-        return tokens_per_second(model, 8, 512)
+        return tokens_per_second(model, 4, 512)
     return tokens_per_second(model, *((2, 512) if runtime.matmul_dtype == runtime.dtype else (1, 32)))
 
 

@@ -19,6 +19,7 @@ from kindling.app.doctor.rehearsal import rehearse
 from kindling.dataset.starter import judgements
 from kindling.device import attention, packed
 from kindling.device.runtime import Runtime
+from kindling.eval import self_test
 from kindling.eval.self_test import examine
 from kindling.model import Sampling, generate
 from kindling.model.generation import Decoder
@@ -158,7 +159,7 @@ def test_generation_has_no_stray_tensor(elsewhere):
         decoder._prefill()
         logits = decoder._decode()
         for sampling in (Sampling(top_p=1), Sampling(top_k=4, repetition_penalty=1.2)):
-            assert next_tokens(logits, sampling, [[1]] * 3, [0.5] * 3).is_meta
+            assert next_tokens(logits, sampling, [[1]] * 3, [0.5] * 4).is_meta
         with pytest.raises(AssertionError, match="was given tensors on"):
             logits @ torch.ones(512, 2)
 
@@ -217,12 +218,15 @@ def test_long_packed_rows_get_no_mask_and_the_same_result(monkeypatch):
 
 
 def test_cudas_varlen_kernel_is_given_the_right_paths(monkeypatch):
-    """A stand-in does what torch's documentation says that the kernel does."""
+    """A stand-in does what torch's documentation says that the kernel does. It takes widths of a multiple of 8."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(self_test, "CONFIG", replace(self_test.CONFIG, head_dim=12))
 
-    def stand_in(q, k, v, offsets, _, longest, __, window_size):
+    def stand_in(q, k, v, offsets, _, longest, __, scale, window_size):
         assert (window_size, offsets.dtype, int(offsets.diff().max()) <= longest) == ((-1, 0), torch.int32, True)
+        assert q.size(-1) == 16
         parts = zip(*(x.transpose(0, 1)[None].split(offsets.diff().tolist(), dim=2) for x in (q, k, v)), strict=True)
-        return torch.cat([attention.causal_attention(*part) for part in parts], dim=2)[0].transpose(0, 1)
+        return torch.cat([sdpa(*part, is_causal=True, scale=scale) for part in parts], dim=2)[0].transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", stand_in)
     monkeypatch.setattr(packed, "has_flash_kernels", lambda device: True)

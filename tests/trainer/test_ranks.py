@@ -93,6 +93,11 @@ def together(stages, coin, spaces, tmp_path_factory):
     )
     runs["timed"] = ("pretrain", stages["pretrain"] | {"max_steps": 10_000, "minutes": 0.04})
     runs["half"] = ("sft", stages["sft"] | halves | {"shard": 1, "dtype": "float16", "max_steps": 12})
+    lone = write_rows(folder / "lone.jsonl", read_rows(coin["data_path"])[:1])  # The second rank never gets a prompt.
+    runs["idle"] = (
+        "ppo",
+        coin | {"data_path": lone, "epochs": 1, "batch_size": 1, "num_generations": 8, "dtype": "float16"},
+    )
     with pytest.MonkeyPatch.context() as patch:
         interrupted(patch, "sft", 4, **stages["sft"], batch_size=6, save_dir=folder, save_weight="moved")
     runs["moved"] = ("sft", {"from_resume": 1, "shard": 1})
@@ -136,6 +141,20 @@ def test_two_ranks_sample_the_episodes_that_one_would(spaces, together, tmp_path
 def test_ranks_agree_when_time_is_up_and_on_a_loss_scale(together):
     assert 1 < read_run(together / "timed")["position"]["step"] < 10_000
     assert read_run(together / "half")["after"]["val_loss"] < read_run(together / "half")["before"]["val_loss"]
+
+
+def test_a_rank_that_makes_no_pass_keeps_up_in_float16(together):
+    assert read_run(together / "idle")["position"]["step"] == 1
+
+
+def test_a_reward_that_fails_on_one_rank_saves_the_run(spaces, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\ncalls = iter(range(20 if os.environ['RANK'] == '1' else 999))\n"
+        "def spaces(reply):\n    return 0 * next(calls) + reply.count(' ')\n"
+    )
+    job = torchrun("-m", "kindling.app", *words("grpo", spaces | {"reward": "mine.py:spaces", "val_fraction": 0}))
+    assert "error: The reward mine.py:spaces raised" in job.communicate(timeout=120)[1]
+    assert [path.name for path in tmp_path.glob("out/grpo/checkpoints/*")] == ["step-000000001"]
 
 
 def test_a_run_of_one_process_resumes_sharded_on_two(together):

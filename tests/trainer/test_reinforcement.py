@@ -17,7 +17,7 @@ from kindling.trainer.grpo import GrpoSettings, cispo_loss, group_advantages
 from kindling.trainer.on_policy import clipped_loss, kl_estimate
 from kindling.trainer.ppo import generalised_advantages, value_loss
 from parrot import WITH_CALLS
-from support import ROOT, exchange, interrupted, kindling, read_rows, read_run, refusal, write_rows
+from support import ROOT, exchange, interrupted, kindling, public_model, read_rows, read_run, refusal, write_rows
 
 STAGES = pytest.mark.parametrize("stage", ["grpo", "ppo"])
 
@@ -304,10 +304,10 @@ def test_a_setting_changes_the_run(stage, name, trained_with):
 
 def test_ppo_stops_a_steps_updates_once_the_policy_has_moved_too_far(spaces):
     tokens = []
-    for limit in (1e-7, 100):
+    for limit in (1e-6, 100):
         kindling("ppo", **spaces, max_steps=1, ppo_update_iters=5, early_stop_kl=limit, learning_rate=0.01, overwrite=1)
         tokens.append(metrics("ppo")[0]["tokens"])
-    assert tokens[0] / tokens[1] == pytest.approx(2 / 5)
+    assert tokens[0] / tokens[1] == pytest.approx(1 / 5)
 
 
 @pytest.mark.parametrize(
@@ -318,10 +318,15 @@ def test_ppo_stops_a_steps_updates_once_the_policy_has_moved_too_far(spaces):
         ({"lora_rank": 4, "lora_dropout": 0.1}, "--lora_dropout"),
         ({"from_weight": "none"}, "--from_weight"),
         ({"max_seq_len": 2}, "a prompt of over 2 tokens"),
+        ({"reward": ["answer", "length:0.1"]}, "no answer to check"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(flags, message, spaces):
     assert message in refusal("grpo", **spaces | flags)
+
+
+def test_thinking_is_refused_where_the_template_cannot_open_it(spaces):
+    assert "no way to open" in refusal("grpo", **spaces | {"from_weight": public_model()}, thinking_ratio=0.5)
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,11 @@ def test_a_reward_that_cannot_work_is_refused(specs, message, tmp_path):
         choose_rewards(specs, None, 8)
 
 
+def test_a_function_of_the_users_does_not_pass_for_a_built_in_reward(tmp_path):
+    (tmp_path / "r.py").write_text("def answer():\n    return 1\n")
+    assert [reward.name for reward in choose_rewards(["answer", "r.py:answer"], None, 8)] == ["answer", "r.py:answer"]
+
+
 def test_a_reward_model_scores_a_reply_the_same_alone_in_a_batch_and_in_transformers(tmp_path):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
