@@ -20,7 +20,7 @@ def work_done(race):
 
 def test_both_sides_count_the_same_real_tokens(parrot, tmp_path):
     """Only one of these fits a row, so every way of packing them is the same."""
-    rows = [{"messages": exchange(f"Count to {number}", "one two " * 45)} for number in range(1, 10)]
+    rows = [{"messages": exchange(f"Count to {number}", "one two " * 60)} for number in range(1, 10)]
     arena = Arena(
         RaceSettings(load_from=str(parrot), chats_path=str(write_rows(tmp_path / "a.jsonl", rows))), CPU, tmp_path
     )

@@ -17,7 +17,6 @@ from kindling.model.generation import Decoder
 from kindling.model.loss import IGNORED
 from kindling.model.renderer import Renderer
 from kindling.model.sampling import token_log_probs
-from kindling.model.transformer import Transformer
 from kindling.trainer.algorithm import StepFailed
 from kindling.trainer.rollout import Episode, Request, group_tree, roll_out
 from kindling.trainer.scoring import choose_rewards, is_right, is_well_formed
@@ -40,9 +39,11 @@ def episode(reply, finished=True, answer="12", before=()):
 @pytest.fixture
 def passes(monkeypatch):
     """The shape of the ids in every forward pass."""
-    shapes, forward = [], Transformer.forward
+    shapes, forward = [], torch.nn.Embedding.forward
     monkeypatch.setattr(
-        Transformer, "forward", lambda self, ids, *rest: shapes.append(ids.shape) or forward(self, ids, *rest)
+        torch.nn.Embedding,
+        "forward",
+        lambda self, ids: shapes.append(ids.view(len(ids), -1).shape) or forward(self, ids),
     )
     return shapes
 
