@@ -29,6 +29,7 @@ from .rollout import group_tree
 from .sft import SFT
 
 CRITIC_WIDTH = 256
+BODY_SHARE = 0.1  # Of the critic's gradient, what reaches the policy. All of it can undo what the policy has learnt.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,16 +85,19 @@ class Ppo(OnPolicy):
 
     def updates(self, model: LanguageModel, step: Step) -> Iterator[list[Experience]]:
         groups, rewards = self.play(model, step)
-        self.watch_signal(step, bool(groups) and differ(rewards), groups, rewards)
+        everyones = torch.tensor([reward for own in step.ranks.gather(rewards.flatten().tolist()) for reward in own])
+        self.watch_signal(step, differ(everyones), groups, rewards)
+        if not differ(everyones):  # Whitening would make a full-sized update of the critic's errors alone.
+            return
         # The critic shares the policy's body, so a reward model's large scores must not become large gradients.
-        _whiten([rewards.view(-1)], step, least_spread=1)
+        rewards = (rewards - everyones.mean()) / everyones.std(correction=0).clamp(min=1)
         sampled = [torch.tensor([value for episode in group for value in episode.log_probs]) for group in groups]
         experiences = [Experience(group_tree(g), {"sampled": own}) for g, own in zip(groups, sampled, strict=True)]
         if experiences:
             lengths = [len(episode.log_probs) for group in groups for episode in group]
             self.consult_reference(model, experiences)
             self._estimate(model, experiences, rewards.flatten(), lengths)
-        _whiten([experience.known["advantages"] for experience in experiences], step, least_spread=1e-3)
+        _whiten([experience.known["advantages"] for experience in experiences], step)
         for mini_batch in self.mini_batches(step, experiences, self.settings.ppo_update_iters):
             yield mini_batch
             if self._too_far:
@@ -116,7 +120,7 @@ class Ppo(OnPolicy):
 
     def _values(self, model: LanguageModel, hidden: Tensor) -> Tensor:
         with model.runtime.autocast(enabled=False):
-            values: Tensor = self.critic(hidden.float())
+            values: Tensor = self.critic(torch.lerp(hidden.detach(), hidden, BODY_SHARE).float())
         return values
 
     def _estimate(
@@ -140,15 +144,15 @@ class Ppo(OnPolicy):
                 experience.known[name] = own
 
 
-def _whiten(parts: list[Tensor], step: Step, least_spread: float) -> None:
-    """In place, to a mean of 0 and a spread of 1 over the whole step. One below `least_spread` stays below 1."""
+def _whiten(parts: list[Tensor], step: Step) -> None:
+    """In place, to a mean of 0 and a spread of 1 over the whole step."""
     moments = Means()
     for part in parts:
         moments.add("mean", part.sum(), len(part))
         moments.add("square", part.square().sum(), len(part))
     found = moments.take(step.ranks)
     for part in parts:
-        part.sub_(found["mean"]).div_(max(found["square"] - found["mean"] ** 2, least_spread**2) ** 0.5)
+        part.sub_(found["mean"]).div_(max(found["square"] - found["mean"] ** 2, 1e-6) ** 0.5)
 
 
 PPO = Stage(

@@ -234,6 +234,7 @@ def test_cudas_varlen_kernel_is_given_the_right_paths(monkeypatch):
 
 
 def test_importing_initialises_no_accelerator():
+    """The benchmarks' peers are left out: they run in processes of their own."""
     code = """
 import importlib, pkgutil, torch
 def forbid(*_): raise SystemExit("touched an accelerator")
@@ -243,7 +244,7 @@ torch.mps.is_available = torch.backends.mps.is_available = forbid
 for layer in ("device", "model", "dataset", "chat", "eval", "trainer", "app"):
     package = importlib.import_module("kindling." + layer)
     for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if not found.name.endswith(("__main__", "trl_training")): importlib.import_module(found.name)
+        if not found.name.endswith(("__main__", "trl_training", "plain_recipe")): importlib.import_module(found.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -273,7 +273,7 @@ def test_miniminds_agent_rows_are_read_and_those_that_cannot_be_used_are_counted
 def trained_with(spaces, tmp_path_factory):
     def train(stage, **changes):
         folder = tmp_path_factory.mktemp("run")
-        twice = {"updates_per_batch": 2} if stage == "grpo" else {}
+        twice = {"updates_per_batch": 2} if stage == "grpo" else {"early_stop_kl": 100}
         kindling(stage, **spaces | twice | {"max_steps": 2, "learning_rate": 0.02} | changes, save_dir=folder)
         return (folder / stage / "model.safetensors").read_bytes()
 
