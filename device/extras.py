@@ -11,6 +11,5 @@ def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"{needed_by} needs {error.name}, which is not installed. "
-            f'In the Kindling folder, run: pip install -e ".[{extra}]"'
+            f'{needed_by} needs {error.name}, which is not installed. Run: pip install "kindling-lm[{extra}]"'
         ) from None

@@ -1,5 +1,9 @@
 """Products whose best kernel depends on the device."""
 
+import platform
+from functools import cache
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,10 +11,21 @@ from torch import Tensor
 FEW_ROWS, STRIP = 24, 32
 
 
+@cache
+def vector_products_are_slow() -> bool:
+    """On AMD's processors, Intel's library multiplies a matrix by a single row on one core alone."""
+    about = Path("/proc/cpuinfo")
+    maker = about.read_text()[:200] if about.is_file() else platform.processor()
+    return torch.backends.mkl.is_available() and "AuthenticAMD" in maker
+
+
 def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of [rows, width]. For several rows a CPU's library first copies the whole weight into a layout of its
     own, which takes twice as long as reading it. Thin strips are multiplied where they lie."""
-    if not (1 < inputs.size(0) <= FEW_ROWS and inputs.is_cpu and weight.numel() > 1 << 16 and len(weight) % STRIP == 0):
+    fewest = 1 if vector_products_are_slow() else 2
+    if not (
+        fewest <= inputs.size(0) <= FEW_ROWS and inputs.is_cpu and weight.numel() > 1 << 16 and len(weight) % STRIP == 0
+    ):
         return F.linear(inputs, weight, bias)
     strips = weight.view(-1, STRIP, weight.size(1))
     output = torch.bmm(inputs.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
@@ -33,6 +48,9 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_flash_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+# What `torch.compiler.assume_constant_result` does, without the two seconds that importing the compiler takes.
+has_flash_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -73,7 +73,8 @@ class _ByPath:
         self._shapes = [table.shape for table in tables]
         self._out, self._back = _routes(np.concatenate([table.ravel() for table in tables]), runtime)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Its shapes change with every batch.
+    # Its shapes change with every batch. Unlike `torch.compiler.disable`, this does not import the compiler at once.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [rows * length for rows, length in self._shapes]
         batches = zip(*(_flat(x).index_select(0, self._out).split(sizes) for x in (query, key, value)), strict=True)

@@ -1,12 +1,16 @@
 """What is switched on for as long as a model trains."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names.
 
 
 @contextmanager
@@ -17,6 +21,12 @@ def training_on(device: torch.device) -> Iterator[None]:
             matmul = torch.backends.cuda.matmul
             stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
             matmul.allow_tf32 = True
+        if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            # Else each pass's memory goes back to the system, and new pages take a fifth of a small model's time.
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(M_MMAP_THRESHOLD, 1 << 25)
+            mallopt(M_TRIM_THRESHOLD, 1 << 30)
+            stack.callback(mallopt, M_TRIM_THRESHOLD, 1 << 26)
         if sys.platform == "darwin":
             # With -w it also ends if this process is killed.
             keeper = stack.enter_context(subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..device.kernels import few_rows_linear
+from ..device.kernels import few_rows_linear, vector_products_are_slow
 from .norm import RMSNorm
 from .rope import rotate
 from .transformer import Transformer
@@ -83,7 +83,7 @@ class Stepper:
 
 def _bare(module: nn.Module, several: bool) -> Function | None:
     """What a module computes, without the cost of calling one. An adapted layer stays as it is."""
-    if isinstance(module, nn.Linear) and module.bias is None and not several:
+    if isinstance(module, nn.Linear) and module.bias is None and not several and not vector_products_are_slow():
         return partial(torch.mm, mat2=module.weight.data.T)
     if isinstance(module, nn.Linear):
         return partial(few_rows_linear, weight=module.weight.data, bias=module.bias)

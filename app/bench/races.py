@@ -117,14 +117,16 @@ class Arena:
         prompt = Renderer(self._model.tokenizer).prompt(
             [{"role": "user", "content": "Write a long story about the sea."}]
         )
+        dtype = Runtime.choose(self.settings.device, self.settings.dtype).dtype  # Not always that of training.
         job = {"folder": str(self._model.path), "prompt": prompt, "tokens": 2 * REPLY_TOKENS} | self._device
+        job["dtype"] = dtype_name(dtype)
         engines = {"Kindling": True, "transformers": True, "llama.cpp": which("llama-server")}
         contenders = {
             name: Contender("decoding", job | {"engine": name}) if present else None
             for name, present in engines.items()
         }
-        cost = self._model.config.parameters(active=True) * self.runtime.dtype.itemsize
-        return Race("decoding, batch 1", "tokens", contenders, cost, bandwidth)
+        cost = self._model.config.parameters(active=True) * dtype.itemsize
+        return Race(f"decoding, batch 1, {job['dtype']}", "tokens", contenders, cost, bandwidth)
 
     @cached_property
     def _model(self) -> SavedModel:

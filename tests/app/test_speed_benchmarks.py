@@ -39,7 +39,7 @@ def test_decoding_is_reported_with_a_plot_and_an_absent_peer_as_absent(tuned, tm
     monkeypatch.setattr(races, "which", lambda name: None)
     report = json.loads(kindling("bench decode --json", load_from=tuned, rounds=2, plot="speed.svg").out)
     ours, peer, absent = report["rows"]
-    assert report["figures"] == {"decoding, batch 1": ours["overall"] / peer["overall"]}
+    assert report["figures"] == {"decoding, batch 1, float32": ours["overall"] / peer["overall"]}
     assert (absent["by"], absent["overall"]) == ("llama.cpp", "absent")
     assert "beside transformers" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
     assert "a new .svg" in refusal("bench decode", plot="speed.svg")
