@@ -5,15 +5,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := device model dataset chat eval trainer app
 
-.PHONY: quickstart install test test-gpu test-lowest lint check
+.PHONY: quickstart install test test-gpu test-lowest lint check docs
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
 
 install: $(VENV)/installed
 
+# The tests' models are too small to gain from threads, so each core runs tests of its own.
+ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
+test test-lowest: export OMP_NUM_THREADS = 1
+
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -m "not gpu" $(FLAGS)
+	$(BIN)/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)
@@ -23,7 +27,7 @@ test-lowest: | $(BIN)/python
 	$(BIN)/python -m venv build/lowest
 	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[dev]" \
 		$$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+)",/\1==\2/p' pyproject.toml)
-	build/lowest/bin/pytest -m "not gpu" $(FLAGS)
+	build/lowest/bin/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
 
 # mypy finds packages by folder name, so it is shown the checkout under the name that it installs as.
 lint: $(VENV)/installed-dev
@@ -33,6 +37,9 @@ lint: $(VENV)/installed-dev
 	MYPYPATH=build/types $(BIN)/mypy $(addprefix -p kindling.,$(PACKAGES) scripts) -m kindling.web_demo
 
 check: lint test
+
+docs: $(VENV)/installed
+	$(BIN)/python -m kindling.app.flag_page > docs/flags.md
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Kindling needs Python 3.11 or newer, and $(PYTHON) is %d.%d. Install a newer one (on a Mac: brew install python), or name it: make PYTHON=/path/to/python" % sys.version_info[:2])'

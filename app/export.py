@@ -44,12 +44,18 @@ class ExportSettings(SourceSettings):
     )
     overwrite: bool = setting(False, "replace what is already there")
 
+    @property
+    def as_folder(self) -> bool:
+        names_folder = self.output and not self.output.lower().endswith(".gguf") and self.quant in (None, *FLOATS)
+        return self.format == "transformers" if self.format else bool(names_folder)
+
+    def target(self, quant: str) -> Path:
+        usual = self.root / f"{self.name.rpartition('/')[2]}-{quant}{'' if self.as_folder else '.gguf'}"
+        return Path(self.output or usual).expanduser()
+
 
 def export(settings: ExportSettings) -> Path:
-    names_folder = (
-        settings.output and not settings.output.lower().endswith(".gguf") and settings.quant in (None, *FLOATS)
-    )
-    as_folder = settings.format == "transformers" if settings.format else bool(names_folder)
+    as_folder = settings.as_folder
     if as_folder and (settings.verify or settings.quant not in (None, *FLOATS)):
         flag = "--verify" if settings.verify else f"--quant {settings.quant}"
         raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
@@ -60,11 +66,9 @@ def export(settings: ExportSettings) -> Path:
     # Merged, an adapter's small changes would round away in the base's half precision.
     own = next((name for name in FLOATS if FLOATS[name] == stored and not saved.adapter), "f32")
     quant = settings.quant or (own if as_folder else "q8_0")
-    name = settings.name.rpartition("/")[2]
-    output = Path(settings.output or settings.root / f"{name}-{quant}{'' if as_folder else '.gguf'}").expanduser()
-    (_export_folder if as_folder else _export_gguf)(
-        settings, saved.merged() if settings.merge else saved, name, quant, output
-    )
+    name, output = settings.name.rpartition("/")[2], settings.target(quant)
+    write = _export_folder if as_folder else _export_gguf
+    write(settings, saved.merged() if settings.merge else saved, name, quant, output)
     return output
 
 

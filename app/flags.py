@@ -1,18 +1,13 @@
 """Make a command's flags from its settings class. A default ranks below a --config file, and that below a flag."""
 
 import argparse
-import difflib
-import tomllib
-import types
-import typing
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from ..device.errors import UserError
-from ..model.settings import Settings
-
-S = TypeVar("S", bound=Settings)
+from .values import S, advice, check_values, from_values, read_toml, setting_types
 
 TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -23,49 +18,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(settings: type[S], argv: Sequence[str], program: str, summary: str = "") -> S:
-    kinds = _kinds(settings)
+    kinds = setting_types(settings)
     parser = _Parser(
         program, usage="%(prog)s [flags]", description=summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
     for field in settings.fields():
         _add_flag(parser, field.name, kinds[field.name], field.default, **field.metadata)
-    parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings")
+    if "config" not in kinds:  # The quickstart reads its own, which may be a whole recipe.
+        parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings")
 
     aliases = {field.metadata["alias"] for field in settings.fields()} - {None}
     values = vars(parser.parse_args(_normalise(argv, {*kinds, *aliases, "config", "help"})))
-    if "config" in values:
-        values = read_config(Path(values.pop("config")), kinds) | values
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
-    return settings(**values, typed=frozenset(values))
-
-
-def read_config(path: Path, kinds: dict[str, type]) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    values = {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name not in kinds:
-            raise UserError(f"{path}: unknown setting {key}.{_suggestion(name, kinds)}")
-        kind: Any = kinds[name]
-        if (kind, type(value)) in ((float, int), (tuple, list), (tuple, str)) or (kind is bool and value in (0, 1)):
-            value = (value,) if isinstance(value, str) else kind(value)
-        if type(value) is not kind or (kind is tuple and not all(isinstance(item, str) for item in value)):
-            expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
-            raise UserError(f"{path}: {key} must be {expected.get(kind, 'text, or a list of texts')}, not {value!r}.")
-        values[name] = value
-    return values
-
-
-def _kinds(settings: type[Settings]) -> dict[str, type]:
-    """Each setting's type, without its `| None`."""
-    hints = typing.get_type_hints(settings)
-    plain = {
-        name: typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint for name, hint in hints.items()
-    }
-    return {field.name: typing.get_origin(plain[field.name]) or plain[field.name] for field in settings.fields()}
+    if "config" in values and "config" not in kinds:
+        path = Path(values.pop("config")).expanduser()
+        values = check_values(settings, read_toml(path), path) | values
+    return from_values(settings, values, program)
 
 
 def _add_flag(
@@ -102,18 +69,15 @@ def _normalise(argv: Sequence[str], known: Collection[str]) -> list[str]:
         if word.startswith("--") and " " not in flag:
             name = flag[2:].replace("-", "_")
             if name not in known:
-                raise UserError(f"Unknown flag {flag}.{_suggestion(name, known, '--')}")
+                raise UserError(f"Unknown flag {flag}.{advice(name, known, '--')}")
             words.append(f"--{name}{equals}{value}")
         elif word.startswith("-") and word != "-h" and words and words[-1].startswith("--") and "=" not in words[-1]:
             words[-1] += f"={word}"
         else:
             words.append(word)
+    if any(word.partition("=")[0] == "--weight" for word in words):  # Beside it, MiniMind's names the tokenizer.
+        return [re.sub("^--load_from(?==|$)", "--tokenizer", word) for word in words]
     return words
-
-
-def _suggestion(name: str, known: Collection[str], prefix: str = "") -> str:
-    close = difflib.get_close_matches({"lr": "learning_rate"}.get(name, name), known, n=1, cutoff=0.55)
-    return f" Did you mean {prefix}{close[0]}?" if close else " --help lists them all."
 
 
 def _truth(text: str) -> bool:

@@ -1,7 +1,9 @@
 """The flags by which chatting commands name a model, and say how it should answer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..chat.tools import BUILT_IN, Toolbox, load_tools_file
 from ..device.errors import UserError
@@ -69,11 +71,11 @@ class AssistantSettings(Sampling):
     tools_file: str | None = setting(None, "a Python file whose functions are offered as tools")
     max_turns: int = setting(6, "the most replies to one question, when the model keeps calling tools", least=1)
 
-    def toolbox(self, model: LanguageModel) -> Toolbox:
+    def toolbox(self, model: LanguageModel, own: Sequence[Callable[..., Any]] = ()) -> Toolbox:
         """A small model is thrown by a tool that it has never seen, so one that knows some is offered only those."""
         known = [function for function in BUILT_IN if function.__name__ in model.lineage.tools]
         functions = known if self.tools is None else (known or BUILT_IN) if self.tools else []
-        toolbox = Toolbox([*functions, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
+        toolbox = Toolbox([*functions, *own, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
         if toolbox.names and not Renderer(model.tokenizer).shows_tools:
             raise UserError(
                 "This model's chat template has no place for tools. "

@@ -1,4 +1,4 @@
-"""`kindling quickstart`: a tokenizer, pretraining, fine-tuning and a GGUF file; then what the model can do."""
+"""`kindling quickstart`: a tokenizer, pretraining, fine-tuning, a GGUF file, and what the model can do; or a recipe."""
 
 import logging
 import shlex
@@ -17,13 +17,14 @@ from ..eval.quiz import ask, is_right
 from ..model.folder import LanguageModel
 from ..model.reference import PUBLIC_MODEL, load
 from ..model.settings import DeviceSettings, setting
-from ..trainer.pretrain import PRETRAIN, PretrainSettings
-from ..trainer.run_folder import RunFolder
+from ..trainer.pretrain import PretrainSettings
 from ..trainer.sft import SFT, SftSettings
-from ..trainer.tokenizer import TokenizerSettings, train_tokenizer
-from ..trainer.train import train
+from ..trainer.tokenizer import TokenizerSettings
 from .console import printable
-from .export import ExportSettings, export
+from .export import ExportSettings
+from .recipes.chain import run_chain
+from .recipes.reading import SHIPPED, Step, make_steps, read_recipe
+from .values import check_values
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,33 @@ GGUF_FILE = "quickstart.gguf"
 
 @dataclass(frozen=True, kw_only=True)
 class QuickstartSettings(DeviceSettings, DataSettings):
+    config: str | None = setting(None, f"a recipe to run instead: a TOML file, or one of {', '.join(SHIPPED)}")
     save_dir: str = setting("out", "the folder for everything that is made")
-    overwrite: bool = setting(False, "replace your own earlier models there")
+    overwrite: bool = setting(False, "replace your own earlier models there, where a step has to be run again")
     minutes: float = setting(4.0, "the most that training may take in all; 1.7 times this with your own text", above=0)
     seed: int = setting(0, "decides the first weights and the order of the data", least=0)
 
+    @property
+    def root(self) -> Path:
+        return Path(self.save_dir).expanduser()
+
 
 def quickstart(settings: QuickstartSettings) -> None:
+    steps: list[Step] = []
+    if settings.config:
+        recipe, flags = read_recipe(settings.config), settings.given()
+        shared = check_values(QuickstartSettings, recipe.shared, recipe.path)
+        del flags["config"]
+        settings = QuickstartSettings(**shared | flags)
+        steps = make_steps(recipe, shared, flags) if recipe.tables else []
     choose_device(settings.device)
+    run_chain(steps or _usual_steps(settings), settings.root)
+    if not steps:
+        _demonstrate(load("full_sft", settings.device, settings.dtype, settings.root))
+        _suggest(settings)
+
+
+def _usual_steps(settings: QuickstartSettings) -> list[Step]:
     tokenizer = settings.part(TokenizerSettings)
     pretrain = settings.part(
         PretrainSettings, tokenizer=tokenizer.save_weight, preset="1m", epochs=1, minutes=0.3 * settings.minutes
@@ -49,9 +69,6 @@ def quickstart(settings: QuickstartSettings) -> None:
     sft = settings.part(
         SftSettings, data_path=(), columns=None, encoding=None, **SFT.starter_settings, minutes=0.7 * settings.minutes
     )
-    for stage in (tokenizer, pretrain, sft):
-        with RunFolder(stage) as folder:
-            folder.check_replaceable(quietly=True)
     if settings.data_path:
         _warn_if_little(settings)
         # The model will be tuned on the starter chats, so the tokenizer has to know their words too.
@@ -59,17 +76,9 @@ def quickstart(settings: QuickstartSettings) -> None:
             tokenizer, data_path=(*settings.data_path, str(starter_chats(tokenizer.root))), vocab_size=4096
         )
         pretrain = replace(pretrain, preset=None, epochs=4, minutes=settings.minutes)
-
-    log.info("\n1. A tokenizer")
-    train_tokenizer(tokenizer)
-    log.info("\n2. Pretraining")
-    train(PRETRAIN, pretrain)
-    log.info("\n3. Fine-tuning on conversations")
-    train(SFT, sft)
-    log.info("\n4. A file for llama.cpp and Ollama")
-    export(settings.part(ExportSettings, output=str(sft.root / GGUF_FILE), overwrite=True))
-    _demonstrate(load(sft.folder, settings.device, settings.dtype))
-    _suggest(settings)
+    gguf = settings.part(ExportSettings, output=str(settings.root / GGUF_FILE), overwrite=True)
+    chain = {"tokenizer": tokenizer, "pretrain": pretrain, "sft": sft, "export": gguf}
+    return [Step(command, command, its_settings) for command, its_settings in chain.items()]
 
 
 def _warn_if_little(settings: QuickstartSettings) -> None:
@@ -94,12 +103,8 @@ def _demonstrate(model: LanguageModel) -> None:
         for message in answer.messages:
             for call in message.get("tool_calls", []):
                 print(printable(f"  (calls {call['function']['name']} with {call['function']['arguments']})"))
-            if message["content"]:
-                print(
-                    printable(
-                        f"  (gets {message['content']})" if message["role"] == "tool" else f"  {message['content']}"
-                    )
-                )
+            if text := printable(message["content"]):
+                print(f"  (gets {text})" if message["role"] == "tool" else f"  {text}")
     print("\nRight answers to starter questions that it was not trained on:")
     for name, questions in quizzes.items():
         right = sum(map(is_right, questions, ask(model, questions)))

@@ -28,9 +28,12 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     run = read_json(folder / RUN_FILE)
     if not isinstance(run.get("format_version"), int):
         return None
-    if run["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} is in format {run['format_version']}, and this Kindling reads up to {FORMAT_VERSION}. "
-            "Upgrade Kindling."
-        )
+    check_format(run["format_version"], folder)
     return run
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} is in format {version}, and this Kindling reads up to {FORMAT_VERSION}. Upgrade Kindling."
+        )

@@ -128,7 +128,11 @@ def _locate(
 def _open_pth(path: Path, tokenizer: Tokenizer | None) -> SavedModel:
     config, weights = minimind.read_model(path)
     if tokenizer is None:
-        raise UserError(f"{path} holds no tokenizer. Add --tokenizer DIR, which in MiniMind's checkout is model/.")
+        beside = path.resolve().parent.parent / "model"  # As in MiniMind's checkout.
+        if not (beside / "tokenizer.json").is_file():
+            raise UserError(f"{path} holds no tokenizer. Add --tokenizer DIR, which in MiniMind's checkout is model/.")
+        log.info(f"{path} holds no tokenizer, so the one in {beside} is used.")
+        tokenizer = Tokenizer.load(beside)
     lineage = Lineage(origin=path.name, chats=bool(tokenizer.template) and not path.name.startswith("pretrain"))
     return SavedModel(path, config, weights, tokenizer, lineage, Base(str(path.resolve())))
 

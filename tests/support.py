@@ -29,6 +29,7 @@ from kindling.model.lineage import Lineage
 from kindling.model.reference import MODEL_FILES, PUBLIC_MODEL
 from kindling.model.transformer import new_model
 from kindling.model.vocabulary import train_bpe, train_sentencepiece
+from kindling.model.weights import stock_weights
 from kindling.trainer.loop import Loop
 
 ROOT = Path(__file__).parent.parent
@@ -97,6 +98,14 @@ def random_model(kind="bpe", runtime=CPU, **changes):
         for weight in transformer.parameters():
             weight.add_(torch.randn(weight.shape, generator=generator) * 0.1)
     return LanguageModel(transformer.to(runtime.device).eval(), tokenizer(kind), runtime, Lineage(chats=True))
+
+
+def save_pth(path, **shape):
+    model = random_model(rope_theta=1e6, **shape)
+    weights = stock_weights(model.transformer.state_dict())
+    path.parent.mkdir(exist_ok=True)
+    torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, path)
+    return model
 
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -1,11 +1,15 @@
 import ast
+import re
+import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import pytest
 
-from kindling.app.cli import COMMANDS
+from kindling.app.commands import COMMANDS
+from kindling.app.flag_page import flag_page
 from support import ROOT, program
 
 LAYERS = ["device", "model", "dataset", "chat", "eval", "trainer", "app"]
@@ -45,6 +49,13 @@ def test_help_imports_no_torch():
     assert all(name in listing for name in COMMANDS)
 
 
+def test_chatting_does_not_wait_for_the_compiler_to_be_imported(tuned):
+    code = (
+        "import sys; from kindling.app.cli import main; main(sys.argv[1:]); assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, "chat", f"--load_from={tuned}", "--prompt=a"], check=True)
+
+
 @pytest.mark.parametrize("script", [*sources("scripts"), ROOT / "web_demo.py"], ids=lambda path: path.name)
 def test_each_script_is_its_command(script, monkeypatch, capsys):
     import runpy
@@ -73,3 +84,31 @@ def test_the_workflow_is_valid(tmp_path):
     workflow, broken = ROOT / ".github/workflows/test.yml", tmp_path / "broken.yml"
     broken.write_text(workflow.read_text().replace("matrix.os", "matrix.system"))
     assert [subprocess.run([program("actionlint"), path]).returncode for path in (workflow, broken)] == [0, 1]
+
+
+def test_the_page_of_flags_is_current():
+    assert (ROOT / "docs/flags.md").read_text(encoding="utf-8") == flag_page(), "run make docs"
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page.name,
+                anchor,
+            )
+
+
+def test_the_wheel_holds_every_file_of_the_source(tmp_path):
+    for name in LAYERS:
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    files = {f"kindling/{path.relative_to(tmp_path).as_posix()}" for path in tmp_path.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files

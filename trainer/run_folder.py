@@ -3,6 +3,8 @@
 import json
 import logging
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -30,57 +32,61 @@ OUR_FILES = (
 )
 
 
+@contextmanager
+def exclusive(path: Path, refusal: str) -> Iterator[None]:
+    """The system holds the lock, so a process that is killed leaves none behind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except Timeout:
+        raise UserError(refusal) from None
+    with held:
+        yield
+
+
 class RunFolder:
     """Holds a lock while it is open, so that two runs can never write to one folder."""
 
     def __init__(self, settings: OutputSettings) -> None:
-        self.path, self._overwrite = settings.folder, settings.overwrite
-        self._lock = FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0)
+        self.path, self._overwrite, self._open = settings.folder, settings.overwrite, ExitStack()
 
     def __enter__(self) -> Self:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight."
-            ) from None
+        refusal = f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight."
+        self._open.enter_context(exclusive(self.path, refusal))
         for unfinished in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.path.glob(f"checkpoints/{DRAFT_PREFIX}*")):
             remove(unfinished)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._open.close()
 
     @property
     def checkpoint(self) -> Path | None:
         return max(self.path.glob("checkpoints/step-*"), default=None)
 
-    def check_replaceable(self, quietly: bool = False) -> None:
+    def check_replaceable(self) -> None:
         """Called before any work is done. Nothing is removed until `clear`, once the run is sure to start."""
+        if obstacle := self.obstacle():
+            raise UserError(obstacle)
+        if not self._overwrite and (run := read_run(self.path)) and run["lineage"]["starter"]:
+            log.info(f"{self.path} was made from the starter data, and will be replaced.")
+
+    def obstacle(self) -> str | None:
+        """Why a new run may not take this folder."""
         if self.path.is_file():
-            raise UserError(f"{self.path} is a file. Choose another --save_weight.")
+            return f"{self.path} is a file. Choose another --save_weight."
         if self._overwrite or not any(self.path.glob("[!.]*")):
-            return
+            return None
         run = read_run(self.path)
         if run and run["lineage"]["starter"]:
-            if dependent := self._dependent_adapter():
-                raise UserError(
-                    f"Your adapter {dependent} needs {self.path}. Choose another --save_dir, or give --overwrite."
-                )
-            log.log(
-                logging.DEBUG if quietly else logging.INFO,
-                f"{self.path} was made from the starter data, and will be replaced.",
-            )
-        elif not run or run["status"] != "training":
-            raise UserError(
-                f"{self.path} is already in use. Choose another --save_weight, or replace it with --overwrite."
-            )
-        elif self.checkpoint or (self.path / "config.json").exists():
-            raise UserError(
-                f"{self.path} holds an unfinished run. "
-                "Continue it with --from_resume 1, or replace it with --overwrite."
-            )
+            if adapter := self._dependent_adapter():
+                return f"Your adapter {adapter} needs {self.path}. Choose another --save_dir, or give --overwrite."
+            return None
+        if not run or run["status"] != "training":
+            return f"{self.path} is already in use. Choose another --save_weight, or replace it with --overwrite."
+        if self.checkpoint or (self.path / "config.json").exists():
+            return f"{self.path} holds an unfinished run. Continue it with --from_resume 1, or give --overwrite."
+        return None
 
     def _dependent_adapter(self) -> Path | None:
         for folder in (config.parent for config in self.path.parent.glob(f"*/{ADAPTER_CONFIG}")):

@@ -34,10 +34,9 @@ def train_tokenizer(settings: TokenizerSettings) -> Path:
             log.info("No --data_path: using the generated starter data.")
         tokenizer = learn_tokenizer(settings)
         folder.clear()
+        folder.write(run := describe_run("tokenizer", settings, Lineage(starter=not settings.data_path)))
         tokenizer.save(folder.path)
-        folder.write(
-            describe_run("tokenizer", settings, Lineage(starter=not settings.data_path)) | {"status": "finished"}
-        )
+        folder.write(run | {"status": "finished"})
     log.info(f"Saved {folder.path}. Use it with: kindling pretrain --tokenizer {folder.path}")
     return folder.path
 

@@ -1,6 +1,5 @@
 """A contender: a training command as a user runs it, with a lap at the end of every step."""
 
-import importlib
 import json
 import sys
 from dataclasses import replace
@@ -10,14 +9,14 @@ from ...device.runtime import Runtime
 from ...model.tokenizer import Tokenizer
 from ...trainer.algorithm import Algorithm, Step
 from ...trainer.train import train
-from ..cli import COMMANDS
-from ..flags import parse
+from ..commands import find_command
+from ..values import from_values
 from .turns import Clock
 
 
 def run(command: str, flags: dict[str, Any], unit: str, steps_per_lap: int) -> None:
-    stage = getattr(importlib.import_module(f"kindling.{COMMANDS[command].module}"), COMMANDS[command].action)
-    settings = parse(stage.settings, [f"--{name}={value}" for name, value in flags.items()], command)
+    kind, stage = find_command(command)
+    settings = from_values(kind, flags, command)
     clock, work = Clock(Runtime.choose(settings.device, settings.dtype)), []
 
     def prepare(settings: Any, tokenizer: Tokenizer) -> Algorithm[Any]:

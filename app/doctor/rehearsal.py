@@ -47,7 +47,7 @@ REWARD_FILE = "def spaces(reply):\n    return reply.count(' ')\n"
 
 def rehearse(runtime: Runtime, folder: Path) -> list[Finding]:
     """Each stage starts from what the CPU made of the one before, so that one fault does not hide the rest."""
-    _write_data(folder)
+    write_data(folder)
     rehearsal, sampling = Rehearsal(runtime, folder), SAMPLING | {"reward": (f"{folder / 'reward.py'}:spaces",)}
     checks: list[tuple[Stage[Any], Callable[[Stage[Any]], str | None]]] = [
         (PRETRAIN, partial(rehearsal.learns, data="text", flags=SHAPE)),
@@ -117,7 +117,7 @@ def _stopping_halfway(settings: PretrainSettings, tokenizer: Tokenizer) -> NextT
     return Stopping(prepare(settings, tokenizer).corpus, settings)
 
 
-def _write_data(folder: Path) -> None:
+def write_data(folder: Path) -> None:
     """Four records are a whole step, so the loss is of the same ones each time and has to fall."""
     rng = Random(0)
     rows: dict[str, list[Any]] = {

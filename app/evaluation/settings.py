@@ -12,7 +12,7 @@ from ..loading import LookupSettings, ModelSettings
 SAMPLING = tuple(field.name for field in Sampling.fields())
 DATA = (*(field.name for field in DataSettings.fields()), "limit", "json")
 FLAGS = {
-    None: (*SAMPLING, "tools"),
+    None: (*SAMPLING, "tools", "open_thinking"),
     "bpb": (*DATA, "held_out", "max_seq_len"),
     "choice": DATA,
     "math": (*DATA, *SAMPLING, "tools", "samples", "prm"),
@@ -35,6 +35,7 @@ class EvalSettings(Sampling, DeviceSettings, DataSettings, LookupSettings):
     held_out: bool = setting(False, "measure only the part of the data that training holds out by default")
     max_seq_len: int | None = setting(None, "tokens in a row; by default what training would choose", least=2)
     tools: bool | None = setting(None, "offer the calculator; by default if the model was trained with it")
+    open_thinking: bool | None = setting(None, "with no task: start each reply with <think>")
     samples: int = setting(1, "math: replies to each problem, for pass@k", least=1, most=1024)
     prm: str | None = setting(None, "math: a process reward model, to pick the best of the samples")
     reference: str | None = setting(None, "preference: the model that DPO started from, to measure margins against")

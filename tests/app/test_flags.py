@@ -1,6 +1,6 @@
 import pytest
 
-from kindling.app.cli import COMMANDS
+from kindling.app.commands import COMMANDS
 from kindling.app.flags import parse
 from kindling.app.terminal import ChatSettings
 from kindling.trainer.sft import SftSettings

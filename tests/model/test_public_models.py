@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from kindling.model import Sampling, generate, load
 from kindling.model.reference import open_model
 from kindling.model.renderer import Renderer
-from kindling.model.weights import stock_weights
 from support import (
     CPU,
     MOE,
@@ -20,6 +19,7 @@ from support import (
     random_ids,
     random_model,
     refusal,
+    save_pth,
     spawn,
     stock_model,
 )
@@ -102,14 +102,6 @@ def test_a_tied_head_that_is_stored_twice_must_agree(tmp_path):
     weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"] + 1}, tmp_path / "model.safetensors")
     assert "tie_word_embeddings" in refusal("chat", load_from=tmp_path, prompt="a")
-
-
-def save_pth(path, **shape):
-    model = random_model(rope_theta=1e6, **shape)
-    weights = stock_weights(model.transformer.state_dict())
-    path.parent.mkdir(exist_ok=True)
-    torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, path)
-    return model
 
 
 @pytest.mark.parametrize("shape", [{}, MOE | {"num_experts_per_tok": 1}], ids=["dense", "moe"])

@@ -1,0 +1,1 @@
+"""Recipes: a chain of commands in one TOML file. Those that come with Kindling lie here."""
