@@ -28,5 +28,5 @@ AGENT = replace(
     settings=AgentSettings,
     starter_data=starter_calculations,
     starter_held_out=partial(starter_exam, exam=exams.calculations),
-    starter_settings={"max_steps": 160, "batch_size": 4, "accumulation_steps": 4},
+    starter_settings={"max_steps": 40, "batch_size": 4, "accumulation_steps": 4},
 )

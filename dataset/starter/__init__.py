@@ -13,14 +13,15 @@ from . import judgements, questions
 from .conversations import conversation
 from .stories import document
 
-VERSION = 2  # Part of the file names. Raise it whenever the generated data changes.
+VERSION = 3  # Part of the file names. Raise it whenever the generated data changes.
 DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS, PROBLEMS = 10_000, 10_000, 12_000, 20_000, 10_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
 
 def starter_text(save_dir: Path) -> Path:
     rng = Random(1)
-    return _write(save_dir, "text", ({"text": document(rng)} for _ in range(DOCUMENTS)))
+    pages = rng.choices([document, questions.page_of_sums], [7, 3], k=DOCUMENTS)
+    return _write(save_dir, "text", ({"text": page(rng)} for page in pages))
 
 
 def starter_chats(save_dir: Path) -> Path:

@@ -15,6 +15,7 @@ OTHER_DESCRIPTIONS = [
 ]
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You are Kindling.", "Answer briefly.", "Be kind and clear."]
 NO_CALCULATOR = "I need my calculator for that, and I have not been given it."
+BY_HAND = 0.8  # Of the sums of three numbers. That the calculator pays is left for `kindling agent` to find out.
 LONG_ENOUGH = 520  # Characters. Conversations then fit rows of 384 tokens.
 
 KINDS = {
@@ -29,7 +30,7 @@ KINDS = {
 
 def conversation(rng: Random) -> Conversation:
     tools = [_calculator(rng)] if rng.random() < 0.6 else []
-    kinds = KINDS | {questions.arithmetic: 20 if tools else 0.5}
+    kinds = KINDS | ({questions.arithmetic: 20, questions.calculation: 5} if tools else {questions.arithmetic: 0.5})
     messages: list[Message] = [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.1 else []
     for kind in rng.choices(list(kinds), list(kinds.values()), k=4):
         if len(str(messages)) > LONG_ENOUGH:
@@ -46,7 +47,9 @@ def exchange(rng: Random, question: Question, has_calculator: bool) -> list[Mess
     text = rng.choices([text, text[0].lower() + text[1:], text.lower()], [8, 1, 1])[0]
     reply: Message = {"role": "assistant", "content": question.reply}
     replies = [reply]
-    if question.expression and has_calculator:
+    if question.by_hand and rng.random() < BY_HAND:
+        reply["content"] = question.by_hand
+    elif question.expression and has_calculator:
         call = tool_call("calculate_math", {"expression": question.expression})
         replies = [
             {"role": "assistant", "content": "", "tool_calls": [call]},

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice, repeat
 from random import Random
 
 from . import working
@@ -21,6 +22,7 @@ class Question:
     expression: str | None = None  # What to give the calculator.
     subject: str | None = None  # What decides whether it is held out, where that is not the whole text.
     beside_the_point: str | None = None  # A true reply to another question about the same text.
+    by_hand: str | None = None  # A right reply that does without the calculator.
 
     @property
     def as_problem(self) -> dict[str, object]:
@@ -108,6 +110,12 @@ def arithmetic(rng: Random) -> Question:
     return Question(text, f"The answer is {result}.", result, "This needs the calculator.", f"{a} {sign} {b}")
 
 
+def page_of_sums(rng: Random) -> str:
+    """To pretrain on. Copying digits is learnt all of a sudden, and from the conversations alone often too late."""
+    sums = (question for question in map(arithmetic, repeat(rng)) if not question.is_held_out)
+    return "\n".join(f"{q.text} {q.expression} = {q.answer}. {q.reply}" for q in islice(sums, 4))
+
+
 def _number(rng: Random) -> float:
     digits = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5])
     whole = rng.randrange(10 ** (digits - 1), 10**digits)
@@ -122,13 +130,18 @@ def in_steps(rng: Random) -> Question:
 
 
 def calculation(rng: Random) -> Question:
-    """Of three numbers. Tuning shows only two, so the model often leaves one out of its call, or miscopies it."""
+    """Of three numbers. Tuning mostly shows them worked by hand, which is beyond so small a model."""
     (a, b, c), (first, second) = (rng.randint(2, rng.choice([9, 99, 999])) for _ in range(3)), rng.choices("+-*", k=2)
     one, other = OPERATIONS[first][0], OPERATIONS[second][0]
-    result = str(one(a, other(b, c)) if second == "*" else other(one(a, b), c))
-    expression = f"{a} {first} {b} {second} {c}"
-    text = rng.choice(ASKING).format(expression)
-    return Question(text, f"The answer is {result}.", result, "This needs the calculator.", expression, expression)
+    if second == "*":
+        result = one(a, part := other(b, c))
+        steps = f"{b} * {c} = {part}\n{a} {first} {part} = {result}"
+    else:
+        result = other(part := one(a, b), c)
+        steps = f"{a} {first} {b} = {part}\n{part} {second} {c} = {result}"
+    expression, reply = f"{a} {first} {b} {second} {c}", f"The answer is {result}."
+    text, by_hand = rng.choice(ASKING).format(expression), f"{steps}\n{reply}"
+    return Question(text, reply, str(result), "One step at a time.", expression, expression, by_hand=by_hand)
 
 
 def story_request(rng: Random) -> Question:
