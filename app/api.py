@@ -10,6 +10,7 @@ from ..dataset.fields import BadField
 from ..dataset.layouts.turns import read_turns
 from ..device.errors import UserError
 from ..model import generation
+from ..model.context import document_prompt
 from ..model.folder import LanguageModel
 from ..model.messages import Message
 from ..model.sampling import Sampling
@@ -38,7 +39,7 @@ def load(model: str | Path, **settings: Any) -> LanguageModel:
 
 def generate(model: LanguageModel, text: str, **sampling: Any) -> str:
     """What the model writes after `text`."""
-    prompt = generation.document_prompt(model, text)
+    prompt = document_prompt(model, text)
     return generation.generate(model, [prompt], from_values(Sampling, sampling, "generate"))[0].text
 
 

@@ -2,7 +2,6 @@
 
 import codecs
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 from rich.console import Console
@@ -11,7 +10,6 @@ from rich.text import Text
 
 from ..dataset.corpus import Corpus
 from ..dataset.encoding import TRAINED, WORSE
-from ..dataset.files import list_paths
 from ..dataset.mixing import mixed
 from ..dataset.packing import Part
 from ..dataset.records import STAGES
@@ -61,8 +59,8 @@ def _summary(corpus: Corpus, usable: Part, length: int) -> list[tuple[str, str]]
         ("Split", f"{len(corpus.train):,} to train on, {len(corpus.held_out):,} held out"),
         ("Tokens", f"{corpus.column('length').sum():,}"),
     ]
-    if unread := [*files.unread, *map(Path, tally.unread)]:
-        lines.append(("Not read", list_paths(unread)))
+    if unread := tally.not_read(files):
+        lines.append(("Not read", unread))
     if corpus.stage in ("pretrain", "sft") and len(usable):
         rows = corpus.pack(mixed(usable, files), length, seed=0)
         lines.append(("Packed", f"{len(rows):,} rows of {length}, {rows.tokens / len(rows) / length:.1%} real"))

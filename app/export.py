@@ -15,7 +15,7 @@ from ..model.export.transformers_folder import write_folder
 from ..model.export.verify import Agreement, compare
 from ..model.folder import SavedModel
 from ..model.lineage import read_run
-from ..model.reference import CONFIGS
+from ..model.lookup import CONFIGS
 from ..model.settings import setting
 from ..model.storage import draft, remove, scratch
 from ..trainer.run_folder import OUR_FILES

@@ -13,7 +13,7 @@ from ..dataset.records import STAGES, Passage
 from ..dataset.settings import SplitSettings
 from ..dataset.starter import starter_chats
 from ..device.errors import UserError
-from ..model.reference import open_model, open_tokenizer
+from ..model.lookup import open_model, open_tokenizer
 from ..model.settings import setting
 from ..model.tokenizer import Tokenizer
 from ..trainer.tokenizer import TokenizerSettings, learn_tokenizer
@@ -69,8 +69,6 @@ def _print_records(reader: Reader) -> None:
             sys.stdout.write('{"text": "' * record.first + json.dumps(record.text)[1:-1] + '"}\n' * record.last)
         else:
             print(json.dumps({name: value for name, value in vars(record).items() if value or name != "tools"}))
-    log.info(f"Read {reader.tally}")
+    reader.tally.announce(reader.files, {})
     for reason, count in reader.tally.skipped.items():
         log.warning(f"{count:,} {reason}, the first at {reader.tally.examples[reason][0]}")
-    if unread := reader.tally.not_read(reader.files):
-        log.warning(unread)

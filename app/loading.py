@@ -11,7 +11,7 @@ from ..device.runtime import Runtime
 from ..model.config import Task, Yarn
 from ..model.folder import LanguageModel, SavedModel
 from ..model.hub import is_hub_id
-from ..model.reference import open_model, with_adapter
+from ..model.lookup import open_model, with_adapter
 from ..model.renderer import Renderer
 from ..model.sampling import Sampling
 from ..model.settings import DeviceSettings, Settings, setting
@@ -76,11 +76,8 @@ class AssistantSettings(Sampling):
         known = [function for function in BUILT_IN if function.__name__ in model.lineage.tools]
         functions = known if self.tools is None else (known or BUILT_IN) if self.tools else []
         toolbox = Toolbox([*functions, *own, *(load_tools_file(Path(self.tools_file)) if self.tools_file else [])])
-        if toolbox.names and not Renderer(model.tokenizer).shows_tools:
-            raise UserError(
-                "This model's chat template has no place for tools. "
-                "Leave them out, or tune it on tool calls with `kindling sft`."
-            )
+        if toolbox.names:
+            Renderer(model.tokenizer).require_tools()
         return toolbox
 
 

@@ -15,7 +15,7 @@ from ..dataset.starter.questions import Question
 from ..device.choice import choose_device
 from ..eval.quiz import ask, is_right
 from ..model.folder import LanguageModel
-from ..model.reference import PUBLIC_MODEL, load
+from ..model.lookup import PUBLIC_MODEL, load
 from ..model.settings import DeviceSettings, setting
 from ..trainer.pretrain import PretrainSettings
 from ..trainer.sft import SFT, SftSettings

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from ..chat.conversation import Assistant, Event
 from ..device.errors import UserError
+from ..model.context import document_prompt
 from ..model.folder import LanguageModel
-from ..model.generation import document_prompt, stream
+from ..model.generation import stream
 from ..model.messages import Message
 from ..model.sampling import Sampling
 from ..model.settings import setting

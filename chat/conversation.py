@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..model.context import check_length
 from ..model.folder import LanguageModel
-from ..model.generation import Completion, Decoder, check_length
+from ..model.generation import Completion, Decoder
 from ..model.messages import Message
 from ..model.renderer import Renderer
 from ..model.sampling import Sampling

@@ -57,16 +57,12 @@ def read_call(text: str) -> ToolCall | None:
         call = json.loads(text)
         arguments = call.get("arguments", {})
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        json.dumps(
-            [call, arguments], ensure_ascii=False, allow_nan=False
-        ).encode()  # Python reads more than JSON allows.
+        # Python reads more than JSON allows.
+        json.dumps([call, arguments], ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, AttributeError, RecursionError):
         return None
-    return (
-        tool_call(call["name"], arguments)
-        if isinstance(call.get("name"), str) and isinstance(arguments, dict)
-        else None
-    )
+    is_sound = isinstance(call.get("name"), str) and isinstance(arguments, dict)
+    return tool_call(call["name"], arguments) if is_sound else None
 
 
 def _without_unfinished(text: str, marker: str) -> str:

@@ -18,7 +18,7 @@ from .packing import ChatRows, Part, Rows, TextRows
 from .reader import Reader
 from .records import STAGES
 from .settings import SplitSettings
-from .split import held_out
+from .split import NOTHING_HELD_OUT, held_out
 from .tally import Tally
 
 log = logging.getLogger(__name__)
@@ -61,13 +61,9 @@ class Corpus:
                 f"No trainable token: every reply starts past --max_seq_len {length}. "
                 f"Raise it to well over {self.train['lead'].min() + 1}."
             )
-        log.info(f"Read {self.tally}")
-        if unread := self.tally.not_read(self.files):
-            log.warning(unread)
-        if findings := [f"{count:,} {what}" for what, count in self.findings(length).items() if count]:
-            log.warning(f"In the data: {'; '.join(findings)}. `kindling inspect` shows more.")
+        self.tally.announce(self.files, self.findings(length))
         if not len(held):
-            log.warning("Nothing is held out, so this run cannot measure itself. Give more data, or a --val_path.")
+            log.warning(NOTHING_HELD_OUT)
         return mixed(train, self.files), held
 
     def rows(self, length: int, seed: int) -> tuple[Rows, Rows]:

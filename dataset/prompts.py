@@ -15,7 +15,7 @@ from .mixing import mixed_places
 from .reader import Reader
 from .records import Problem
 from .settings import SplitSettings
-from .split import USUAL_SHARE, held_out
+from .split import NOTHING_HELD_OUT, USUAL_SHARE, held_out
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def read_prompts(settings: SplitSettings, length_of: Callable[[Problem], int], s
     if overlap := sum(prompt.hash in hashes for prompt in held):
         log.warning(f"In the data: {overlap:,} held out but also in the training data, kept.")
     if not held:
-        log.warning("Nothing is held out, so this run cannot measure itself. Give more data, or a --val_path.")
+        log.warning(NOTHING_HELD_OUT)
     log.info(f"Data: {len(train):,} prompts; {len(held):,} held out")
     sources, lengths = np.array([(prompt.source, prompt.length) for prompt in train]).T
     places = mixed_places(sources, lengths, files)
@@ -66,9 +66,5 @@ def _read(reader: Reader, length_of: Callable[[Problem], int]) -> list[Prompt]:
             tally.skip(f"skipped for having {reason}", place)
         except UserError as error:
             reader.reject_template(place, error)
-    log.info(f"Read {tally}")
-    if tally.skipped:
-        log.warning(f"In the data: {'; '.join(f'{count:,} {why}' for why, count in tally.skipped.items())}.")
-    if unread := tally.not_read(reader.files):
-        log.warning(unread)
+    tally.announce(reader.files, tally.skipped)
     return prompts

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 USUAL_SHARE = 0.05
 ENOUGH_BYTES = 200_000  # More would slow each validation without making it much surer.
+NOTHING_HELD_OUT = "Nothing is held out, so this run cannot measure itself. Give more data, or a --val_path."
 
 
 def held_out(prompts: NDArray[np.int64], sizes: NDArray[np.int64], fraction: float | None) -> NDArray[np.bool_]:

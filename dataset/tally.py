@@ -1,10 +1,13 @@
 """An account of what was read, and of all that was not."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .files import Files, list_paths
+
+log = logging.getLogger(__name__)
 
 MOST_NAMED = 3
 
@@ -31,9 +34,16 @@ class Tally:
         if self.skipped[reason] <= MOST_NAMED:
             self.examples.setdefault(reason, []).append(example)
 
-    def not_read(self, files: Files) -> str | None:
-        unread = [*files.unread, *map(Path, self.unread)]
-        return f"Not read, being of another kind: {list_paths(unread)}." if unread else None
+    def not_read(self, files: Files) -> str:
+        """Empty if all were."""
+        return list_paths([*files.unread, *map(Path, self.unread)])
+
+    def announce(self, files: Files, findings: dict[str, int]) -> None:
+        log.info(f"Read {self}")
+        if unread := self.not_read(files):
+            log.warning(f"Not read, being of another kind: {unread}.")
+        if found := [f"{count:,} {what}" for what, count in findings.items() if count]:
+            log.warning(f"In the data: {'; '.join(found)}. `kindling inspect` shows more.")
 
     def __str__(self) -> str:
         used, unused = (", ".join(name for name in self.fields if self.fields[name] == wanted) for wanted in (1, 0))

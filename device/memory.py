@@ -8,6 +8,13 @@ from pathlib import Path
 import torch
 
 USABLE_SHARE = 0.75  # Of main memory, where the system does not say what is free.
+OUT_OF_MEMORY = (
+    "out of memory",
+    "Invalid buffer size",
+    "can't allocate memory",
+    "not enough memory",
+    "OUT_OF_DEVICE_MEMORY",
+)
 
 
 def total_memory(device: torch.device) -> int | None:
@@ -64,14 +71,7 @@ def release_memory(device: torch.device) -> None:
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """MPS and the CPU raise a plain RuntimeError, known only by its words."""
-    signs = (
-        "out of memory",
-        "Invalid buffer size",
-        "can't allocate memory",
-        "not enough memory",
-        "OUT_OF_DEVICE_MEMORY",
-    )
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
 
 
 def _statistic(device: torch.device, name: str) -> int | None:

@@ -7,7 +7,7 @@ from ..chat.conversation import Answer, Assistant
 from ..dataset.records import Problem
 from ..model.folder import LanguageModel
 from .answers import gives_answers
-from .judges import score_steps, split_steps
+from .scores import score_steps, split_steps
 from .statistics import Score, pass_at, share
 
 

@@ -50,13 +50,11 @@ class RemoteModel:
         request = {"model": self.name, "messages": _on_the_wire(conversation.messages), "tools": conversation.tools}
         options = {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_new_tokens}
         extras = {name: value for name, value in sampling.given().items() if name in ("top_k", "repetition_penalty")}
-        reply = self._call("chat/completions", request | options | extras | {"seed": sampling.seed})["choices"][0][
-            "message"
-        ]
+        answer = self._call("chat/completions", request | options | extras | {"seed": sampling.seed})
+        reply = answer["choices"][0]["message"]
         message: Message = {"role": "assistant", "content": reply.get("content") or ""}
-        if calls := [
-            call for sent in reply.get("tool_calls") or [] if (call := read_call(json.dumps(sent["function"])))
-        ]:
+        read = (read_call(json.dumps(sent["function"])) for sent in reply.get("tool_calls") or [])
+        if calls := [call for call in read if call]:
             message["tool_calls"] = calls
         return message
 

@@ -135,10 +135,8 @@ class Probe:
         return None
 
     def sampling(self) -> str | None:
-        decoder, sampling = (
-            Decoder(self.model, record_log_probs=True),
-            Sampling(temperature=1, top_p=1, max_new_tokens=6, seed=0),
-        )
+        decoder = Decoder(self.model, record_log_probs=True)
+        sampling = Sampling(temperature=1, top_p=1, max_new_tokens=6, seed=0)
         completions = [decoder.add(self.ids[:length].tolist(), sampling) for length in (3, 17, 30)]
         while decoder.busy:
             decoder.step()
@@ -150,12 +148,8 @@ class Probe:
         return self._compare("the log-probabilities from the cache", found, right, 0.25)
 
     def _states(self, ids: Tensor, documents: Tensor | None = None) -> Tensor:
-        batch = Batch(
-            ids[None],
-            ids[None],
-            (torch.ones_like(ids) if documents is None else documents)[None],
-            documents is not None,
-        )
+        numbers = torch.ones_like(ids) if documents is None else documents
+        batch = Batch(ids[None], ids[None], numbers[None], isolated=documents is not None)
         with self.runtime.autocast():
             return labelled_states(self.model, batch).hidden
 

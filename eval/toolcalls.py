@@ -13,7 +13,6 @@ from ..chat.reply import parse_reply
 from ..chat.schema import JSON_TYPES
 from ..chat.tools import BUILT_IN, Toolbox
 from ..dataset.records import Conversation
-from ..device.errors import UserError
 from ..model.folder import LanguageModel
 from ..model.generation import generate
 from ..model.messages import Message, ToolCall
@@ -81,8 +80,7 @@ def fits(value: Any, schema: dict[str, Any]) -> bool:
 
 def local_responder(model: LanguageModel, sampling: Sampling) -> Responder:
     renderer = Renderer(model.tokenizer)
-    if not renderer.shows_tools:
-        raise UserError("This model's chat template has no place for tools. Tune it on tool calls with `kindling sft`.")
+    renderer.require_tools()
 
     def respond(conversations: Sequence[Conversation]) -> list[Message]:
         completions = generate(model, [renderer.prompt(chat.messages, chat.tools) for chat in conversations], sampling)

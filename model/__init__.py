@@ -2,7 +2,7 @@
 
 from .folder import LanguageModel
 from .generation import generate
-from .reference import load
+from .lookup import load
 from .sampling import Sampling
 
 __all__ = ["LanguageModel", "Sampling", "generate", "load"]

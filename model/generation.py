@@ -14,6 +14,7 @@ from ..device.kernels import few_rows_linear
 from ..device.replay import Replayer
 from .cache import KVCache
 from .config import TASK_NAMES
+from .context import check_prompt
 from .folder import LanguageModel
 from .sampling import Sampling, next_tokens, token_log_probs
 from .stepping import Stepper
@@ -21,31 +22,7 @@ from .streaming import TextStream
 
 PREFILL_CHUNK = 512  # A long prompt is read this many tokens at a time, which bounds the memory of its attention.
 PREFILL_TOKENS = 2048  # Short ones are read together, up to this many.
-QUICKLY_TOKENISED = 300_000  # Characters.
 IDLE_CACHE_BYTES = 1 << 28
-
-
-class PromptTooLong(UserError):
-    def __init__(self, length: int | str, context: int) -> None:
-        super().__init__(
-            f"The prompt has {length} tokens, but this model's context is {context} tokens, reply included. Shorten it."
-        )
-
-
-def check_prompt(model: LanguageModel, prompt: list[int]) -> list[int]:
-    if not prompt:
-        raise UserError("The prompt is empty. Give some text to continue.")
-    if len(prompt) >= model.context:
-        raise PromptTooLong(len(prompt), model.context)
-    return prompt
-
-
-def check_length(model: LanguageModel, text: str) -> None:
-    """Refuse a huge text from its beginning, since tokenising all of it would take seconds."""
-    if len(text) > QUICKLY_TOKENISED:
-        start = len(model.tokenizer.encode(text[:QUICKLY_TOKENISED]))
-        if start > 2 * model.context:
-            raise PromptTooLong(f"about {start * len(text) // QUICKLY_TOKENISED}", model.context)
 
 
 @dataclass(eq=False)
@@ -258,10 +235,3 @@ def stream(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> I
     decoder.add(prompt, sampling)
     while decoder.busy:
         yield from decoder.step()
-
-
-def document_prompt(model: LanguageModel, text: str) -> list[int]:
-    """The prompt for continuing plain text: what comes before a document in pretraining, and then the text."""
-    tokenizer = model.tokenizer
-    check_length(model, text)
-    return (tokenizer.start_of_text + tokenizer.encode(text)) or [tokenizer.end_of_text]

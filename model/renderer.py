@@ -120,6 +120,13 @@ class Renderer:
         text = self._render([{"role": "user", "content": "?"}, call], [{"type": "function", "function": probe}], False)
         return "probe_tool" in text and bool(re.search(r'<tool_call>\s*\{"name": "probe_call"', text))
 
+    def require_tools(self) -> None:
+        if not self.shows_tools:
+            raise UserError(
+                "This model's chat template has no place for tools. "
+                "Leave them out, or tune it on tool calls with `kindling sft`."
+            )
+
     @property
     def shows_reasoning(self) -> bool:
         reply: Message = {"role": "assistant", "content": "!", "reasoning_content": "probe_thought"}
@@ -170,13 +177,12 @@ class Renderer:
         fresh = not spans[0].trained  # Whether a tokenizer that puts a space before a text would put one here.
         for span in spans:
             for place, piece in enumerate(self._control.split(span.text)):  # Text and control tokens alternate.
-                if piece:
-                    yield (
-                        (piece, None, span.trained)
-                        if place % 2
-                        else (piece.replace(GUARD, ""), not fresh, span.trained)
-                    )
-                    fresh = bool(place % 2) and self.tokenizer.spaces_after_control
+                if place % 2:
+                    yield piece, None, span.trained
+                    fresh = self.tokenizer.spaces_after_control
+                elif piece:
+                    yield piece.replace(GUARD, ""), not fresh, span.trained
+                    fresh = False
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -45,10 +45,10 @@ def stock_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if tensor.dim() == 3:
             layer, _, projection = name.rpartition(".")
             stock |= {f"model.{layer}.experts.{index}.{projection}.weight": part for index, part in enumerate(tensor)}
+        elif name.startswith(("lm_head", "score")):
+            stock[name] = tensor
         else:
-            stock[
-                name if name.startswith(("lm_head", "score")) else f"model.{name}".replace("router", "gate.weight")
-            ] = tensor
+            stock[f"model.{name}".replace("router", "gate.weight")] = tensor
     return stock
 
 

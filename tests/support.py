@@ -26,7 +26,7 @@ from kindling.model.config import ModelConfig
 from kindling.model.folder import LanguageModel
 from kindling.model.hub import download
 from kindling.model.lineage import Lineage
-from kindling.model.reference import MODEL_FILES, PUBLIC_MODEL
+from kindling.model.lookup import MODEL_FILES, PUBLIC_MODEL
 from kindling.model.transformer import new_model
 from kindling.model.vocabulary import train_bpe, train_sentencepiece
 from kindling.model.weights import stock_weights

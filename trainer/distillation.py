@@ -56,26 +56,22 @@ class DistillSettings(TrainSettings):
 
 def divergence(student: Tensor, teacher: Tensor, temperature: float, reverse: bool) -> Tensor:
     """KL(teacher || student), or the reverse, from logits. The T^2 keeps its gradient's size the same at any T."""
-    p, q = (
-        (logits / temperature).log_softmax(dim=-1) for logits in ((student, teacher) if reverse else (teacher, student))
-    )
+    student, teacher = (student / temperature).log_softmax(dim=-1), (teacher / temperature).log_softmax(dim=-1)
+    p, q = (student, teacher) if reverse else (teacher, student)
     return temperature**2 * (p.exp() * (p - q)).sum(dim=-1)
 
 
 class Distillation(NextToken):
     def __init__(self, settings: DistillSettings, tokenizer: Tokenizer) -> None:
-        self.settings, self._saved = (
-            settings,
-            open_source(settings.teacher, settings, _pth_tokenizer(settings)).require("text").merged(),
-        )
+        self.settings = settings
+        self._saved = open_source(settings.teacher, settings, _pth_tokenizer(settings)).require("text").merged()
         if self._saved.tokenizer.tokens != tokenizer.tokens:
             raise UserError(
                 f"The teacher {settings.teacher} has another vocabulary than the student, so their guesses cannot be "
                 "compared. Choose one of the same family, or a new student: --from_weight none"
             )
-        super().__init__(
-            read_corpus(settings, tokenizer, suited_stage(settings, ("sft", "pretrain")), settings.root), settings
-        )
+        records = suited_stage(settings, ("sft", "pretrain"))
+        super().__init__(read_corpus(settings, tokenizer, records, settings.root), settings)
         self.data = replace(self.data, fingerprint=f"{self.data.fingerprint} from {fingerprint(self._saved.weights)}")
         self.needs = Needs(helpers=self._saved.config.parameters())
         self._teacher: LanguageModel | None = None
@@ -83,15 +79,14 @@ class Distillation(NextToken):
 
     def token_loss(self, model: LanguageModel, batch: Batch, student: Labelled) -> Tensor:
         teacher = self._teacher = self._teacher or self._saved.load(model.runtime)
-        settings, vocabulary = self.settings, len(self.tokenizer)  # Either table may have rows to spare.
+        settings, reverse = self.settings, self.settings.kl == "reverse"
+        vocabulary = len(self.tokenizer)  # Either table may have rows to spare.
         with torch.no_grad():
             taught = labelled_states(teacher, batch).hidden
 
         def losses(hidden: Tensor, taught: Tensor, labels: Tensor) -> Tensor:
             logits, target = model.transformer.logits(hidden), teacher.transformer.logits(taught).detach()
-            soft = divergence(
-                logits[:, :vocabulary], target[:, :vocabulary], settings.temperature, settings.kl == "reverse"
-            )
+            soft = divergence(logits[:, :vocabulary], target[:, :vocabulary], settings.temperature, reverse)
             hard = F.cross_entropy(logits, labels, reduction="none")
             return settings.alpha * hard + (1 - settings.alpha) * soft * (labels != IGNORED)
 

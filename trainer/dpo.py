@@ -21,8 +21,8 @@ from ..model.folder import LanguageModel
 from ..model.settings import redefault, setting
 from ..model.tokenizer import Tokenizer
 from .algorithm import Needs, Stage
+from .on_records import OnRecords, RecordBatch, RecordSettings
 from .progress import sample_reply
-from .records import OnRecords, RecordBatch, RecordSettings
 from .reference import Reference
 from .sft import SFT
 
@@ -75,9 +75,8 @@ class Dpo(OnRecords):
 
     def batch(self, model: LanguageModel, rows: Sequence[int]) -> RecordBatch:
         self._consult_reference(model, list(rows))
-        return RecordBatch(
-            pack(model, [replies_tree(pair, self.length) for pair in self.records(rows)]), rows, len(rows)
-        )
+        trees = [replies_tree(pair, self.length) for pair in self.records(rows)]
+        return RecordBatch(pack(model, trees), rows, len(rows))
 
     def loss(self, model: LanguageModel, batch: RecordBatch) -> Tensor:
         policy, put = branch_log_probs(model, batch.trees).view(-1, 2), model.runtime.put
@@ -109,10 +108,10 @@ class Dpo(OnRecords):
 
     def _losses(self, policy: Tensor, reference: Tensor, chosen_lengths: Tensor) -> Tensor:
         settings, margin = self.settings, margins(policy, reference)
-        is_ipo = settings.loss_type == "ipo"
-        losses = (
-            ipo_loss(margin, settings.beta) if is_ipo else dpo_loss(margin, settings.beta, settings.label_smoothing)
-        )
+        if settings.loss_type == "ipo":
+            losses = ipo_loss(margin, settings.beta)
+        else:
+            losses = dpo_loss(margin, settings.beta, settings.label_smoothing)
         return losses - settings.sft_weight * policy[:, 0] / chosen_lengths.clamp(min=1)
 
     def _consult_reference(self, model: LanguageModel, rows: list[int]) -> None:

@@ -12,7 +12,7 @@ from ..dataset.layouts.row import Useless
 from ..dataset.prompts import read_prompts
 from ..dataset.records import Problem
 from ..device.errors import UserError
-from ..eval.reward_models import RewardModel
+from ..eval.judge import Judge
 from ..model.folder import LanguageModel
 from ..model.generation import Decoder
 from ..model.renderer import Renderer
@@ -21,7 +21,7 @@ from ..model.settings import redefault, setting
 from ..model.tokenizer import Tokenizer
 from .algorithm import DataSize, Needs
 from .memory import sampled_at_once
-from .records import RecordSettings
+from .on_records import RecordSettings
 from .rollout import Episode, Request, roll_out
 from .scoring import choose_rewards
 
@@ -71,7 +71,7 @@ class PolicySettings(RecordSettings):
 class Environment:
     def __init__(self, settings: PolicySettings, tokenizer: Tokenizer, context: int) -> None:
         self.settings, self.tokenizer, self._renderer = settings, tokenizer, Renderer(tokenizer)
-        self.judge = RewardModel(settings.reward_model_path, settings.root) if settings.reward_model_path else None
+        self.judge = Judge(settings.reward_model_path, settings.root) if settings.reward_model_path else None
         self.rewards = choose_rewards(settings.rewards, self.judge, settings.max_gen_len)
         log.info(f"Reward: {' + '.join(f'{reward.weight:g} x {reward.name}' for reward in self.rewards)}")
 

@@ -49,9 +49,8 @@ class NextToken(Algorithm[Batch]):
     def sample(self, model: LanguageModel) -> str:
         """The reply to a held-out prompt, or what follows the first words of a held-out passage."""
         batch = (self.held_out if len(self.held_out) else self.train).batch([0])
-        lead = (
-            int((batch.labels[0] != IGNORED).nonzero()[0]) + 1 if self.corpus.chats else min(8, batch.ids.size(1) // 2)
-        )
+        first_reply = int((batch.labels[0] != IGNORED).nonzero()[0]) + 1
+        lead = first_reply if self.corpus.chats else min(8, batch.ids.size(1) // 2)
         return sample_reply(model, batch.ids[0, :lead].tolist())
 
     def teaches(self, lineage: Lineage) -> Lineage:

@@ -71,9 +71,8 @@ class OnPolicy(Algorithm[PolicyBatch]):
         self.reference = Reference(settings, kept=keeps_reference)
         self.environment = environment = Environment(settings, tokenizer, self.reference.context)
         self.tokenizer, self.means, self._settings = environment.tokenizer, Means(), settings
-        self.data = replace(
-            environment.size, fingerprint=f"{environment.size.fingerprint} from {self.reference.fingerprint}"
-        )
+        size = environment.size
+        self.data = replace(size, fingerprint=f"{size.fingerprint} from {self.reference.fingerprint}")
         self.needs, self._ranks, self._quiet_steps, self._example = environment.needs, ALONE, 0, ""
 
     def play(self, model: LanguageModel, step: Step) -> tuple[list[list[Episode]], Tensor]:
@@ -120,10 +119,8 @@ class OnPolicy(Algorithm[PolicyBatch]):
 
     def log_probs(self, model: LanguageModel, states: States) -> Tensor:
         """Of the distribution that was sampled: at its temperature, in float32, and without the table's spare rows."""
-        head, hidden = (
-            model.transformer.head[: len(model.tokenizer)],
-            states.hidden.float() / self._settings.temperature,
-        )
+        head = model.transformer.head[: len(model.tokenizer)]
+        hidden = states.hidden.float() / self._settings.temperature
         with model.runtime.autocast(enabled=False):
             return label_log_probs(hidden, head, states.labels, model.runtime.logits_chunk(len(head)))
 

@@ -30,18 +30,18 @@ class Optimizer:
         runtime, muon = model.runtime, settings.optimizer == "muon"
         self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
         self.scaler, self.companion = runtime.grad_scaler(), companion
-        self.scaler.scale(
-            torch.zeros((), device=runtime.device)
-        )  # It starts when first used, and a rank may make no pass.
+        # The scaler starts when it is first used, and a rank may make no pass.
+        self.scaler.scale(torch.zeros((), device=runtime.device))
         self._grad_clip, self._ranks = settings.grad_clip or math.inf, ranks
         matrices: list[Tensor] = []
         groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)  # By slicing, rate and decay.
         for name, weight in self.weights.items():
             is_matrix = weight.dim() > 1 and name.startswith("layers") and "router" not in name
             rate = RATE_BESIDE_MUON if muon and "router" not in name else 1
-            (
-                matrices if is_matrix and muon else groups[is_slice(weight), rate, settings.weight_decay * is_matrix]
-            ).append(weight)
+            if is_matrix and muon:
+                matrices.append(weight)
+            else:
+                groups[is_slice(weight), rate, settings.weight_decay * is_matrix].append(weight)
         if companion:
             assert settings.learning_rate
             self.weights |= dict(companion.module.named_parameters(companion.name))

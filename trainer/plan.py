@@ -10,7 +10,7 @@ from ..model.folder import LanguageModel
 from .algorithm import DataSize, S, Stage
 from .schedule import Length
 from .settings import TrainSettings
-from .speed import busy_rows, fitted_speed
+from .speed import busy_rows, fitted_speed, guessed_speed
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +31,15 @@ def tokens_per_step(run_tokens: float) -> float:
 
 def planned_tokens(settings: TrainSettings, data: DataSize, epochs: int, ranks: int) -> float:
     """What the limits on epochs and steps allow; infinite for a run that only the clock ends."""
-    limits: list[float] = (
-        [math.inf] if settings.minutes or settings.max_steps or settings.epochs else [epochs * data.tokens]
-    )
+    if not (settings.minutes or settings.max_steps or settings.epochs):
+        return epochs * data.tokens
+    limits = [math.inf]
     if settings.epochs:
         limits.append(settings.epochs * data.tokens)
     if settings.max_steps:
         rows = (settings.batch_size or 0) * (settings.accumulation_steps or 1) * ranks
-        limits.append(
-            settings.max_steps * (rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2))
-        )
+        per_step = rows * data.row_length or max(1024, tokens_per_step(settings.max_steps) ** 2)
+        limits.append(settings.max_steps * per_step)
     return min(limits)
 
 
@@ -63,7 +62,7 @@ def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S],
         speed = ranks * fitted_speed(model, settings, data.row_length)
         tokens = min(tokens, 60 * settings.minutes * speed)
     else:
-        speed = ranks * runtime.typical_flops / (6 * config.parameters(active=True))
+        speed = ranks * guessed_speed(config, runtime)
 
     rows = min(data.rows, max(stage.fewest_rows, round(tokens_per_step(tokens) * data.rows / data.tokens)))
     rows = math.ceil(rows / ranks)
@@ -73,10 +72,8 @@ def complete(settings: S, model: LanguageModel, data: DataSize, stage: Stage[S],
     passes = settings.accumulation_steps or 1
     batch_size = settings.batch_size or max(1, min(most, round(rows / passes)))
     if not (settings.epochs or settings.max_steps or settings.minutes):
-        settings = replace(
-            settings,
-            epochs=max(stage.epochs, math.ceil(FEWEST_UPDATES / math.ceil(data.rows / (batch_size * passes * ranks)))),
-        )
+        steps_per_epoch = math.ceil(data.rows / (batch_size * passes * ranks))
+        settings = replace(settings, epochs=max(stage.epochs, math.ceil(FEWEST_UPDATES / steps_per_epoch)))
     elif settings.minutes and tokens > MANY_EPOCHS * data.tokens:
         log.warning(
             f"There is time for about {tokens / data.tokens:.0f} passes over this data, enough to memorise it. "
@@ -102,9 +99,8 @@ def make_plan(settings: TrainSettings, data: DataSize, per_step: int, ranks: int
     assert settings.batch_size and settings.learning_rate
     limits = [count * rows for count, rows in ((settings.epochs, data.rows), (settings.max_steps, per_step)) if count]
     length = Length(per_step, min(limits, default=None), settings.minutes and 60 * settings.minutes)
-    ends = [f"{length.steps or 0:,} steps"] * bool(length.steps) + [f"{settings.minutes or 0:g} minutes"] * bool(
-        settings.minutes
-    )
+    ends = [f"{length.steps:,} steps"] if length.steps else []
+    ends += [f"{settings.minutes:g} minutes"] if settings.minutes else []
     log.info(
         f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step"
         f"{f' on each of {ranks} ranks' * (ranks > 1)}; "

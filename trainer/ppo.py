@@ -134,9 +134,8 @@ class Ppo(OnPolicy):
         settings, values = self.settings, measure_all(model, [experience.tree for experience in experiences], read)
         strayed = torch.cat([experience.known["sampled"] - experience.known["reference"] for experience in experiences])
         rewards = (-settings.kl_coef * strayed).index_add(0, torch.tensor(lengths).cumsum(0) - 1, earned)
-        rewards, table, real = (
-            pad_sequence(list(x.split(lengths)), True) for x in (rewards, values, torch.ones_like(values))
-        )
+        flat = (rewards, values, torch.ones_like(values))
+        rewards, table, real = (pad_sequence(list(x.split(lengths)), batch_first=True) for x in flat)
         advantages = generalised_advantages(rewards, table, real, settings.gamma, settings.lam)[real.bool()]
         sizes = [len(experience.known["sampled"]) for experience in experiences]
         for name, found in {"values": values, "advantages": advantages, "returns": advantages + values}.items():

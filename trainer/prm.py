@@ -19,7 +19,7 @@ from ..model.folder import LanguageModel
 from ..model.settings import redefault
 from ..model.tokenizer import Tokenizer
 from .algorithm import Stage
-from .records import OnRecords, RecordBatch, RecordSettings
+from .on_records import OnRecords, RecordBatch, RecordSettings
 from .sft import SFT
 
 
@@ -62,9 +62,8 @@ class ProcessRewardModel(OnRecords):
         labels = step_labels(self.held_out, self.length)
         measures = {"val_loss": step_losses(scores, labels), "accuracy": (scores > 0) == labels.bool()}
         area = area_under_curve(scores.numpy(), labels.numpy())
-        return {name: values.float().mean().item() for name, values in measures.items()} | (
-            {"auc": area.score} if area else {}
-        )
+        means = {name: values.float().mean().item() for name, values in measures.items()}
+        return means | {"auc": area.score} if area else means
 
     def sample(self, model: LanguageModel) -> str:
         ids, ends = self.example.ids, np.flatnonzero(list(self.example.marks[: self.length])) + 1

@@ -8,7 +8,7 @@ import torch
 from ..device.errors import UserError
 from ..model.adapter_folder import fingerprint
 from ..model.folder import LanguageModel
-from ..model.reference import open_model
+from ..model.lookup import open_model
 from .settings import TrainSettings
 
 

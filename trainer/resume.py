@@ -15,16 +15,8 @@ NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "
 MAY_CHANGE = (
     *LENGTH,
     *BATCH,
-    *("use_wandb", "wandb_project", "use_tensorboard"),
-    *(
-        "data_path",
-        "val_path",
-        "log_interval",
-        "val_interval",
-        "save_interval",
-        "use_compile",
-        "gradient_checkpointing",
-    ),
+    *("data_path", "val_path", "use_compile", "gradient_checkpointing"),
+    *("log_interval", "val_interval", "save_interval", "use_wandb", "wandb_project", "use_tensorboard"),
 )
 
 

@@ -19,7 +19,7 @@ from ..model.renderer import Renderer
 from ..model.settings import redefault
 from ..model.tokenizer import Tokenizer
 from .algorithm import Stage
-from .records import OnRecords, RecordBatch, RecordSettings
+from .on_records import OnRecords, RecordBatch, RecordSettings
 from .sft import SFT
 
 

@@ -14,7 +14,7 @@ from ..chat.python_file import run_python_file
 from ..chat.reply import CALL, END_CALL, END_THINK, THINK
 from ..device.errors import UserError
 from ..eval.answers import gives_answers
-from ..eval.reward_models import RewardModel
+from ..eval.judge import Judge
 from .algorithm import StepFailed
 from .rollout import Episode
 
@@ -46,7 +46,7 @@ def is_well_formed(episode: Episode) -> bool:
     return episode.finished and bool(episode.reply.strip()) and not stray and not failed
 
 
-def choose_rewards(specs: Sequence[str], judge: RewardModel | None, longest: int) -> list[Reward]:
+def choose_rewards(specs: Sequence[str], judge: Judge | None, longest: int) -> list[Reward]:
     """From words such as `answer`, `length:0.1` and `mine.py:rhymes:2`."""
     built_in: dict[str, Callable[[Episode], float]] = {
         "answer": is_right,
@@ -85,7 +85,7 @@ def _each(name: str, function: Callable[[Episode], object], episodes: Sequence[E
     return scores
 
 
-def _judged(judge: RewardModel, episodes: Sequence[Episode]) -> list[float]:
+def _judged(judge: Judge, episodes: Sequence[Episode]) -> list[float]:
     replies = [(e.problem.prompt, "\n".join(e.said) if judge.reads_steps else e.reply) for e in episodes]
     scores = zip(episodes, judge.score(replies), strict=True)
     return [_number(judge.name, score, episode) - CUT_OFF_PENALTY * (not episode.finished) for episode, score in scores]

@@ -5,6 +5,7 @@ import time
 import torch
 
 from ..device.runtime import Runtime
+from ..model.config import ModelConfig
 from ..model.folder import LanguageModel
 from ..model.loss import cross_entropy_sum
 from .algorithm import Needs
@@ -20,10 +21,15 @@ def busy_rows(runtime: Runtime, row_length: int) -> int:
     return max(1, runtime.micro_batch_tokens // row_length)
 
 
+def guessed_speed(config: ModelConfig, runtime: Runtime) -> float:
+    """Tokens a second. Training costs 6 FLOPs for each weight that a token passes through."""
+    return runtime.typical_flops / (6 * config.parameters(active=True))
+
+
 def fitted_speed(model: LanguageModel, settings: TrainSettings, row_length: int) -> float:
     """Tokens a second, in passes that fit in memory."""
     if settings.shard:  # The model is not sharded yet, and a pass may not fit until it is.
-        return model.runtime.typical_flops / (6 * model.transformer.config.parameters(active=True))
+        return guessed_speed(model.transformer.config, model.runtime)
     job = Job.of(settings, model.transformer.config, model.runtime, row_length, Needs(), ranks=1)
     passes = job.fit(
         room_for(job, settings, loaded=True), busy_rows(model.runtime, row_length), settings.gradient_checkpointing
@@ -34,20 +40,17 @@ def fitted_speed(model: LanguageModel, settings: TrainSettings, row_length: int)
 
 def tokens_per_second(model: LanguageModel, rows: int, row_length: int) -> float:
     """Measured over a second or so of forward and backward passes, which change no weight."""
-    transformer, runtime = model.transformer, model.runtime
+    transformer, runtime, head = model.transformer, model.runtime, model.transformer.head
     ids = runtime.put(torch.arange(rows * row_length).view(rows, -1) % transformer.config.vocab_size)
     timings: list[float] = []
     while len(timings) < 6 and sum(timings) < 1.5:
         start = time.perf_counter()
         with runtime.autocast():
             hidden = transformer(ids).hidden.flatten(0, 1)
-            loss = (
-                transformer.scores(hidden).sum()
-                if transformer.score
-                else cross_entropy_sum(
-                    hidden, transformer.head, ids.flatten(), runtime.logits_chunk(len(transformer.head))
-                )
-            )
+            if transformer.score:
+                loss = transformer.scores(hidden).sum()
+            else:
+                loss = cross_entropy_sum(hidden, head, ids.flatten(), runtime.logits_chunk(len(head)))
         loss.backward()
         runtime.synchronize()
         timings.append(time.perf_counter() - start)

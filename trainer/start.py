@@ -13,7 +13,7 @@ from ..device.runtime import Runtime
 from ..model.config import ModelConfig
 from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import Lineage, read_run
-from ..model.reference import PUBLIC_MODEL, open_model, open_tokenizer
+from ..model.lookup import PUBLIC_MODEL, open_model, open_tokenizer
 from ..model.tokenizer import Tokenizer
 from ..model.transformer import new_model
 from .adapter import choose_adapter
@@ -23,7 +23,7 @@ from .memory import Job
 from .plan import planned_tokens
 from .settings import TrainSettings
 from .shape import FRESH_EPOCHS, check_shape, choose_preset, has_size, new_config
-from .speed import fitted_speed
+from .speed import fitted_speed, guessed_speed
 from .tokenizer import TokenizerSettings, learn_tokenizer
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def create_model(settings: S, algorithm: Algorithm[Any], stage: Stage[S], ranks:
             return 0
         if settings.minutes:
             return 60 * settings.minutes * ranks * fitted_speed(build(config), settings, data.row_length)
-        return PATIENCE * ranks * runtime.typical_flops / (6 * config.parameters(active=True))
+        return PATIENCE * ranks * guessed_speed(config, runtime)
 
     tokenizer_run = settings.tokenizer and (
         read_run(settings.root / settings.tokenizer) or read_run(Path(settings.tokenizer))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..device.errors import UserError
-from ..model.reference import PUBLIC_MODEL, missing_model
+from ..model.lookup import PUBLIC_MODEL, missing_model
 from .algorithm import S, Stage
 from .settings import ShapeSettings, TrainSettings
 

@@ -13,12 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def with_stage(lineage: Lineage, run: Run) -> Lineage:
-    data = [path if path.startswith("hf://") else Path(path).name for path in run["settings"]["data_path"]] or [
-        "Kindling's generated starter data"
-    ]
+    names = [path if path.startswith("hf://") else Path(path).name for path in run["settings"]["data_path"]]
     summary = {
         "stage": run["stage"],
-        "data": data,
+        "data": names or ["Kindling's generated starter data"],
         "steps": run["position"]["step"],
         "tokens": run["position"]["tokens"],
     }

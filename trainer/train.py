@@ -19,7 +19,7 @@ from ..device.sharding import gathered, shard
 from ..eval.self_test import require_sound
 from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import RUN_FILE, read_run
-from ..model.reference import open_model
+from ..model.lookup import open_model
 from ..model.storage import read_json
 from .algorithm import Algorithm, S, Stage
 from .checkpoint import Position, restore_checkpoint

@@ -40,12 +40,8 @@ class BenchSettings(RaceSettings, DataBenchSettings, ServeBenchSettings, Pretrai
 
 def bench(settings: BenchSettings) -> None:
     kind, measure = BENCHMARKS[settings.benchmark]
-    if foreign := settings.given().keys() - {
-        "benchmark",
-        "json",
-        *["plot"] * (kind is RaceSettings),
-        *(field.name for field in kind.fields()),
-    }:
+    taken = {"benchmark", "json", *["plot"] * (kind is RaceSettings), *(field.name for field in kind.fields())}
+    if foreign := settings.given().keys() - taken:
         raise UserError(f"--{min(foreign)} does not apply to `kindling bench {settings.benchmark}`. Leave it out.")
     plot = Path(settings.plot).expanduser() if settings.plot else None
     if plot and (plot.exists() or plot.suffix not in (".svg", ".png")):

@@ -14,7 +14,7 @@ from ...device.precision import dtype_name
 from ...device.runtime import Runtime
 from ...model.export.llama_cpp import llama_server
 from ...model.generation import generate
-from ...model.reference import load
+from ...model.lookup import load
 from ...model.sampling import Sampling
 from ..export import ExportSettings, export
 from .turns import Clock
@@ -41,10 +41,8 @@ def transformers(folder: str, prompt: list[int], tokens: int, runtime: Runtime) 
 @contextmanager
 def llama_cpp(folder: str, prompt: list[int], tokens: int, runtime: Runtime) -> Replier:
     with tempfile.TemporaryDirectory() as scratch:
-        file, quant = (
-            Path(scratch, "model.gguf"),
-            {torch.float32: "f32", torch.float16: "f16"}.get(runtime.dtype, "bf16"),
-        )
+        file = Path(scratch, "model.gguf")
+        quant = {torch.float32: "f32", torch.float16: "f16"}.get(runtime.dtype, "bf16")
         export(ExportSettings(load_from=folder, output=str(file), quant=quant, verify=False))
         with llama_server(file) as server:
             request = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
@@ -52,10 +50,8 @@ def llama_cpp(folder: str, prompt: list[int], tokens: int, runtime: Runtime) -> 
 
 
 def run(engine: str, folder: str, prompt: list[int], tokens: int, device: str, dtype: str) -> None:
-    runtime, engines = (
-        Runtime.choose(device, dtype),
-        {"Kindling": kindling, "transformers": transformers, "llama.cpp": llama_cpp},
-    )
+    runtime = Runtime.choose(device, dtype)
+    engines = {"Kindling": kindling, "transformers": transformers, "llama.cpp": llama_cpp}
     with engines[engine](folder, prompt, tokens, runtime) as reply:
         clock = Clock(runtime)
         while True:

@@ -27,8 +27,8 @@ from ...device.precision import dtype_name
 from ...device.runtime import Runtime
 from ...eval.likelihood import measure_likelihood
 from ...model.config_json import config_to_json
+from ...model.lookup import load
 from ...model.presets import PRESETS, VOCAB_SIZE
-from ...model.reference import load
 from ...model.settings import DeviceSettings, setting
 from ...model.storage import read_json, write_json
 from ...model.tokenizer import Tokenizer

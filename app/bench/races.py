@@ -1,39 +1,30 @@
 """The work on which Kindling is timed beside a peer. Both get the same model, data, precision and step."""
 
-import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
-from random import Random
 from shutil import which
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...dataset.encoding import TRAINED, encode_record
-from ...dataset.reader import Reader
-from ...dataset.records import Conversation, Dialogue, Pair, Problem
-from ...dataset.settings import DataSettings
 from ...dataset.starter import starter_text
-from ...dataset.starter.stories import story
 from ...device.compiler import choose_compile
 from ...device.errors import UserError
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
 from ...model.config import ModelConfig
 from ...model.folder import SavedModel
-from ...model.messages import Message, Role
+from ...model.lookup import PUBLIC_MODEL, open_model
 from ...model.presets import PRESETS, VOCAB_SIZE, with_experts
-from ...model.reference import PUBLIC_MODEL, open_model
 from ...model.renderer import Renderer
 from ...model.settings import DeviceSettings, setting
 from .limits import bandwidth, matmul_rate
+from .sample import MOST_RECORDS, ROW_LENGTH, Sample, write_sample
 from .turns import Contender
 
-ROW_LENGTH, ROWS, PAIRS, SAMPLES, REPLY_TOKENS, LORA_RANK = 512, 4, 8, 8, 64, 8
-MOST_RECORDS, PRETRAINING_ROWS = 1000, 32
+ROWS, PAIRS, SAMPLES, REPLY_TOKENS, LORA_RANK, PRETRAINING_ROWS = 4, 8, 8, 64, 8, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +43,6 @@ class Race:
     contenders: dict[str, Contender | None]  # Kindling is first, and its peer second. None is one that is absent.
     cost: float  # Of a unit of work: the FLOPs that it needs, or the bytes that must be read.
     limit: Callable[[Runtime], float] = field(default=matmul_rate)
-
-
-class Sample(NamedTuple):
-    path: Path
-    tokens: float  # In a record, on average,
-    labelled: float  # and those of them that are trained on.
 
 
 @dataclass
@@ -165,43 +150,7 @@ class Arena:
         return {"Kindling": Contender("our_training", job), "TRL": peer}
 
     def _sample(self, stage: str, path: str | None, count: int = MOST_RECORDS) -> Sample:
-        """The first records that fit a row, in a file that both can read."""
-        data, renderer = DataSettings(data_path=(path or "",)), Renderer(self._model.tokenizer)
-        found = (placed.record for placed in Reader(data.files(), data, stage)) if path else _generated(stage)
-        plain = (record for record in found if isinstance(record, Conversation | Pair | Problem) and not record.tools)
-        encoded = ((record, encode_record(record, renderer)[0]) for record in plain)
-        kept = list(islice(((record, own) for record, own in encoded if own.reach <= ROW_LENGTH), count))
-        if len(kept) < (count if stage == "dpo" else 1):
-            raise UserError(f"{path} has too few records of up to {ROW_LENGTH} tokens and without tools. Give more.")
-        file = self.folder / f"{stage}.jsonl"
-        file.write_text("".join(json.dumps(_as_row(record)) + "\n" for record, _ in kept), encoding="utf-8")
-        marks = b"".join(own.marks for _, own in kept)
-        return Sample(file, len(marks) / len(kept), sum(mark & TRAINED for mark in marks) / len(kept))
-
-
-def _generated(stage: str) -> Iterator[Dialogue]:
-    """Of about the lengths of Alpaca's conversations, Raschka's pairs and GSM8K's questions."""
-    rng = Random(0)
-
-    def says(role: Role, stories: int, words: int | None = None) -> list[Message]:
-        return [{"role": role, "content": " ".join(" ".join(story(rng) for _ in range(stories)).split()[:words])}]
-
-    for _ in range(100 * MOST_RECORDS):
-        if stage == "sft":
-            yield Conversation(says("user", 1, 15) + says("assistant", rng.randint(1, 6)))
-        elif stage == "dpo":
-            yield Pair(
-                says("user", 1, 12), says("assistant", 1, rng.randint(8, 20)), says("assistant", 1, rng.randint(8, 20))
-            )
-        else:
-            yield Problem([{"role": "user", "content": f"Continue at length: {story(rng)}"}], [])
-
-
-def _as_row(record: Conversation | Pair | Problem) -> dict[str, Any]:
-    if isinstance(record, Conversation):
-        return {"prompt": record.messages[:-1], "completion": record.messages[-1:]}
-    sides = {"chosen": record.chosen, "rejected": record.rejected} if isinstance(record, Pair) else {}
-    return {"prompt": record.prompt} | sides
+        return write_sample(stage, path, Renderer(self._model.tokenizer), count, self.folder)
 
 
 def _flops(config: ModelConfig, per_weight: int, labelled: float) -> float:

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from ...device.errors import UserError
-from ...model.reference import PUBLIC_MODEL
+from ...model.lookup import PUBLIC_MODEL
 from ...model.settings import DeviceSettings, setting
 from .report import Report
 

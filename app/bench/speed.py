@@ -59,14 +59,12 @@ def _run(race: Race, runtime: Runtime, rounds: int) -> tuple[list[dict[str, Any]
     ours, *peers = rows
     verdict = f"{race.title}: {ours['share_of_limit']:.0%} of this machine's {named}"
     for peer in peers:
-        verdict += (
-            f"; {peer['by']} is absent"
-            if peer["overall"] == "absent"
-            else f"; {ours['overall'] / peer['overall']:.2f} times {peer['by']}"
-        )
-        verdict += (
-            f", in {ours['peak_MB'] / peer['peak_MB']:.2f} of its memory" if ours["peak_MB"] and peer["peak_MB"] else ""
-        )
+        if peer["overall"] == "absent":
+            verdict += f"; {peer['by']} is absent"
+            continue
+        verdict += f"; {ours['overall'] / peer['overall']:.2f} times {peer['by']}"
+        if ours["peak_MB"] and peer["peak_MB"]:
+            verdict += f", in {ours['peak_MB'] / peer['peak_MB']:.2f} of its memory"
     if not peers:
         return rows, ours["share_of_limit"], verdict
     return rows, None if peers[0]["overall"] == "absent" else ours["overall"] / peers[0]["overall"], verdict

@@ -37,10 +37,8 @@ def training_speed(runtime: Runtime) -> float:
 
 def what_fits(runtime: Runtime, room: float) -> dict[str, str]:
     """For one row of 1,024 tokens at a time, with activations recomputed if need be."""
-    job, presets = (
-        Job(PRESETS[SPEED_PRESET], runtime, ROW_LENGTH),
-        {f"--preset {name}": PRESETS[name] for name in LADDER},
-    )
+    job = Job(PRESETS[SPEED_PRESET], runtime, ROW_LENGTH)
+    presets = {f"--preset {name}": PRESETS[name] for name in LADDER}
     ways = {
         "a new model": (replace(job, muon=True), presets),
         "tuning every weight": (job, PUBLIC_SHAPES),

@@ -61,10 +61,8 @@ def maths(settings: EvalSettings, name: str, _: Path) -> Score:
     problems = _records(settings, "grpo", Problem, lambda problem: problem if problem.answers else None, "answer")
     model, judge = _chat_model(settings, name), settings.aside(settings.prm).load("steps") if settings.prm else None
     offered = "calculate_math" in model.lineage.tools if settings.tools is None else settings.tools
-    if offered and not Renderer(model.tokenizer).shows_tools:
-        raise UserError(
-            f"The chat template of {name} has no place for tools. Give --tools 0, or tune it on tool calls."
-        )
+    if offered:
+        Renderer(model.tokenizer).require_tools()
     assistant = Assistant(model, settings.sampling, Toolbox([calculate_math] if offered else []), max_turns=12)
     return measure_maths(assistant, problems, settings.samples, judge)
 

@@ -11,8 +11,8 @@ from ...chat.reply import CALL, END_CALL
 from ...dataset.fields import BadField, as_text
 from ...dataset.layouts.turns import read_tools, read_turns
 from ...device.errors import UserError
+from ...model.context import PromptTooLong, check_length, check_prompt, document_prompt
 from ...model.folder import LanguageModel
-from ...model.generation import PromptTooLong, check_length, check_prompt, document_prompt
 from ...model.renderer import Renderer
 from ...model.sampling import Sampling
 
@@ -114,10 +114,8 @@ class ChatRequest(Request):
         conversation = read_turns(self.messages, "messages")
         messages, tools = conversation.messages, read_tools(self.tools) + conversation.tools
         tools = [] if self.tool_choice == "none" else tools
-        if tools and not renderer.shows_tools:
-            raise UserError(
-                "This model's chat template has no place for tools. Leave them out, or tune it on tool calls."
-            )
+        if tools:
+            renderer.require_tools()
         if not messages:
             raise BadField("messages", "holds nothing to answer")
         opening, switches = self._opening([tool["function"]["name"] for tool in tools]), self.chat_template_kwargs

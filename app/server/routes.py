@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from ...dataset.fields import BadField
 from ...device.errors import UserError
-from ...model.generation import PromptTooLong
+from ...model.context import PromptTooLong
 from ...model.sampling import Sampling
 from ..listening import error_body
 from .choices import ChatChoice, Json, TextChoice
@@ -148,11 +148,10 @@ def _error_response(_: Request, error: Exception) -> Response:
         status, code = 429, "queue_full"
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
+    elif isinstance(error, GenerationFailed):
+        status = 500
     elif not isinstance(error, UserError | BadField):
-        status, message = (
-            500,
-            message if isinstance(error, GenerationFailed) else "The server failed. Its log says why.",
-        )
+        status, message = 500, "The server failed. Its log says why."
     return JSONResponse(
         error_body(status, message, code, param), status, {"Retry-After": "1"} if status == 429 else None
     )

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from ...device.errors import UserError
-from ...model.reference import PUBLIC_MODEL
+from ...model.lookup import PUBLIC_MODEL
 from ...model.sampling import Sampling
 from ..report import list_runs
 from .chat_tab import add_chat_tab

@@ -12,7 +12,7 @@ from ...chat.tools import Toolbox
 from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ...model.folder import LanguageModel
-from ...model.reference import CONFIGS, PUBLIC_MODEL, list_models, open_model, writes_text
+from ...model.lookup import CONFIGS, PUBLIC_MODEL, list_models, open_model, writes_text
 from ...model.sampling import Sampling
 from ..loading import AssistantSettings, ModelSettings
 
@@ -74,10 +74,8 @@ class Shelf:
         if offer is None:
             raise UserError("Choose one of the listed models.")
         configs = (Path(offer.root, offer.load_from, config) for config in CONFIGS)
-        key = (
-            name,
-            max((path.stat().st_mtime for path in configs if path.exists()), default=0),
-        )  # It may be retrained.
+        written = max((path.stat().st_mtime for path in configs if path.exists()), default=0)
+        key = (name, written)  # It may be retrained.
         with self._lock:
             if key not in self._loaded:
                 while len(self._loaded) >= KEPT_LOADED:

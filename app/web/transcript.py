@@ -11,7 +11,8 @@ from markdown_it import MarkdownIt
 
 from ...chat.conversation import Assistant, Event
 from ...device.errors import UserError
-from ...model.generation import document_prompt, stream
+from ...model.context import document_prompt
+from ...model.generation import stream
 from ...model.messages import Message
 
 MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")

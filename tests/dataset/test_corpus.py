@@ -9,7 +9,7 @@ from kindling.dataset.corpus import read_corpus
 from kindling.dataset.sample import text_sample
 from kindling.dataset.settings import SplitSettings
 from kindling.device.errors import UserError
-from kindling.model.reference import open_tokenizer
+from kindling.model.lookup import open_tokenizer
 from support import exchange, kindling, public_model, real_data, refusal, stories, tokenizer, write_rows
 
 

@@ -14,8 +14,8 @@ from kindling.model.export import gguf_file
 from kindling.model.export.llama_cpp import llama_server
 from kindling.model.export.ollama import go_template
 from kindling.model.export.verify import divergence
+from kindling.model.lookup import open_model
 from kindling.model.presets import PRESETS
-from kindling.model.reference import open_model
 from kindling.model.renderer import Renderer
 from support import (
     AWKWARD,

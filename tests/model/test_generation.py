@@ -5,7 +5,8 @@ import torch
 
 from kindling.model import Sampling, generate, generation
 from kindling.model.config import Yarn
-from kindling.model.generation import Decoder, PromptTooLong, stream
+from kindling.model.context import PromptTooLong
+from kindling.model.generation import Decoder, stream
 from kindling.model.sampling import distribution, next_tokens, penalise_repeats
 from kindling.model.streaming import TextStream
 from support import MOE, logits, random_ids, random_model

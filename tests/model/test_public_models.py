@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kindling.model import Sampling, generate, load
-from kindling.model.reference import open_model
+from kindling.model.lookup import open_model
 from kindling.model.renderer import Renderer
 from support import (
     CPU,

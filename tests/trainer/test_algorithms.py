@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kindling.dataset.starter.judgements import solution
-from kindling.eval.judges import score_steps
+from kindling.eval.scores import score_steps
 from kindling.model import load
 from kindling.model.loss import label_log_probs
 from kindling.trainer import update

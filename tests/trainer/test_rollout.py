@@ -10,8 +10,8 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Problem
 from kindling.device.errors import UserError
 from kindling.eval.branches import branch_log_probs, measure_all
-from kindling.eval.judges import score_replies
-from kindling.eval.reward_models import RewardModel
+from kindling.eval.judge import Judge
+from kindling.eval.scores import score_replies
 from kindling.model import Sampling, load
 from kindling.model.generation import Decoder
 from kindling.model.loss import IGNORED
@@ -192,7 +192,7 @@ def test_a_classifier_of_another_architecture_is_run_by_transformers(labels, tmp
     spelling = AutoTokenizer.from_pretrained(tmp_path / "ours")
     spelling.chat_template = None
     spelling.save_pretrained(tmp_path / "bert")
-    judge = RewardModel("bert", tmp_path)
+    judge = Judge("bert", tmp_path)
     judge.runtime = CPU
     logits = (
         stock(**AutoTokenizer.from_pretrained(tmp_path / "bert")("Hi", "Yes", return_tensors="pt")).logits[0].tolist()
@@ -205,5 +205,5 @@ def test_a_reward_model_that_needs_its_own_code_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "internlm2", "auto_map": {"AutoModel": "code.Model"}}')
     (tmp_path / "code.py").write_text("open('ran', 'w')")
     with pytest.raises(UserError, match=r"needs code of its own.*Skywork"):
-        RewardModel(str(tmp_path), tmp_path)
+        Judge(str(tmp_path), tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -11,8 +11,10 @@ from ..model.messages import Message
 from ..model.renderer import Renderer
 from .branches import labelled_scores, measure_all
 
+Replies = Sequence[tuple[list[Message], str]]  # Each with its prompt.
 
-def score_replies(judge: LanguageModel, replies: Sequence[tuple[list[Message], str]]) -> list[float]:
+
+def score_replies(judge: LanguageModel, replies: Replies) -> list[float]:
     """Replies in a row to one prompt share it. Of a text past the context, the end is read."""
     renderer, trees = Renderer(judge.tokenizer), []
     for prompt, group in groupby(replies, key=lambda pair: pair[0]):
