@@ -55,15 +55,17 @@ def chat(
         raise UserError('This model has not been tuned to chat. Use generate, or train("sft") on it first.')
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
     try:
-        history = read_turns([{"role": "system", "content": chosen.system}] * bool(chosen.system) + turns, "messages")
+        history = read_turns(turns, "messages").messages
     except BadField as error:
         raise UserError(str(error)) from None
-    if not history.messages:
+    if not history:
         raise UserError("There is no message to answer.")
+    if chosen.system:  # In place of the one that an earlier reply's messages begin with.
+        history = [{"role": "system", "content": chosen.system}, *history[history[0]["role"] == "system" :]]
     toolbox = chosen.toolbox(model, functions)
     assistant = Assistant(model, chosen.part(Sampling), toolbox, chosen.open_thinking, chosen.max_turns)
-    (answer,) = assistant.answer_all([history.messages])
-    return Reply(answer.text, [*history.messages, *answer.messages], answer.finished)
+    (answer,) = assistant.answer_all([history])
+    return Reply(answer.text, [*history, *answer.messages], answer.finished)
 
 
 def train(stage: str, **settings: Any) -> Path:

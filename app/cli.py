@@ -32,7 +32,7 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
         if error.errno in (errno.ENOSPC, errno.EFBIG):
             _fail(
                 f"The disk is full ({error}). What was saved before is intact: "
-                "free some space, then run again (training: with --from_resume 1)."
+                "free some space, then run again (a single training stage: with --from_resume 1)."
             )
         _fail(
             f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)

@@ -53,12 +53,19 @@ class ExportSettings(SourceSettings):
         usual = self.root / f"{self.name.rpartition('/')[2]}-{quant}{'' if self.as_folder else '.gguf'}"
         return Path(self.output or usual).expanduser()
 
+    def check_flags(self) -> None:
+        if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
+            flag = "--verify" if self.verify else f"--quant {self.quant}"
+            raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
+        if self.verify:
+            find_program("llama-server", "--verify")
+        if self.quant in K_QUANTS:
+            find_program("llama-quantize", f"--quant {self.quant}")
+
 
 def export(settings: ExportSettings) -> Path:
+    settings.check_flags()
     as_folder = settings.as_folder
-    if as_folder and (settings.verify or settings.quant not in (None, *FLOATS)):
-        flag = "--verify" if settings.verify else f"--quant {settings.quant}"
-        raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
     saved = settings.open() if as_folder else settings.open().require("text")
     if not (settings.merge or saved.adapter):
         raise UserError(f"{settings.load_from} has no adapter to write apart. Leave --merge out.")
@@ -98,22 +105,17 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         raise UserError(
             f"--output {output} must name a file, such as model.gguf, without quotes or control characters."
         )
-    verify = (
-        shutil.which("llama-server")
-        if settings.verify is None
-        else settings.verify and find_program("llama-server", "--verify")
-    )
-    if quant in K_QUANTS:
-        find_program("llama-quantize", f"--quant {quant}")
+    verify = shutil.which("llama-server") if settings.verify is None else settings.verify
     model, adapter = (output.with_name(f"{output.stem}-base.gguf"), output) if saved.adapter else (output, None)
-    modelfile = ollama.modelfile_path(output)
-    for path in (model, output, modelfile):
+    modelfile, instructions = ollama.modelfile_path(output), ollama.modelfile(saved, model, adapter).encode()
+    is_same = modelfile.is_file() and modelfile.read_bytes() == instructions  # Its GGUF may have been moved away.
+    for path in (model, output) if is_same else (model, output, modelfile):
         if path.exists() and not settings.overwrite:
             raise _in_use(path)
 
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(draft(path)) for path in (modelfile, model, adapter) if path}
-        drafts[modelfile].write_text(ollama.modelfile(saved, model, adapter), encoding="utf-8", newline="\n")
+        drafts[modelfile].write_bytes(instructions)
         if quant in K_QUANTS:
             with scratch(model) as wide:
                 gguf_file.write_model(wide, saved, name, "f16")

@@ -13,11 +13,13 @@ from ..dataset.starter import QUIZ_KINDS, starter_chats
 from ..dataset.starter.exams import quiz
 from ..dataset.starter.questions import Question
 from ..device.choice import choose_device
+from ..device.errors import UserError
 from ..eval.quiz import ask, is_right
 from ..model.folder import LanguageModel
 from ..model.lookup import PUBLIC_MODEL, load
 from ..model.settings import DeviceSettings, setting
 from ..trainer.pretrain import PretrainSettings
+from ..trainer.settings import TrainSettings
 from ..trainer.sft import SFT, SftSettings
 from ..trainer.tokenizer import TokenizerSettings
 from .console import printable
@@ -50,6 +52,11 @@ def quickstart(settings: QuickstartSettings) -> None:
     steps: list[Step] = []
     if settings.config:
         recipe, flags = read_recipe(settings.config), settings.given()
+        stage_flags = {field.name for field in TrainSettings.fields()} - vars(settings).keys()
+        if misplaced := sorted(stage_flags & recipe.shared.keys()):
+            raise UserError(
+                f"{recipe.path}: {misplaced[0]} is one step's setting. Put it in a table, such as [pretrain]."
+            )
         shared = check_values(QuickstartSettings, recipe.shared, recipe.path)
         del flags["config"]
         settings = QuickstartSettings(**shared | flags)

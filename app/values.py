@@ -64,7 +64,7 @@ def setting_types(settings: type[Settings]) -> dict[str, type]:
 
 def advice(name: str, known: Collection[str], prefix: str = "") -> str:
     """For a name that is not known."""
-    if name in INSTEAD:
+    if name in INSTEAD and ("load_from" in known or "from_weight" in known):
         return f" {INSTEAD[name]}"
     close = difflib.get_close_matches({"lr": "learning_rate"}.get(name, name), known, n=1, cutoff=0.55)
     return f" Did you mean {prefix}{close[0]}?" if close else " --help lists them all."

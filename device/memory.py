@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -50,6 +51,15 @@ def peak_memory(device: torch.device) -> int | None:
     if device.type == "cpu":
         return process_peak_memory()
     return _statistic(device, "driver_allocated_memory" if device.type == "mps" else "max_memory_allocated")
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    """So that a run is not given the peak of one before it in this process. Not every system can."""
+    with suppress(OSError, AttributeError, RuntimeError):
+        if device.type != "cpu":
+            torch.get_device_module(device).reset_peak_memory_stats(device)
+        elif sys.platform == "linux":
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def process_peak_memory() -> int | None:

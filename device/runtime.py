@@ -86,6 +86,11 @@ class Runtime:
         """Accelerators build and keep kernels for each new shape, so there sizes that vary become powers of two."""
         return 1 << (size - 1).bit_length() if self.is_accelerator else size
 
+    @property
+    def row_multiple(self) -> int:
+        """For rows whose length varies. In half precision, a CPU too builds and keeps a kernel for each shape."""
+        return 64 if self.is_accelerator else 1 if self.dtype == torch.float32 else 32
+
     def autocast(self, enabled: bool = True) -> torch.amp.autocast:
         if self.dtype == torch.float32 or not enabled:
             return torch.amp.autocast(self.device.type, enabled=False)

@@ -15,7 +15,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names.
 
 @contextmanager
 def training_on(device: torch.device) -> Iterator[None]:
-    """On CUDA, float32 products use the tensor cores (TF32). A Mac stays awake, though not with its lid shut."""
+    """On CUDA, float32 products use the tensor cores (TF32)."""
     with ExitStack() as stack:
         if device.type == "cuda":
             matmul = torch.backends.cuda.matmul
@@ -27,6 +27,13 @@ def training_on(device: torch.device) -> Iterator[None]:
             mallopt(M_MMAP_THRESHOLD, 1 << 25)
             mallopt(M_TRIM_THRESHOLD, 1 << 30)
             stack.callback(mallopt, M_TRIM_THRESHOLD, 1 << 26)
+        yield
+
+
+@contextmanager
+def awake() -> Iterator[None]:
+    """Keeps a Mac from sleeping, though not with its lid shut."""
+    with ExitStack() as stack:
         if sys.platform == "darwin":
             # With -w it also ends if this process is killed.
             keeper = stack.enter_context(subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]))

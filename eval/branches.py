@@ -14,7 +14,7 @@ from .likelihood import keep_labelled
 
 
 class States(NamedTuple):
-    """At the labelled positions, branch after branch. On an accelerator, some IGNORED ones may follow."""
+    """At the labelled positions, branch after branch. Some IGNORED ones may follow, as padding."""
 
     hidden: Tensor
     labels: Tensor
@@ -22,7 +22,7 @@ class States(NamedTuple):
 
 
 def pack(model: LanguageModel, trees: Sequence[Tree]) -> TreeBatch:
-    return pack_trees(trees, 64 if model.runtime.is_accelerator else 1)
+    return pack_trees(trees, model.runtime.row_multiple)
 
 
 def branch_states(model: LanguageModel, batch: TreeBatch) -> States:
@@ -30,7 +30,7 @@ def branch_states(model: LanguageModel, batch: TreeBatch) -> States:
     hidden = model.transformer(put(batch.ids), attend, put(batch.positions)).hidden
     places = (batch.labels.flatten() != IGNORED).nonzero().flatten()
     branches, order = (batch.branches.flatten()[places] - 1).sort(stable=True)
-    multiple = max(1, batch.labels.numel() // 16) if model.runtime.is_accelerator else 1
+    multiple = max(1, batch.labels.numel() // 16) if model.runtime.is_accelerator else model.runtime.row_multiple
     hidden, labels = keep_labelled(model, hidden, batch.labels, places[order], multiple)
     return States(hidden, labels, put(torch.nn.functional.pad(branches, (0, len(labels) - len(branches)))))
 

@@ -36,6 +36,9 @@ max_steps = 5
 [reward]
 data_path = "pairs.jsonl"
 max_steps = 5
+
+[export]
+verify = false
 """
 
 
@@ -69,7 +72,7 @@ def test_the_checkpoint_resumes_to_the_same_losses(stored):
 def test_the_run_files_are_reported_and_the_recipe_is_known_to_be_done(stored):
     kindling("report runs")
     assert all(name in Path("runs/report.html").read_text(encoding="utf-8") for name in ("full_sft", "lora", "stopped"))
-    assert kindling("quickstart", config="recipe.toml", save_dir="runs").err.count("Done before") == 3
+    assert kindling("quickstart", config="recipe.toml", save_dir="runs").err.count("Done before") == 4
     assert chat(load("runs/lora"), "Hello", max_new_tokens=2).messages[-1]["role"] == "assistant"
 
 

@@ -1,5 +1,6 @@
 """Fit a run to the memory that is free, or refuse it with what would fit."""
 
+import importlib
 import logging
 import math
 from typing import Any
@@ -39,6 +40,7 @@ def fit_to_memory(
     model: LanguageModel, algorithm: Algorithm[Any], settings: TrainSettings, position: Position, ranks: Ranks
 ) -> int:
     """Choose the passes, which a resumed run keeps unless they no longer fit. Returns the estimate of the peak."""
+    importlib.import_module("torch._dynamo")  # torch's optimizers will, and it is a quarter of a small run's memory.
     asked = settings.batch_size
     assert asked
     job = Job.of(

@@ -15,5 +15,9 @@ class LoraSftSettings(SftSettings):
 
 
 LORA = replace(
-    SFT, name="lora", settings=LoraSftSettings, starter_settings={"max_steps": 100}, made_by={"from_weight": SFT}
+    SFT,
+    name="lora",
+    settings=LoraSftSettings,
+    starter_settings={"max_steps": 100, "learning_rate": 2e-4},
+    made_by={"from_weight": SFT},
 )

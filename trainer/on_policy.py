@@ -74,6 +74,7 @@ class OnPolicy(Algorithm[PolicyBatch]):
         size = environment.size
         self.data = replace(size, fingerprint=f"{size.fingerprint} from {self.reference.fingerprint}")
         self.needs, self._ranks, self._quiet_steps, self._example = environment.needs, ALONE, 0, ""
+        self._warnings: set[str] = set()
 
     def play(self, model: LanguageModel, step: Step) -> tuple[list[list[Episode]], Tensor]:
         """This rank's groups, and their rewards [groups, episodes]."""
@@ -94,9 +95,11 @@ class OnPolicy(Algorithm[PolicyBatch]):
     def watch_signal(self, step: Step, has_signal: bool, groups: list[list[Episode]], rewards: Tensor) -> None:
         self._quiet_steps = 0 if any(step.ranks.gather(has_signal)) else self._quiet_steps + 1
         if groups and self._quiet_steps in (QUIET_STEPS, 10 * QUIET_STEPS, 100 * QUIET_STEPS):
-            log.warning(
-                f"No signal for {self._quiet_steps} steps: the rewards are all alike. {self._why(groups, rewards)}"
-            )
+            why = self._why(groups, rewards)
+            warning = f"No signal for {self._quiet_steps} steps: the rewards are all alike. {why}"
+            if warning not in self._warnings:
+                log.warning(warning)
+            self._warnings.add(warning)
 
     def mini_batches(self, step: Step, experiences: list[Experience], passes: int) -> Iterator[list[Experience]]:
         """As many on every rank, so that their updates pair up."""

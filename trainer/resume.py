@@ -11,13 +11,12 @@ LENGTH = ("epochs", "max_steps", "minutes")
 BATCH = ("batch_size", "accumulation_steps")
 # These describe the command or the machine, so they are never taken from the stored run.
 NOT_STORED = ("save_dir", "save_weight", "overwrite", "from_resume", "device", "num_workers", "max_memory", "shard")
-# Data may have moved: it is known by its content. The rest leave the gradient as it was.
-MAY_CHANGE = (
-    *LENGTH,
-    *BATCH,
-    *("data_path", "val_path", "use_compile", "gradient_checkpointing"),
+# These leave the gradient as it was.
+NEUTRAL = (
     *("log_interval", "val_interval", "save_interval", "use_wandb", "wandb_project", "use_tensorboard"),
+    *("use_compile", "gradient_checkpointing"),
 )
+MAY_CHANGE = (*LENGTH, *BATCH, *NEUTRAL, "data_path", "val_path")  # Data may have moved: it is known by its content.
 
 
 def resumed_settings(settings: S, run: dict[str, Any], known: dict[str, Any], ranks: int) -> S:

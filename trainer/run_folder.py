@@ -15,7 +15,6 @@ from filelock import FileLock, Timeout
 from ..device.errors import UserError
 from ..model.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FILE, read_base
 from ..model.lineage import FORMAT_VERSION, RUN_FILE, Lineage, read_run
-from ..model.settings import Settings
 from ..model.storage import DRAFT_PREFIX, draft, remove, write_json
 from .settings import OutputSettings
 
@@ -136,7 +135,7 @@ class WatchedFolder(RunFolder):
         pass
 
 
-def describe_run(stage: str, settings: Settings, lineage: Lineage) -> dict[str, Any]:
+def describe_run(stage: str, settings: OutputSettings, lineage: Lineage) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("kindling-lm", "torch", "tokenizers"):
         versions[package] = next((found.version for found in metadata.distributions(name=package)), "not installed")
@@ -147,4 +146,5 @@ def describe_run(stage: str, settings: Settings, lineage: Lineage) -> dict[str, 
         "settings": {field.name: getattr(settings, field.name) for field in settings.fields()},
         "versions": versions,
         "lineage": asdict(lineage),
+        **({"recipe": settings.recipe} if settings.recipe else {}),
     }

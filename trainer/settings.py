@@ -1,7 +1,8 @@
 """The settings that every training command shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..dataset.settings import SplitSettings
 from ..device.errors import UserError
@@ -16,6 +17,7 @@ class OutputSettings(Settings):
     save_dir: str = setting("out", "the folder that holds every stage's results")
     save_weight: str = setting("", "the name of this run's folder in it")
     overwrite: bool = setting(False, "replace what is already there")
+    recipe: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # What a recipe makes it from.
 
     @property
     def folder(self) -> Path:
@@ -70,9 +72,8 @@ class LoraSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.lora_rank and (
-            idle := [field.name for field in LoraSettings.fields() if getattr(self, field.name)]
-        ):
+        idle = [flag.name for flag in LoraSettings.fields() if getattr(self, flag.name)]
+        if idle and not self.lora_rank:
             raise UserError(f"--{idle[0]} applies only to LoRA. Add --lora_rank 16, or leave it out.")
 
 

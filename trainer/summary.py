@@ -31,7 +31,7 @@ def conclude(run: Run, path: Path) -> None:
         log.info(f"Peak memory: {gigabytes(run['peak_memory'])}; the estimate was {gigabytes(run['estimated_memory'])}")
     if run["after"]:
         log.info(f"Held out, before -> after: {format_measures(run['after'], run['before'])}")
-    if run["after"].get("val_loss", 0) > run["before"].get("val_loss", 0):
+    if run["after"].get("val_loss", 0) > 1.01 * run["before"].get("val_loss", 0):
         log.warning(
             "The held-out loss rose, so the model memorised more than it learnt. Try more data, or fewer --epochs."
         )

@@ -12,10 +12,11 @@ from ..dataset.files import find_files
 from ..device.choice import choose_device
 from ..device.compiler import choose_compile
 from ..device.errors import UserError
-from ..device.memory import peak_memory
+from ..device.memory import forget_peak_memory, peak_memory
 from ..device.precision import dtype_name
 from ..device.ranks import ALONE, Ranks
 from ..device.sharding import gathered, shard
+from ..device.training import awake
 from ..eval.self_test import require_sound
 from ..model.folder import LanguageModel, SavedModel
 from ..model.lineage import RUN_FILE, read_run
@@ -48,10 +49,11 @@ class Start:
     run: Run
 
 
+@awake()
 def train(stage: Stage[S], settings: S, ranks: Ranks = ALONE) -> Run:
     """The first rank goes ahead by itself, to build the cache and make every choice. The others then copy it."""
     began = time.perf_counter()
-    choose_device(settings.device)
+    forget_peak_memory(choose_device(settings.device))
     check_trackers(settings)
     if settings.from_resume and settings.overwrite:
         raise UserError("--from_resume continues a run and --overwrite replaces it. Give one of them.")

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from ...device.errors import UserError
 from ...trainer.algorithm import Stage
+from ...trainer.settings import OutputSettings
 from ..commands import find_command
+from ..export import ExportSettings
 from ..values import check_values, read_toml
 
 SHIPPED = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
@@ -24,6 +26,13 @@ class Step(NamedTuple):
     @property
     def action(self) -> Any:
         return find_command(self.command)[1]
+
+    @property
+    def result(self) -> Path | None:
+        """None for a step that only measures or shows something."""
+        if isinstance(self.settings, ExportSettings):
+            return self.settings.target(self.settings.quant or "q8_0")
+        return self.settings.folder if isinstance(self.settings, OutputSettings) else None
 
 
 class Recipe(NamedTuple):
@@ -79,8 +88,10 @@ def _make_step(
         own = {"save_weight": name} | own
     outer = {key: value for key, value in {**shared, **own, **flags}.items() if key in names}
     settings = kind(**own | outer, typed=frozenset(own | outer))
-    if command == "eval":
+    if command in ("eval", "export"):
         settings.check_flags()
+    if command == "export" and settings.as_folder:
+        settings = settings.filled(quant="f32")  # As trained. It has to be known beforehand, for the folder's name.
     return Step(name, command, settings), set(outer)
 
 

@@ -38,6 +38,8 @@ def test_a_conversation_goes_on_and_a_function_is_really_called(parrot):
 
     reply = chat(model, "multiply", [calculate_math], tools=False, temperature=0)
     assert (asked, reply.text, reply.finished) == (["6*7"], "It is 42.", True)
+    again = chat(model, chat(model, "ping", system="a", max_new_tokens=1).messages[:2], system="b", max_new_tokens=1)
+    assert [turn["content"] for turn in again.messages if turn["role"] == "system"] == ["b"]
     assert not chat(model, "count", temperature=0, max_new_tokens=1).finished
 
 

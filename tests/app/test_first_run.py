@@ -1,7 +1,7 @@
 import io
 import json
 
-from support import TINY, kindling, read_run, refusal, stories
+from support import TINY, interrupted, kindling, read_run, refusal, stories
 
 
 def test_a_bare_sft_first_builds_what_it_starts_from(files, tmp_path, little_starter_data):
@@ -14,6 +14,12 @@ def test_a_bare_sft_first_builds_what_it_starts_from(files, tmp_path, little_sta
     assert "will be replaced" in said
     assert "is a toy" in said
     assert "--overwrite" in refusal("sft", max_steps=1)
+
+
+def test_a_bare_sft_that_was_stopped_while_building_its_start_goes_on(monkeypatch, little_starter_data):
+    flags = {"hidden_size": 16, "num_hidden_layers": 1, "max_steps": 2}
+    assert interrupted(monkeypatch, "sft", 3, **flags).status == 130
+    assert "Resuming from step 3" in kindling("sft", **flags, from_resume=1).err
 
 
 def test_own_data_with_no_model_to_start_from_lists_the_choices(files):

@@ -73,7 +73,10 @@ def test_a_second_run_passes_over_what_is_done_and_still_shows_its_replies(recip
 
 def test_a_stopped_step_is_resumed(recipe, monkeypatch):
     kindling("quickstart", config=recipe, save_dir="whole")
-    assert interrupted(monkeypatch, "quickstart", 3, config=recipe).status == 130
+    assert "Run the same command again" in interrupted(monkeypatch, "quickstart", 3, config=recipe).err
+    edit(recipe, "max_steps = 6", "max_steps = 6\nweight_decay = 0")
+    assert "weight_decay changed since it was stopped" in refusal("quickstart", config=recipe)
+    edit(recipe, "weight_decay = 0", "log_interval = 1\naccumulation_steps = 1")
     assert "Resuming from step 3" in kindling("quickstart", config=recipe).err
     assert Path("out/mine-q8_0.gguf").read_bytes() == Path("whole/mine-q8_0.gguf").read_bytes()
 
@@ -100,6 +103,14 @@ def test_what_is_out_of_date_is_neither_taken_for_done_nor_replaced_unasked(chan
     assert skipped(kindling("quickstart", config=recipe, overwrite=1)) == kept
 
 
+def test_an_export_that_was_moved_away_is_made_again_and_no_training(recipe):
+    edit(recipe, "[mine]", '[early]\ncommand = "export"\nload_from = "pretrain"\nverify = false\n[mine]')
+    kindling("quickstart", config=recipe)
+    Path("out/pretrain-q8_0.gguf").rename("kept.gguf")
+    assert skipped(kindling("quickstart", config=recipe)) == ["pretrain", "mine", "mine-q8_0.gguf"]
+    assert Path("out/pretrain-q8_0.gguf").read_bytes() == Path("kept.gguf").read_bytes()
+
+
 def test_a_step_that_failed_before_it_began_does_not_adopt_the_older_result(recipe):
     kindling("quickstart", config=recipe)
     edit(recipe, "max_steps = 4", "max_steps = 4\nhidden_size = 64")
@@ -124,10 +135,13 @@ def test_a_flag_outranks_the_recipe_and_leaves_a_steps_own_data_alone(recipe):
         ("max_steps = 4", "max_step = 4", "in [mine], unknown setting max_step. Did you mean max_steps?"),
         ("max_steps = 4", "max_steps = 0", "in [mine], --max_steps must be at least 1"),
         ("max_steps = 4", "from_resume = true", "resumes by itself"),
+        ('load_from = "mine"\nverify', "verify", "No step before export makes its load_from"),
+        ("verify = false", 'format = "transformers"\nquant = "q8_0"', "in [export], --quant q8_0 is for --format gguf"),
+        ("[pretrain]", "epochs = 2\n[pretrain]", "Put it in a table"),
         ("[export]", "[exprot]", "Did you mean export?"),
         ('prompt = "Hello"', "", "would never end"),
         ("chats.jsonl", "absent.jsonl", "no file or folder 'absent.jsonl'"),
-        ('command = "sft"', 'command = "sft"\nsave_weight = "pretrain"', "would both write pretrain"),
+        ("[export]", '[again]\ncommand = "sft"\nsave_weight = "mine"\n[export]', "would both write mine"),
         ("[pretrain]", '[pretrain]\ndata_path = "text.jsonl"', "would use data_path"),
         ("[pretrain]", "minutes = 5\n[pretrain]", "must have its minutes"),
     ],
@@ -200,9 +214,10 @@ def test_24_kills_over_every_stage_lose_nothing_and_change_no_weight(files):
         return process
 
     def reached(process, folder, name):
-        ledger = Path(folder, "recipe.json")
-        while not (ledger.exists() and f'"{name}"' in ledger.read_text()):
-            assert process.is_alive() or f'"{name}"' in ledger.read_text()
+        """A step has begun once the one before it is finished."""
+        earlier = Path(folder, names[max(0, names.index(name) - 1)])
+        while name != names[0] and not ((earlier / "run.json").exists() and read_run(earlier)["status"] == "finished"):
+            assert process.exitcode in (None, 0)
             time.sleep(0.002)
         return time.monotonic()
 

@@ -157,7 +157,7 @@ def test_a_mac_stays_awake_and_cuda_uses_tf32_only_while_training(monkeypatch):
     monkeypatch.setattr(training, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(training.subprocess, "Popen", started := MagicMock())
     keeper = started.return_value.__enter__.return_value
-    with training.training_on(torch.device("cuda")):
+    with training.awake(), training.training_on(torch.device("cuda")):
         assert started.call_args[0][0] == ["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]
         assert (torch.backends.cuda.matmul.allow_tf32, keeper.terminate.called) == (True, False)
     assert (torch.backends.cuda.matmul.allow_tf32, keeper.terminate.called) == (False, True)

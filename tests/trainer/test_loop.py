@@ -169,5 +169,5 @@ def test_metrics_reach_wandb_and_tensorboard(pretraining, tmp_path, monkeypatch)
 
 def test_a_missing_extra_is_named_before_any_work(pretraining, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert '".[wandb]"' in refusal("pretrain --use_wandb", **pretraining)
+    assert '"kindling-lm[wandb]"' in refusal("pretrain --use_wandb", **pretraining)
     assert not (tmp_path / "out").exists()
