@@ -32,6 +32,16 @@ def few_rows_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return output if bias is None else output + bias
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` is float32 and large. A CPU would copy all of the product to widen it."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    rows = max(1, (1 << 21) // total.size(1)) if total.is_cpu else len(total)
+    for part, own in zip(total.split(rows), left.split(rows), strict=True):
+        part += own @ right
+
+
 def grouped_linear(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Multiply the first `counts[0]` inputs by `weights[0]`, the next `counts[1]` by `weights[1]`, and so on."""
     aligned = weights.size(1) % 8 == 0 and weights.size(2) % 8 == 0

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..device.kernels import compute_dtype
+from ..device.kernels import add_product, compute_dtype
 
 IGNORED = -100  # The label of a position that is not trained on.
 
@@ -60,11 +60,11 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_logits = log_probs.exp_().scatter_add_(1, wanted, -counted).to(hidden.dtype)
                 grad_hidden[start : start + chunk] = (grad_logits @ head) * counted
                 if grad_head is not None:
-                    grad_head += grad_logits.T @ (part * counted.to(part.dtype))
+                    add_product(grad_head, grad_logits.T, part * counted.to(part.dtype))
         ctx.save_for_backward(grad_hidden, grad_head)
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         grad_hidden, grad_head = ctx.saved_tensors
-        return grad_hidden.float() * upstream, None if grad_head is None else grad_head * upstream, None, None, None
+        return grad_hidden.float() * upstream, None if grad_head is None else grad_head.mul_(upstream), None, None, None
