@@ -109,7 +109,7 @@ GRPO = Stage(
     epochs=1,
     starter_data=starter_readings,
     starter_held_out=partial(starter_exam, exam=exams.readings),
-    starter_settings={"max_steps": 250, "batch_size": 16, "accumulation_steps": 2},
+    starter_settings={"max_steps": 80, "batch_size": 16, "accumulation_steps": 2},
     made_by={"from_weight": SFT},
     fewest_rows=8,
     rates=(0.05, 0.3),

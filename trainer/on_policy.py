@@ -184,4 +184,6 @@ class OnPolicy(Algorithm[PolicyBatch]):
             return (
                 "No reply is right, so there is nothing to reinforce. Give easier prompts, or tune on examples first."
             )
+        if differ(rewards):
+            return "They differ between prompts, but not between replies. Raise --temperature or --num_generations."
         return f"The rewards give {rewards.mean():.3g} on average, whatever is said. Check --reward."

@@ -162,7 +162,7 @@ PPO = Stage(
     epochs=1,
     starter_data=starter_readings,
     starter_held_out=partial(starter_exam, exam=exams.readings),
-    starter_settings={"max_steps": 120, "batch_size": 32, "accumulation_steps": 2},
+    starter_settings={"max_steps": 80, "batch_size": 32, "accumulation_steps": 2},
     made_by={"from_weight": SFT},
     fewest_rows=16,
     rates=(0.05, 0.3),

@@ -13,7 +13,7 @@ from . import judgements, questions
 from .conversations import conversation
 from .stories import document
 
-VERSION = 3  # Part of the file names. Raise it whenever the generated data changes.
+VERSION = 4  # Part of the file names. Raise it whenever the generated data changes.
 DOCUMENTS, CONVERSATIONS, PAIRS, SOLUTIONS, PROBLEMS = 10_000, 10_000, 12_000, 20_000, 10_000
 QUIZ_KINDS = {"facts": questions.fact, "reading": questions.reading, "arithmetic": questions.arithmetic}
 
@@ -41,7 +41,7 @@ def starter_solutions(save_dir: Path) -> Path:
 
 def starter_readings(save_dir: Path) -> Path:
     rng = Random(7)
-    return _write(save_dir, "readings", (judgements.problem(rng, questions.longer_reading) for _ in range(PROBLEMS)))
+    return _write(save_dir, "readings", (judgements.problem(rng, questions.asked_first) for _ in range(PROBLEMS)))
 
 
 def starter_calculations(save_dir: Path) -> Path:

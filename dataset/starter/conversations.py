@@ -22,6 +22,7 @@ KINDS = {
     questions.fact: 8,
     questions.reading: 9,
     questions.in_steps: 2.5,
+    questions.remark: 2,
     questions.small_talk: 1.5,
     questions.unknown: 1.2,
     questions.story_request: 1,

@@ -40,7 +40,7 @@ def problems(rng: Random) -> Rows:
 
 
 def readings(rng: Random) -> Rows:
-    return _answered(questions.longer_reading)
+    return _answered(questions.asked_first)
 
 
 def calculations(rng: Random) -> Rows:

@@ -9,7 +9,7 @@ from itertools import islice, repeat
 from random import Random
 
 from . import working
-from .stories import plot, scene, story
+from .stories import scene, story
 from .world import ANIMALS, TOPICS
 
 
@@ -57,13 +57,20 @@ def reading(rng: Random) -> Question:
     return Question(f"{told} {asked}", reply, answer, "The answer is in the text.")
 
 
-def longer_reading(rng: Random) -> Question:
-    """Tuning shows only one sentence and then its question. Here the text is a plot, or the question comes first."""
-    is_plot = rng.random() < 0.6
-    told, readings = (plot if is_plot else scene)(rng)
-    other, (asked, reply, answer) = readings if is_plot else rng.sample(readings, 2)
-    text = f"{told} {asked}" if is_plot and rng.random() < 0.4 else f"{asked} {told}"
-    return Question(text, reply, answer, beside_the_point=other.reply)
+def remark(rng: Random) -> Question:
+    """Nothing is asked, and the reply mostly says whose the thing is. The others are there for RL to find."""
+    told, readings = scene(rng)
+    return Question(told, rng.choices(readings, [1, 1, 6])[0].reply, thought="There is no question.")
+
+
+def asked_first(rng: Random) -> Question:
+    """Tuning shows a question only after its text, so the tuned model overlooks one that comes before, and remarks.
+
+    Colour and place are asked for equally often. Else GRPO settles on the commoner reply, and stops trying the other.
+    """
+    told, (colour, place, owner) = scene(rng)
+    (asked, reply, answer), other = rng.sample([colour, place], 2)
+    return Question(f"{asked} {told}", reply, answer, beside_the_point=rng.choice([other, owner]).reply)
 
 
 OPERATIONS: dict[str, tuple[Callable[[float, float], float], list[str]]] = {

@@ -64,18 +64,7 @@ def scene(rng: Random) -> tuple[str, list[Reading]]:
     """A sentence, and what can be asked about it."""
     name, colour, thing, place = (rng.choice(words) for words in (NAMES, COLOURS, THINGS, PLACES))
     told = rng.choice(SCENES).format(name=name, colour=colour, thing=thing, place=place)
-    return told, _readings(rng, name, colour, thing, place)
-
-
-def plot(rng: Random) -> tuple[str, list[Reading]]:
-    """The middle of a story, and the thing's colour and place. It changes hands, so not whose it is."""
-    (name, friend), (colour, thing, place, day) = rng.sample(NAMES, 2), map(rng.choice, (COLOURS, THINGS, PLACES, DAYS))
-    told = rng.choice(PLOTS[:3]).format(name=name, friend=friend, colour=colour, thing=thing, place=place, day=day)
-    return told, _readings(rng, name, colour, thing, place)[:2]
-
-
-def _readings(rng: Random, name: str, colour: str, thing: str, place: str) -> list[Reading]:
-    return [
+    return told, [
         Reading(f"What {rng.choice(['colour', 'color'])} is the {thing}?", f"The {thing} is {colour}.", colour),
         Reading(f"Where is the {thing}?", f"The {thing} is in the {place}.", place),
         Reading(

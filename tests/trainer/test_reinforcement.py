@@ -242,6 +242,13 @@ def test_without_signal_it_says_why_and_changes_nothing(flags, why, coin, tmp_pa
     torch.testing.assert_close(weights(tmp_path / "out/grpo"), weights(coin["from_weight"]), rtol=0, atol=0)
 
 
+def test_a_reward_that_tells_only_prompts_apart_is_no_signal(coin, tmp_path):
+    (tmp_path / "mine.py").write_text("def size(prompt):\n    return len(prompt)\n")
+    rows = [{"question": question, "answer": "heads"} for question in ("Toss 1", "Toss 22")]
+    flags = {"data_path": write_rows(tmp_path / "two.jsonl", rows), "reward": "mine.py:size", "val_fraction": 0}
+    assert "not between replies" in kindling("grpo", **coin | flags | {"max_steps": 3}).err
+
+
 def test_a_reward_that_fails_saves_the_run_which_goes_on_once_it_is_mended(spaces, tmp_path):
     mine, sound = tmp_path / "mine.py", "def spaces(reply):\n    return reply.count(' ')\n"
     flags = spaces | {"reward": "mine.py:spaces", "max_steps": 5, "val_fraction": 0}
@@ -330,7 +337,7 @@ def test_thinking_is_refused_where_the_template_cannot_open_it(spaces):
 
 
 @pytest.mark.parametrize(
-    ("kind", "exam"), [(questions.longer_reading, exams.readings), (questions.calculation, exams.calculations)]
+    ("kind", "exam"), [(questions.asked_first, exams.readings), (questions.calculation, exams.calculations)]
 )
 def test_the_starter_tasks_hold_out_prompts_that_they_never_train_on(kind, exam):
     rng = Random(0)
