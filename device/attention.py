@@ -13,6 +13,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Before torch 2.13, `is_causal=True` in half precision lets a position see the future on MPS.
 MPS_CAUSAL_LEAKS = torch.torch_version.TorchVersion(torch.__version__) < "2.13"
+HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -42,8 +43,12 @@ def masked_causal_attention(query: Tensor, key: Tensor, value: Tensor, visible: 
 
 
 def _tiles_are_faster(query: Tensor) -> bool:
-    """torch's CPU kernel gains nothing from bfloat16, while plain products run twice as fast up to this length."""
-    return query.is_cpu and query.dtype == torch.bfloat16 and query.size(2) <= 1024
+    """Up to this length, plain products beat torch's CPU kernel: twice over in bfloat16, by a half under AVX2.
+
+    They keep their scores, so in float32 they are left to the long runs that compile.
+    """
+    pays = query.dtype == torch.bfloat16 or (HAS_ONLY_AVX2 and torch.compiler.is_compiling())
+    return query.is_cpu and pays and query.size(2) <= 1024
 
 
 def _tiled_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, tile: int = 128) -> Tensor:

@@ -61,6 +61,8 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_hidden[start : start + chunk] = (grad_logits @ head) * counted
                 if grad_head is not None:
                     add_product(grad_head, grad_logits.T, part * counted.to(part.dtype))
+                del grad_logits
+            del log_probs  # Before the next chunk's are made.
         ctx.save_for_backward(grad_hidden, grad_head)
         return total
 
