@@ -18,10 +18,10 @@ def draw_speeds(rows: list[dict[str, Any]], path: Path) -> None:
         bars |= {f"{work}\nbeside {peer['by']}": ours["overall"] / peer["overall"] for peer in peers}
     figure = Figure(figsize=(6.4, 0.8 + 0.5 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(bars), list(bars.values()), 0.6, color=HELD_OUT), fmt="%.2f×", color=INK, padding=4)
-    axes.axvline(1, color=INK, linewidth=1, linestyle="--")
+    drawn = axes.barh(list(bars), list(bars.values()), 0.6, color=HELD_OUT)
+    axes.bar_label(drawn, fmt="%.2f×", label_type="center", color="black")
+    axes.axvline(1, color=INK, linewidth=1, linestyle="--", zorder=0)
     axes.set_xlabel("speed, where the peer's is 1", color=INK)
-    axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.tick_params(colors=INK, labelsize=9, left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)

@@ -245,7 +245,7 @@ def test_without_signal_it_says_why_and_changes_nothing(flags, why, coin, tmp_pa
 def test_a_reward_that_tells_only_prompts_apart_is_no_signal(coin, tmp_path):
     (tmp_path / "mine.py").write_text("def size(prompt):\n    return len(prompt)\n")
     rows = [{"question": question, "answer": "heads"} for question in ("Toss 1", "Toss 22")]
-    flags = {"data_path": write_rows(tmp_path / "two.jsonl", rows), "reward": "mine.py:size", "val_fraction": 0}
+    flags = {"data_path": write_rows(tmp_path / "two.jsonl", rows), "reward": "mine.py:size"}
     assert "not between replies" in kindling("grpo", **coin | flags | {"max_steps": 3}).err
 
 
