@@ -36,6 +36,11 @@ class Problem:
     answers: list[str]  # A right reply gives all of them. Empty when there is nothing to check it against.
     tools: list[ToolSchema] = field(default_factory=list)
 
+    @property
+    def question(self) -> str:
+        """What the user said last. A tool's result may follow it."""
+        return next((turn["content"] for turn in reversed(self.prompt) if turn["role"] == "user"), "")
+
 
 @dataclass(frozen=True)
 class Solution:

@@ -17,7 +17,7 @@ def measure_maths(
     answers = assistant.answer_all([problem.prompt for problem in problems for _ in range(samples)])
     groups = [answers[start : start + samples] for start in range(0, len(answers), samples)]
     right = [
-        [answer.finished and gives_answers(answer.text, problem.answers) for answer in group]
+        [answer.finished and gives_answers(answer.text, problem.answers, problem.question) for answer in group]
         for problem, group in zip(problems, groups, strict=True)
     ]
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})

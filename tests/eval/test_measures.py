@@ -17,6 +17,8 @@ RIGHT = [
     r"So $\boxed{12}$, of 20.",
     "It is $12. Bye!",
     "24/2",
+    "先算3乘4。结果是12。",
+    "3乘4，答案是12。",
 ]
 WRONG = [
     "",
@@ -28,6 +30,7 @@ WRONG = [
     "The answer is 12 or 13.",
     "12 - 3 = 9",
     "1,200",
+    "结果是-12",
     r"\boxed{11} \boxed{12}",
     "Answer: 11\nAnswer: 12",
     "9" * 9000,
@@ -46,6 +49,14 @@ def test_answers_may_be_large_negative_words_or_several():
     assert gives_answers("They are 3 and 4.", ["4", "3"])
     assert not gives_answers("They are 3 and 44.", ["4", "3"])
     assert not gives_answers("10000000001", ["10000000000"])
+    assert gives_answers("答案是-12。", ["-12"])
+
+
+def test_several_answers_cannot_be_hit_by_saying_everything():
+    assert not gives_answers(" ".join(map(str, range(20))), ["12", "7"])
+    assert gives_answers("3 * 4 = 12, and 5 + 2 = 7.", ["12", "7"], question="What are 3 * 4 and 5 + 2?")
+    assert not gives_answers("I know it is sunny.", ["no", "sunny"])
+    assert gives_answers("No, it is sunny in New  York.", ["no", "new york"])
 
 
 def test_statistics_match_figures_worked_out_on_paper():
