@@ -1,5 +1,6 @@
 """A model that judges replies: a reward model, a process reward model, or any stock sequence classifier."""
 
+import hashlib
 from functools import cached_property
 from pathlib import Path
 
@@ -33,16 +34,18 @@ class Judge:
                 f"{name} needs code of its own to run, and Kindling runs none. "
                 f"Name a stock sequence classifier, such as {STOCK_REWARD_MODEL}."
             )
-        if not config or config.get("model_type") in ARCHITECTURES:
+        classifies = "ForSequenceClassification" in str(config.get("architectures"))
+        labels = len(config.get("id2label", ())) or config.get("num_labels", 2)  # transformers leaves its default out.
+        if not config or (config.get("model_type") in ARCHITECTURES and (labels == 1 or not classifies)):
             saved = open_model(name, save_dir)
             self.reads_steps = saved.config.task == "steps"
             self.saved = saved.require("steps" if self.reads_steps else "reward").merged()
             self.fingerprint = fingerprint(self.saved.weights)
             return
-        if "ForSequenceClassification" not in str(config.get("architectures")) or len(config.get("id2label", ())) > 2:
+        if not classifies or labels > 2:
             raise UserError(f"{name} is not a sequence classifier with one or two labels. Name a reward model.")
         self._stock = StockClassifier(download(hub_id, STOCK_FILES) if hub_id else folder)
-        self.fingerprint = folder.name  # On the Hub, that is the commit.
+        self.fingerprint = folder.name if hub_id else _digest(folder)  # On the Hub, the name is the commit.
 
     def score(self, replies: Replies) -> list[float]:
         """A solution is as good as its weakest step."""
@@ -57,3 +60,11 @@ class Judge:
     def _ours(self) -> LanguageModel:
         assert self.saved
         return self.saved.load(self.runtime)
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

@@ -5,6 +5,7 @@ As in DAPO (Yu et al. 2025), the loss is a mean over the step's tokens, the clip
 group whose rewards are all alike is dropped: it has nothing to teach.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +25,7 @@ from .rollout import group_tree
 from .sft import SFT
 
 EPSILON, CISPO_CAP = 0.2, 5.0
-STEPS_BETWEEN_KLS = 10  # Where the KL is only logged.
+STEPS_BETWEEN_KLS = 10  # At least, where the KL is only logged.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class GrpoSettings(PolicySettings):
             raise UserError("GRPO compares the replies to a prompt, so --num_generations must be at least 2.")
         if self.clip_range[1] < 1:
             raise UserError("With --loss_type cispo, --epsilon_high is the largest ratio itself. Give at least 1.")
+        if self.loss_type == "grpo" and self.clip_range[1] > 2:
+            raise UserError("An --epsilon_high over 1 would hardly clip. Add --loss_type cispo, or give about 0.28.")
 
     @property
     def clip_range(self) -> tuple[float, float]:
@@ -86,7 +89,7 @@ class Grpo(OnPolicy):
                 experiences.append(Experience(group_tree(group), known))
         self.means.add("signal", len(experiences), len(groups))
         self.watch_signal(step, bool(experiences), groups, rewards)
-        if self.settings.beta or step.number % STEPS_BETWEEN_KLS == 0:
+        if self.settings.beta or self._kl_is_due(step):
             self.consult_reference(model, experiences)
         return self.mini_batches(step, experiences, self.settings.updates_per_batch)
 
@@ -99,6 +102,10 @@ class Grpo(OnPolicy):
         if settings.beta:
             losses = losses + settings.beta * kl_estimate(log_probs, known["reference"])
         return losses.sum()
+
+    def _kl_is_due(self, step: Step) -> bool:
+        interval = self.settings.log_interval
+        return step.number == 0 or (step.number + 1) % (interval * math.ceil(STEPS_BETWEEN_KLS / interval)) == 0
 
 
 GRPO = Stage(

@@ -174,6 +174,8 @@ class OnPolicy(Algorithm[PolicyBatch]):
 
     def _why(self, groups: list[list[Episode]], rewards: Tensor) -> str:
         episodes = [episode for group in groups for episode in group]
+        if len(episodes) * self._ranks.count == 1:
+            return "A step has one episode, and none to compare it with. Raise --batch_size or --num_generations."
         if not any(episode.finished for episode in episodes):
             return "Every reply was cut off. Raise --max_gen_len, or --max_turns if the model calls tools."
         if all(map(is_right, episodes)):

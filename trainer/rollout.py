@@ -24,6 +24,7 @@ class Episode:
     log_probs: list[float]  # The sampler's, one for each token that the model chose.
     messages: list[Message]
     finished: bool  # It ended by itself, not at the limit on tokens or on turns.
+    written: Sequence[str] = ()  # Each reply's text, before it was read as a message.
 
     @property
     def reply(self) -> str:
@@ -76,6 +77,5 @@ def _episode(problem: Problem, answer: Answer) -> Episode:
     for reply in answer.completions:
         mask += [False] * (len(reply.prompt) - len(prompt) - len(mask)) + [True] * len(reply.ids)
     log_probs = [value for reply in answer.completions for value in reply.log_probs]
-    return Episode(
-        problem, prompt, (last.prompt + last.ids)[len(prompt) :], mask, log_probs, answer.messages, answer.finished
-    )
+    ids, written = (last.prompt + last.ids)[len(prompt) :], [reply.text for reply in answer.completions]
+    return Episode(problem, prompt, ids, mask, log_probs, answer.messages, answer.finished, written)

@@ -19,9 +19,10 @@ from .algorithm import StepFailed
 from .rollout import Episode
 
 CUT_OFF_PENALTY = 1.0  # Taken from a reward model's score, since it is shown every reply as if that had ended.
+MEND = "Mend it, and continue with --from_resume 1."
 # What a user's function may ask for, by naming its parameters so.
 ARGUMENTS: dict[str, Callable[[Episode], object]] = {
-    "prompt": lambda episode: episode.problem.prompt[-1]["content"],
+    "prompt": lambda episode: episode.problem.question,
     "reply": lambda episode: episode.reply,
     "answers": lambda episode: list(episode.problem.answers),
     "messages": lambda episode: deepcopy([*episode.problem.prompt, *episode.messages]),
@@ -36,12 +37,13 @@ class Reward(NamedTuple):
 
 
 def is_right(episode: Episode) -> bool:
-    return episode.finished and gives_answers(episode.reply, episode.problem.answers)
+    return episode.finished and gives_answers(episode.reply, episode.problem.answers, episode.problem.question)
 
 
 def is_well_formed(episode: Episode) -> bool:
     """It ended with something to say, left no mark open or stray, and made only calls that could be run."""
     stray = any(mark in text for text in episode.said for mark in (THINK, END_THINK, CALL, END_CALL))
+    stray |= any(text.count(CALL) != text.count(END_CALL) for text in episode.written)
     failed = any(turn["role"] == "tool" and turn["content"].startswith("Error: ") for turn in episode.messages)
     return episode.finished and bool(episode.reply.strip()) and not stray and not failed
 
@@ -64,8 +66,10 @@ def choose_rewards(specs: Sequence[str], judge: Judge | None, longest: int) -> l
                 raise UserError("--reward model needs a model. Name one with --reward_model_path.")
             score = partial(_judged, judge)
         else:
-            taken, short = [*built_in, "model"], name.rpartition(":")[2]
-            score, name = partial(_each, name, _own_function(name, taken)), name if short in taken else short
+            known, short = [*built_in, "model"], name.rpartition(":")[2]
+            score = partial(_each, name, _own_function(name, known))
+            shared = short in known or sum(short in other.split(":")[1:] for other in specs) > 1
+            name = name if shared else short
         if name in rewards:
             raise UserError(f"--reward names {name} twice. Give it once, with a weight: {name}:2")
         rewards[name] = Reward(name, weight, score)
@@ -86,9 +90,16 @@ def _each(name: str, function: Callable[[Episode], object], episodes: Sequence[E
 
 
 def _judged(judge: Judge, episodes: Sequence[Episode]) -> list[float]:
-    replies = [(e.problem.prompt, "\n".join(e.said) if judge.reads_steps else e.reply) for e in episodes]
-    scores = zip(episodes, judge.score(replies), strict=True)
-    return [_number(judge.name, score, episode) - CUT_OFF_PENALTY * (not episode.finished) for episode, score in scores]
+    def score(some: Sequence[Episode]) -> list[float]:
+        return judge.score([(e.problem.prompt, "\n".join(e.said) if judge.reads_steps else e.reply) for e in some])
+
+    try:
+        scores = score(episodes)
+    except Exception as error:  # Another's model may raise anything.
+        _each(judge.name, lambda episode: score([episode])[0], episodes)  # This names the episode, if one is at fault.
+        raise StepFailed(f"The reward {judge.name} raised {type(error).__name__}: {error}\n{MEND}") from error
+    pairs = zip(episodes, scores, strict=True)
+    return [_number(judge.name, value, episode) - CUT_OFF_PENALTY * (not episode.finished) for episode, value in pairs]
 
 
 def _number(name: str, value: object, episode: Episode) -> float:
@@ -102,9 +113,7 @@ def _number(name: str, value: object, episode: Episode) -> float:
 
 
 def _failure(name: str, what: str, episode: Episode) -> StepFailed:
-    return StepFailed(
-        f"The reward {name} {what}\nThe episode: {episode!s:.1000}\nMend it, and continue with --from_resume 1."
-    )
+    return StepFailed(f"The reward {name} {what}\nThe episode: {episode!s:.1000}\n{MEND}")
 
 
 def _own_function(name: str, known: list[str]) -> Callable[[Episode], object]:

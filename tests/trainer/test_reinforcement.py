@@ -249,6 +249,15 @@ def test_a_reward_that_tells_only_prompts_apart_is_no_signal(coin, tmp_path):
     assert "not between replies" in kindling("grpo", **coin | flags | {"max_steps": 3}).err
 
 
+def test_ppo_with_one_episode_to_a_step_says_why_it_cannot_learn(spaces):
+    assert "one episode" in kindling("ppo", **spaces | {"batch_size": 1, "num_generations": 1, "max_steps": 3}).err
+
+
+def test_the_kl_is_measured_at_steps_that_are_logged(spaces):
+    kindling("grpo", **spaces | {"log_interval": 4, "max_steps": 13})
+    assert [row["step"] for row in metrics("grpo") if "kl" in row] == [1, 12]
+
+
 def test_a_reward_that_fails_saves_the_run_which_goes_on_once_it_is_mended(spaces, tmp_path):
     mine, sound = tmp_path / "mine.py", "def spaces(reply):\n    return reply.count(' ')\n"
     flags = spaces | {"reward": "mine.py:spaces", "max_steps": 5, "val_fraction": 0}
@@ -322,6 +331,7 @@ def test_ppo_stops_a_steps_updates_once_the_policy_has_moved_too_far(spaces):
     [
         ({"num_generations": 1}, "at least 2"),
         ({"loss_type": "cispo", "epsilon_high": 0.28}, "the largest ratio itself"),
+        ({"epsilon_high": 5}, "Add --loss_type cispo"),
         ({"lora_rank": 4, "lora_dropout": 0.1}, "--lora_dropout"),
         ({"from_weight": "none"}, "--from_weight"),
         ({"max_seq_len": 2}, "a prompt of over 2 tokens"),

@@ -1,6 +1,7 @@
 """Episodes, and what they earn."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -114,6 +115,8 @@ def test_the_format_reward():
     failed = [{"role": "assistant", "content": ""}, {"role": "tool", "content": "Error: there is no tool 'x'"}]
     bad = [episode(" "), episode("Yes", finished=False), episode("a </think> b"), episode("Yes", before=failed)]
     assert [*map(is_well_formed, [episode("Yes"), *bad])] == [True, False, False, False, False]
+    calls = ["<tool_call>{}</tool_call>", "<tool_call>{}"]
+    assert [is_well_formed(replace(episode("Yes"), written=[call, "Yes"])) for call in calls] == [True, False]
 
 
 def test_rewards_are_named_weighted_and_given_what_they_ask_for(tmp_path):
@@ -162,6 +165,23 @@ def test_a_function_of_the_users_does_not_pass_for_a_built_in_reward(tmp_path):
     assert [reward.name for reward in choose_rewards(["answer", "r.py:answer"], None, 8)] == ["answer", "r.py:answer"]
 
 
+def test_two_files_may_have_a_function_of_one_name(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.py").write_text("def score():\n    return 1\n")
+    assert [reward.name for reward in choose_rewards(["a.py:score", "b.py:score:2"], None, 8)] == [
+        "a.py:score",
+        "b.py:score",
+    ]
+
+
+def test_a_reward_model_that_fails_is_named_with_its_episode(tmp_path, monkeypatch):
+    random_model(task="reward").save(tmp_path / "judge")
+    monkeypatch.setattr(Judge, "score", lambda _, replies: [1 / (reply != "Seven") for _, reply in replies])
+    (reward,) = choose_rewards(["model"], Judge("judge", tmp_path), 8)
+    with pytest.raises(StepFailed, match=r"(?s)judge raised ZeroDivisionError.*▸ Seven"):
+        reward.score([episode("Six"), episode("Seven")])
+
+
 def test_a_reward_model_scores_a_reply_the_same_alone_in_a_batch_and_in_transformers(tmp_path):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -199,6 +219,20 @@ def test_a_classifier_of_another_architecture_is_run_by_transformers(labels, tmp
     )
     found = judge.score([(exchange("Hi"), "Yes"), (exchange("Hi"), "A much longer reply")])
     assert found[0] == pytest.approx(logits[0] if labels == 1 else logits[1] - logits[0], abs=1e-3)
+
+
+def test_a_llama_with_two_labels_is_run_by_transformers_and_known_by_its_weights(tmp_path):
+    from transformers import LlamaConfig, LlamaForSequenceClassification
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    tokenizer().save(tmp_path / "llama")
+    found = []
+    for _ in range(2):
+        LlamaForSequenceClassification(LlamaConfig(vocab_size=512, **shape)).save_pretrained(tmp_path / "llama")
+        judge = Judge("llama", tmp_path)
+        judge.runtime = CPU
+        found += [judge.fingerprint, *judge.score([(exchange("Hi"), "Yes")])]
+    assert len(set(found)) == 4
 
 
 def test_a_reward_model_that_needs_its_own_code_is_refused(tmp_path):
