@@ -4,6 +4,8 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -20,7 +22,7 @@ def choose_compile(request: bool | None, runtime: Runtime, run_seconds: float) -
         return False, "as asked"
     obstacle = _obstacle(runtime.device)
     if request and obstacle:
-        raise UserError(f"--use_compile 1 cannot work here: {obstacle}. Install it, or pass --use_compile 0.")
+        raise UserError(f"--use_compile 1 cannot work here: {obstacle}. Mend that, or pass --use_compile 0.")
     if request:
         return True, "as asked"
     if obstacle:
@@ -35,7 +37,15 @@ def choose_compile(request: bool | None, runtime: Runtime, run_seconds: float) -
 def _obstacle(device: torch.device) -> str | None:
     if device.type in ("cuda", "xpu") and importlib.util.find_spec("triton") is None:
         return "Triton is missing"
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
+        return "Triton needs a newer card"
     compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
     if device.type != "mps" and shutil.which(compiler) is None:
         return f"the C++ compiler {compiler} is missing"
+    if device.type != "mps" and not any(Path(folder, "Python.h").is_file() for folder in _include_folders()):
+        return "Python's C headers are missing (on Debian, python3-dev)"
     return None
+
+
+def _include_folders() -> list[str]:
+    return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]

@@ -59,7 +59,10 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def has_flash_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    """torch is built without them for Windows."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 # What `torch.compiler.assume_constant_result` does, without the two seconds that importing the compiler takes.

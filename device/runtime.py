@@ -54,9 +54,13 @@ class Runtime:
     def micro_batch_tokens(self) -> int:
         """How many tokens one forward pass should hold to keep the device busy, if memory allows.
 
-        A CPU is fastest while the activations stay in its cache. MPS has computed wrong gradients past 32,768.
+        A CPU is fastest while the activations stay in its cache.
         """
         return {"cpu": 2048, "mps": 8192}.get(self.device.type, 65536)
+
+    def sound_rows(self, rows: int, length: int) -> int:
+        """How many of these rows one pass may take. MPS has computed wrong gradients past 32,768 tokens."""
+        return min(rows, max(1, 32768 // length)) if self.device.type == "mps" else rows
 
     @property
     def keeps_scores(self) -> bool:

@@ -14,13 +14,19 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names.
 
 
 @contextmanager
-def training_on(device: torch.device) -> Iterator[None]:
-    """On CUDA, float32 products use the tensor cores (TF32)."""
+def tensor_cores(device: torch.device) -> Iterator[None]:
+    """On CUDA, float32 products use them (TF32)."""
     with ExitStack() as stack:
         if device.type == "cuda":
             matmul = torch.backends.cuda.matmul
             stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
             matmul.allow_tf32 = True
+        yield
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    with tensor_cores(device), ExitStack() as stack:
         if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
             # Else each pass's memory goes back to the system, and new pages take a fifth of a small model's time.
             mallopt = ctypes.CDLL(None).mallopt

@@ -26,7 +26,7 @@ def room_for(job: Job, settings: TrainSettings, loaded: bool) -> float:
 
 def choose_passes(job: Job, settings: TrainSettings, most_rows: int, loaded: bool) -> Passes:
     room = room_for(job, settings, loaded)
-    if passes := job.fit(room, most_rows, settings.gradient_checkpointing):
+    if passes := job.fit(room, job.runtime.sound_rows(most_rows, job.row_length), settings.gradient_checkpointing):
         return passes
     least = job.estimate(Passes(1, settings.gradient_checkpointing is not False))
     remedies = "".join(f"\n  {remedy}" for remedy in job.remedies(room))

@@ -105,9 +105,8 @@ class Job:
         # Attention takes each episode by itself, with a copy of the prompt.
         seen = self.needs.cache_length or self.row_length
         copies = max(1, self.needs.branches * seen / self.row_length)
-        attention = c.qk_norm * heads + copies * (
-            2 * heads + 2 * c.num_attention_heads * seen * self.runtime.keeps_scores
-        )
+        scores = self.runtime.keeps_scores * self.runtime.round_up(seen) ** 2 / seen  # Of a path that is padded.
+        attention = c.qk_norm * heads + copies * (2 * heads + 2 * c.num_attention_heads * scores)
         feed_forward = max(1, c.num_experts_per_tok) * (
             3 * c.intermediate_size + 2 * c.hidden_size * bool(c.num_experts)
         )

@@ -84,7 +84,8 @@ class Updater:
     def _gradient(self, batches: list[Any], count: int, rows: int) -> Tensor | None:
         """None if memory ran out, and the passes have been made smaller."""
         transformer, size = self.model.transformer, min(self.pass_rows, rows)
-        compiled = self.settings.use_compile and rows % self.pass_rows == 0  # A short last batch would compile again.
+        assert self.settings.batch_size
+        compiled = self.settings.use_compile and rows % self.settings.batch_size == 0  # A short last step is not.
         try:
             with torch.compiler.set_stance("default") if compiled else nullcontext():
                 return accumulate(self.model, self.algorithm, batches, count, self.optimizer.scaler)

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock, Mock
 import pytest
 import torch
 
-from kindling.device import choice, memory, precision, ranks, runtime, training
+from kindling.device import choice, compiler, kernels, memory, precision, ranks, runtime, training
 from kindling.device.choice import choose_device
 from kindling.device.compiler import choose_compile
 from kindling.device.errors import UserError
@@ -80,6 +80,23 @@ def test_compiling_without_a_compiler_is_off_by_default_and_an_error_if_asked_fo
     assert choose_compile(None, CPU, 1e6) == (False, "the C++ compiler no-such-compiler is missing")
     with pytest.raises(UserError, match="no-such-compiler"):
         choose_compile(True, CPU, 1e6)
+
+
+def test_compiling_is_off_without_pythons_headers_or_on_an_old_card(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler.shutil, "which", lambda name: name)
+    monkeypatch.setattr(compiler, "_include_folders", lambda: [tmp_path])
+    assert choose_compile(None, CPU, 1e6) == (False, "Python's C headers are missing (on Debian, python3-dev)")
+    monkeypatch.setattr(compiler.importlib.util, "find_spec", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
+    card = Runtime(torch.device("cuda", 0), torch.float16)
+    assert choose_compile(None, card, 1e6) == (False, "Triton needs a newer card")
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_flash_kernels_need_a_torch_that_was_built_with_them(built, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built)
+    assert kernels.has_flash_kernels(torch.device("cuda", 0)) == built
 
 
 def test_running_out_of_memory_is_recognised():

@@ -9,12 +9,14 @@ from kindling.model.folder import SavedModel
 from kindling.trainer import fitting
 from kindling.trainer.memory import Job, Passes
 from kindling.trainer.next_token import NextToken
+from kindling.trainer.settings import TrainSettings
 from support import (
     CPU,
     MOE,
     ROOT,
     interrupted,
     kindling,
+    program,
     public_model,
     random_ids,
     random_model,
@@ -85,6 +87,23 @@ def test_running_out_of_memory_halves_the_pass_and_repeats_the_step(most, flags,
     assert "Out of memory" not in kindling("pretrain", from_resume=1).err
     assert sizes[:4] + sizes[-1:] == [8, 8, 4, 2, most or 1]
     assert losses(tmp_path / "out/pretrain") == pytest.approx(losses(tmp_path / "out/roomy"), abs=1e-5)
+
+
+def test_passes_of_unequal_size_are_still_compiled(pretraining, monkeypatch):
+    stances, set_stance = [], torch.compiler.set_stance
+    monkeypatch.setattr(fitting, "choose_passes", lambda *_, **__: Passes(2, False))
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda _: None)
+    monkeypatch.setattr(torch.compiler, "set_stance", lambda name: stances.append(name) or set_stance(name))
+    program("g++")
+    kindling("pretrain", **pretraining | {"batch_size": 3, "max_steps": 2, "use_compile": 1})
+    assert stances.count("default") == 2
+
+
+def test_a_pass_on_a_mac_stays_where_its_gradients_are_right(monkeypatch):
+    monkeypatch.setattr(fitting, "room_for", lambda *_: 1e12)
+    config, settings = random_model().transformer.config, TrainSettings()
+    jobs = [Job(config, Runtime(torch.device(kind), torch.float32), 512) for kind in ("mps", "cpu")]
+    assert [fitting.choose_passes(job, settings, 128, loaded=True).rows for job in jobs] == [64, 128]
 
 
 def test_when_no_pass_fits_the_run_ends_with_one_message(pretraining, monkeypatch):
