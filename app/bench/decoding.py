@@ -44,7 +44,7 @@ def llama_cpp(folder: str, prompt: list[int], tokens: int, runtime: Runtime) -> 
         file = Path(scratch, "model.gguf")
         quant = {torch.float32: "f32", torch.float16: "f16"}.get(runtime.dtype, "bf16")
         export(ExportSettings(load_from=folder, output=str(file), quant=quant, verify=False))
-        with llama_server(file) as server:
+        with llama_server(file, flags=() if runtime.is_accelerator else ("--device", "none")) as server:
             request = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False}
             yield lambda: server.call("/completion", request)["tokens_predicted"]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ...device.runtime import Runtime
+from ...device.training import tensor_cores
 
 SECONDS = 0.4
 
@@ -15,7 +16,8 @@ def matmul_rate(runtime: Runtime) -> float:
     side = 8192 if runtime.is_accelerator else 1536
     matrix = torch.randn(side, side, device=runtime.device, dtype=runtime.dtype)
     product = torch.empty_like(matrix)
-    return 2 * side**3 * _calls_per_second(lambda: torch.mm(matrix, matrix, out=product), runtime)
+    with tensor_cores(runtime.device):
+        return 2 * side**3 * _calls_per_second(lambda: torch.mm(matrix, matrix, out=product), runtime)
 
 
 def bandwidth(runtime: Runtime) -> float:

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ...device.memory import peak_memory
 from ...device.runtime import Runtime
+from ...device.training import tensor_cores
 
 
 def train(
@@ -59,4 +60,6 @@ def train(
 
 
 if __name__ == "__main__":
-    train(**json.loads(sys.argv[1]))
+    job = json.loads(sys.argv[1])
+    with tensor_cores(torch.device(job["device"])):
+        train(**job)

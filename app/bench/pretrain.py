@@ -148,9 +148,8 @@ class Contest:
         }
         _run_module("kindling.app", "pretrain", "--overwrite", *(f"--{name}={value}" for name, value in flags.items()))
         run = read_json(output / "run.json")
-        return self._measure(
-            "Kindling", output, run["position"]["seconds"], run["position"]["tokens"], run["peak_memory"]
-        )
+        seconds = run["setup_seconds"] + run["position"]["clock"]  # With its tokenising, as the peer's time is.
+        return self._measure("Kindling", output, seconds, run["position"]["tokens"], run["peak_memory"])
 
     def _measure(self, name: str, folder: Path, seconds: float, tokens: int, peak_memory: int | None) -> dict[str, Any]:
         bits = measure_likelihood(load(folder, self.device, "float32"), self.held_out, batch_size=4)["val_bpb"]

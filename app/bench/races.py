@@ -9,6 +9,8 @@ from pathlib import Path
 from shutil import which
 from typing import Any
 
+import torch
+
 from ...dataset.starter import starter_text
 from ...device.compiler import choose_compile
 from ...device.errors import UserError
@@ -147,6 +149,8 @@ class Arena:
         source = {"from_weight": str(self._model.path), "data_path": str(sample.path), "optimizer": "adamw"}
         job = self._job(command, flags | source, unit)
         peer = Contender("trl_training", job | {"options": options}) if find_spec("trl") and find_spec("peft") else None
+        if peer and torch.get_device_module(self.runtime.device).device_count() > 1:
+            raise UserError("TRL would use every card. Hide all but one, as with CUDA_VISIBLE_DEVICES=0.")
         return {"Kindling": Contender("our_training", job), "TRL": peer}
 
     def _sample(self, stage: str, path: str | None, count: int = MOST_RECORDS) -> Sample:

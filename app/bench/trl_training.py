@@ -12,6 +12,7 @@ import transformers
 import trl
 
 from ...device.runtime import Runtime
+from ...device.training import tensor_cores
 from .turns import Clock
 
 
@@ -64,7 +65,8 @@ def run(command: str, flags: dict[str, Any], unit: str, steps_per_lap: int, opti
         return training_step(model, inputs, *rest)
 
     trainer.training_step = counted_step
-    trainer.train()
+    with tensor_cores(runtime.device):
+        trainer.train()
 
 
 if __name__ == "__main__":

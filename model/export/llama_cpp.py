@@ -18,6 +18,7 @@ from typing import Any
 from ...device.errors import UserError
 
 PATIENCE = 600  # Seconds, for loading a model or answering a request.
+EXACT = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")  # So any difference is the file's.
 
 
 def find_program(name: str, needed_by: str) -> str:
@@ -62,14 +63,16 @@ class LlamaServer:
 
 
 @contextmanager
-def llama_server(model: Path, adapter: Path | None = None, context: int = 1024) -> Iterator[LlamaServer]:
-    """On a free loopback port, and with a float32 cache, so that any difference is the file's."""
+def llama_server(
+    model: Path, adapter: Path | None = None, context: int = 1024, flags: Sequence[str] = EXACT
+) -> Iterator[LlamaServer]:
+    """On a free loopback port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = LlamaServer(probe.getsockname()[1], secrets.token_hex(16))
     command = [find_program("llama-server", "--verify"), "--model", str(model.resolve()), "--ctx-size", str(context)]
-    command += ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1", "--flash-attn", "off"]
-    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", *(["--lora", adapter.name] if adapter else [])]
+    command += ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1", *flags]
+    command += ["--lora", adapter.name] if adapter else []
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     with (
         tempfile.TemporaryFile() as output,
