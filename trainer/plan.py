@@ -100,7 +100,7 @@ def make_plan(settings: TrainSettings, data: DataSize, per_step: int, ranks: int
     limits = [count * rows for count, rows in ((settings.epochs, data.rows), (settings.max_steps, per_step)) if count]
     length = Length(per_step, min(limits, default=None), settings.minutes and 60 * settings.minutes)
     ends = [f"{length.steps:,} steps"] if length.steps else []
-    ends += [f"{settings.minutes:g} minutes"] if settings.minutes else []
+    ends += [f"{settings.minutes:.4g} minutes"] if settings.minutes else []
     log.info(
         f"Plan: {' or '.join(ends)}; {settings.batch_size} x {settings.accumulation_steps} rows a step"
         f"{f' on each of {ranks} ranks' * (ranks > 1)}; "
