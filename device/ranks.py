@@ -1,5 +1,6 @@
 """Several processes that train one model, as `torchrun` starts them. A process alone is the case of one rank."""
 
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -81,6 +82,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         raise UserError(f"Several ranks cannot train on {device.type}. Run without torchrun, or give --device cpu.")
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
+    # Imported later, as torch itself would, this keeps the group for ever in its default arguments. The group's threads
+    # then never end, and one that frees a tensor while Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("gloo", timeout=PATIENCE)
     yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend=BACKENDS[device.type]))
     # Not after an error: nccl would wait here for the other ranks, which are waiting for this one to speak or die.

@@ -4,6 +4,9 @@ import importlib
 import json
 import sys
 import threading
+import weakref
+
+import torch.distributed as dist
 
 from kindling.app.cli import COMMANDS
 from kindling.app.flags import parse
@@ -13,7 +16,9 @@ from kindling.trainer.train import train
 
 if __name__ == "__main__":
     with joined(HOST) as ranks:
+        group = weakref.ref(dist.group.WORLD)
         for name, *flags in json.loads(sys.argv[1]):
             stage = getattr(importlib.import_module(f"kindling.{COMMANDS[name].module}"), COMMANDS[name].action)
             train(stage, parse(stage.settings, flags, name), ranks)
         assert all(thread.daemon for thread in threading.enumerate()[1:]), "a data thread outlives the process group"
+    assert group() is None, "the group still has its threads, and they may abort Python's exit"
