@@ -82,8 +82,8 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         raise UserError(f"Several ranks cannot train on {device.type}. Run without torchrun, or give --device cpu.")
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
-    # Imported later, as torch itself would, this keeps the group for ever in its default arguments. The group's threads
-    # then never end, and one that frees a tensor while Python exits aborts the process.
+    # This module's default arguments keep whatever group exists when it is first imported, so that comes first.
+    # A group that is kept never ends its threads, and one that frees a tensor while Python exits aborts the process.
     importlib.import_module("torch.distributed.nn")
     dist.init_process_group("gloo", timeout=PATIENCE)
     yield Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend=BACKENDS[device.type]))
