@@ -8,6 +8,7 @@ from pathlib import Path
 from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ..text.tokenizer import Tokenizer
+from ..text.tokenizer_files import TOKENIZER_FILES
 from . import minimind
 from .adapter_folder import (
     ADAPTER_CONFIG,
@@ -26,7 +27,6 @@ from .replacement import BEST, CONFIG_FILES, STAGING_SUFFIX, finish_replacement
 log = logging.getLogger(__name__)
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Small enough to try anywhere.
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, RUN_FILE, "model*.safetensors*", ADAPTER_WEIGHTS)
 
 

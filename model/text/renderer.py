@@ -50,7 +50,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer.template, tokenizer.roles)
         self._control_pattern = _any_of(list(tokenizer.control))
-        self._stop_pattern = _any_of([tokenizer.tokens[token] for token in tokenizer.stop_ids])
+        self._stop_pattern = _any_of([name for name, token in tokenizer.control.items() if token in tokenizer.stop_ids])
 
     def text(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), add_generation_prompt: bool = False

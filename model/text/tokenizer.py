@@ -11,8 +11,8 @@ from typing import Any
 
 import tokenizers
 
-from ...device.errors import UserError
-from ..io.storage import read_json, write_json
+from ..io.storage import write_json
+from .tokenizer_files import read_tokenizer_files, tokens_by_id
 
 END_OF_TEXT = "<|endoftext|>"
 START_OF_TURN = "<|im_start|>"
@@ -20,7 +20,10 @@ END_OF_TURN = "<|im_end|>"
 SPACE_MARK = "▁"  # SentencePiece writes a space as this character.
 
 # Generation stops at these, as it does in llama.cpp, whichever token the tokenizer names as its EOS.
-STOP_TOKENS = (END_OF_TURN, END_OF_TEXT, "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
+STOP_TOKENS = (
+    *(END_OF_TURN, END_OF_TEXT, "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +38,11 @@ class Tokenizer:
     roles: dict[str, str]  # transformers' special tokens map, such as {"eos_token": "<|im_end|>"}.
     template: str | None = field(repr=False)
     sentencepiece: bytes | None = field(default=None, repr=False)  # tokenizer.model, kept for other programs.
+    stop_tokens: tuple[str, ...] = ()  # Those that generation_config.json gives as eos_token_id.
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        if not (folder / "tokenizer.json").is_file():
-            raise UserError(
-                f"{folder} has no tokenizer.json. Give a folder that `kindling tokenizer` or transformers saved."
-            )
-        config = read_json(folder / "tokenizer_config.json")
-        roles = {}
-        for role in ("bos_token", "eos_token", "pad_token", "unk_token"):
-            if token := config.get(role):
-                roles[role] = token["content"] if isinstance(token, dict) else token
-        template = _read_chat_template(folder, config)
-        sentencepiece_file = folder / "tokenizer.model"
-        sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file.is_file() else None
-        tokenizer = cls(read_json(folder / "tokenizer.json"), roles, template, sentencepiece)
-
-        model = tokenizer.definition.get("model", {})
-        if model.get("type") != "BPE" or not (model.get("byte_fallback") or tokenizer.is_byte_level):
-            raise UserError(f"{folder}: only byte-level BPE and SentencePiece BPE tokenizers are supported.")
-        if roles.get("eos_token") not in tokenizer.control:
-            raise UserError(f"{folder}: tokenizer_config.json names no special eos_token, so a reply could never end.")
-        return tokenizer
+        return cls(*read_tokenizer_files(folder))
 
     def save(self, folder: Path) -> None:
         write_json(folder / "tokenizer.json", self.definition, indent=None)
@@ -67,6 +52,8 @@ class Tokenizer:
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8", newline="")
         if self.sentencepiece:
             (folder / "tokenizer.model").write_bytes(self.sentencepiece)
+        if not set(self.stop_tokens) <= {self.roles["eos_token"], *STOP_TOKENS}:
+            write_json(folder / "generation_config.json", {"eos_token_id": self.stop_ids})
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -95,8 +82,7 @@ class Tokenizer:
     @cached_property
     def tokens(self) -> list[str]:
         """The token strings, indexed by id. An unused id gets a placeholder."""
-        by_id = {index: token for token, index in self.definition["model"]["vocab"].items()}
-        by_id |= {token["id"]: token["content"] for token in self.definition["added_tokens"]}
+        by_id = tokens_by_id(self.definition)
         return [by_id.get(index, f"[PAD{index}]") for index in range(max(by_id) + 1)]
 
     @cached_property
@@ -105,8 +91,10 @@ class Tokenizer:
         added = {token["id"]: token for token in self.definition["added_tokens"]}
 
         def to_bytes(index: int, token: str) -> bytes:
-            if index in added:
-                return b"" if added[index]["special"] else token.encode()
+            if index in added and added[index]["special"]:
+                return b""
+            if index in added and self.is_byte_level:
+                return token.encode()
             if self.is_byte_level:
                 return b"".join(_UNICODE_TO_BYTE.get(char) or char.encode() for char in token)
             if byte_token := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
@@ -123,8 +111,11 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """The ids that end a reply, with the EOS token first."""
-        names = dict.fromkeys((self.roles["eos_token"], *STOP_TOKENS))
-        return tuple(self.control[name] for name in names if name in self.control)
+        known = [name for name in STOP_TOKENS if name in self.control]
+        if "<|return|>" in known:  # In gpt-oss, <|end|> only separates the reasoning from the answer.
+            known = [name for name in known if name != "<|end|>"]
+        names = dict.fromkeys((self.roles["eos_token"], *known, *self.stop_tokens))
+        return tuple(self.control[name] if name in self.control else self.tokens.index(name) for name in names)
 
     @cached_property
     def end_of_text(self) -> int:
@@ -164,16 +155,6 @@ class Tokenizer:
         original = {part: self.definition.get(part) for part in ("normalizer", "pre_tokenizer")}
         changed = {part: _without_leading_space(step) for part, step in original.items()}
         return self._backend if changed == original else _build_backend(json.dumps(self.definition | changed))
-
-
-def _read_chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    """Return chat_template.jinja, or else the default template in tokenizer_config.json."""
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    template: str | list[dict[str, str]] | None = config.get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
 
 
 def _build_backend(definition: str) -> tokenizers.Tokenizer:
