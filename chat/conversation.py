@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..device.text import plural
+from ..model.inference.completion import Completion
 from ..model.inference.context import check_length
-from ..model.inference.generation import Completion, Decoder
+from ..model.inference.generation import Decoder
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message

@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 from ..chat.conversation import opens_thinking
 from ..chat.reply import parse_reply
 from ..dataset.records import Conversation, Problem
-from ..model.inference.generation import Completion, generate
+from ..model.inference.completion import Completion
+from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.tokenizer import Tokenizer

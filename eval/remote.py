@@ -57,8 +57,9 @@ class RemoteModel:
             "max_tokens": sampling.max_new_tokens,
             "seed": sampling.seed,
         }
-        # OpenAI's API lacks these two, so they are sent only if the user sets them.
-        request |= {name: value for name, value in sampling.given().items() if name in ("top_k", "repetition_penalty")}
+        # Not every server has these, so they are sent only if the user sets them.
+        optional = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        request |= {name: value for name, value in sampling.given().items() if name in optional}
         reply = self._call("chat/completions", request)["choices"][0]["message"]
 
         message: Message = {"role": "assistant", "content": reply.get("content") or ""}

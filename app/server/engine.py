@@ -11,7 +11,8 @@ from queue import SimpleQueue
 from typing import NamedTuple, Self
 
 from ...device.text import plural
-from ...model.inference.generation import Completion, Decoder
+from ...model.inference.completion import Completion
+from ...model.inference.generation import Decoder
 from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
 

@@ -1,58 +1,20 @@
 """Continuous batching: sequences join and leave the batch between steps, so a short one never waits for a long one."""
 
-import random
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from ...device.errors import UserError
 from ..config import TASK_NAMES
 from ..io.folder import LanguageModel
-from .context import check_prompt
+from .completion import Completion, TokenOptions
 from .runner import ModelRunner
-from .sampling import Sampling, next_tokens, token_log_probs
-from .streaming import TextStream
+from .sampler import Sampler
+from .sampling import Sampling
 
 PREFILL_CHUNK = 512  # A long prompt is prefilled this many tokens at a time, which bounds its attention's memory.
 PREFILL_TOKENS = 2048  # Short prompts are prefilled together, up to this many tokens.
 MAX_BATCH_ROWS = 256  # When all the prompts are known ahead, this many are decoded at once if memory allows.
 MIN_SHARED_FRACTION = 0.1  # A prefix that saves less of the prompts' tokens is not worth giving up fused attention.
-
-
-@dataclass(eq=False)
-class Completion:
-    """One sequence, which is filled in as it is generated."""
-
-    prompt: list[int]
-    sampling: Sampling
-    rng: random.Random  # Each has its own, so that a seed gives the same text whatever else is in the batch.
-    stream: TextStream
-    ids: list[int] = field(default_factory=list)  # The sampled tokens, including the one that ended them.
-    log_probs: list[float] = field(default_factory=list)  # One for each of `ids`, if the decoder records them.
-    text: str = ""
-    latest: str = ""  # What the last step added to `text`.
-    finish: Literal["stop", "length"] | None = None
-    keep_cache: bool = False  # Whether it keeps its cache row after finishing, until it is removed or continued.
-    cached: int = 0  # How many of its tokens the cache holds.
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.ids)
-
-
-class SamplingGroup(NamedTuple):
-    """The running completions that share their sampling settings, with the sampler's inputs on the device."""
-
-    sampling: Sampling
-    completions: list[Completion]
-    rows: Tensor | None  # None if the group is the whole batch.
-    draws: Tensor | None  # One uniform random number for each row. None for greedy decoding.
-    seen: Tensor | None  # Each row's tokens so far. None if there is no repetition penalty.
 
 
 class Decoder:
@@ -86,13 +48,13 @@ class Decoder:
         stop: Sequence[str] = (),
         draw: int = 0,
         after: Completion | None = None,
+        options: TokenOptions | None = None,
     ) -> Completion:
         """Queue a prompt. Completions with one seed and different `draw`s are independent samples.
 
         A prompt that continues the finished completion `after` takes over its row, and prefills only new tokens.
         """
-        rng = random.Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
-        completion = Completion(check_prompt(self.model, list(prompt)), sampling, rng, TextStream(stop))
+        completion = Completion.begin(self.model, prompt, sampling, stop, draw, options)
         if self._prefix:
             assert completion.prompt[:-1][: len(self._prefix)] == self._prefix, "The prompt lacks the shared prefix."
             completion.cached = len(self._prefix)
@@ -147,11 +109,10 @@ class Decoder:
             self.running.append(self.waiting.popleft())
         self._prefill()
         batch = list(self.running)
-        groups = self._sampling_groups()
+        sampler = Sampler(self.model, batch, self._records_log_probs)
         last_tokens = [(completion.ids or completion.prompt)[-1] for completion in batch]
         logits = self.runner.decode(last_tokens, [completion.length - 1 for completion in batch])
-        for group in groups:
-            self._sample(logits, group)
+        sampler.sample(logits)
         for completion in batch:
             if completion.finish and not completion.keep_cache:
                 self.remove(completion)
@@ -191,55 +152,6 @@ class Decoder:
         for row in rows:
             self.running[row].cached += min(length, self._tokens_to_prefill(row))
 
-    def _sampling_groups(self) -> list[SamplingGroup]:
-        runtime = self.model.runtime
-        groups = []
-        rows_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
-        for row, completion in enumerate(self.running):
-            rows_by_sampling[completion.sampling].append(row)
-        for sampling, rows in rows_by_sampling.items():
-            completions = [self.running[row] for row in rows]
-            padding = [0] * (runtime.round_up(len(rows)) - len(rows))
-            indices = None
-            draws = None
-            seen = None
-            if len(rows_by_sampling) > 1:
-                indices = runtime.put(np.array(rows + padding))
-            if sampling.temperature:
-                draws = runtime.put(np.array([each.rng.random() for each in completions] + padding, np.float32))
-            if sampling.repetition_penalty != 1:
-                length = runtime.round_up(max(each.length for each in completions))
-                histories = [each.prompt + each.ids for each in completions] + [[0] for _ in padding]
-                seen = runtime.put(np.array([ids + ids[:1] * (length - len(ids)) for ids in histories]))
-            groups.append(SamplingGroup(sampling, completions, indices, draws, seen))
-        return groups
-
-    def _sample(self, logits: Tensor, group: SamplingGroup) -> None:
-        if group.rows is not None:
-            logits = logits.index_select(0, group.rows)
-        tokens = next_tokens(logits, group.sampling, group.draws, group.seen)
-        if self._records_log_probs:  # float32 holds a token id exactly, so one read fetches both.
-            log_probs = token_log_probs(logits, tokens, group.sampling.temperature)
-            chosen, values = torch.stack([tokens.float(), log_probs]).tolist()
-            for completion, log_prob in zip(group.completions, values, strict=False):
-                completion.log_probs.append(log_prob)
-        else:
-            chosen = tokens.tolist()
-        for completion, token in zip(group.completions, chosen, strict=False):
-            self._append(completion, int(token))
-
-    def _append(self, completion: Completion, token: int) -> None:
-        completion.cached = completion.length
-        completion.ids.append(token)
-        ended = token in self.model.tokenizer.stop_ids
-        full = len(completion.ids) >= completion.sampling.max_new_tokens or completion.length >= self.model.context
-        completion.latest = completion.stream.feed(self.model.tokenizer.token_bytes[token], last=ended or full)
-        completion.text += completion.latest
-        if ended or completion.stream.stopped:
-            completion.finish = "stop"
-        elif full:
-            completion.finish = "length"
-
 
 def _shared_prefix(prompts: list[list[int]]) -> list[int]:
     """Return the tokens that all prompts begin with, or none if they are few. Each prompt keeps its last token."""
@@ -260,9 +172,11 @@ def generate(model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: S
     return completions
 
 
-def stream(model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> Iterator[Completion]:
+def stream(
+    model: LanguageModel, prompt: Sequence[int], sampling: Sampling, options: TokenOptions | None = None
+) -> Iterator[Completion]:
     """Complete one prompt, yielding it after each token."""
     decoder = Decoder(model)
-    decoder.add(prompt, sampling)
+    decoder.add(prompt, sampling, options=options)
     while decoder.busy:
         yield from decoder.step()

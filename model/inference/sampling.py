@@ -16,7 +16,10 @@ class Sampling(Settings):
     temperature: float = setting(0.7, "higher is more varied; 0 always takes the likeliest token", least=0)
     top_k: int = setting(0, "choose among only this many tokens; 0 is no limit", least=0)
     top_p: float = setting(0.9, "choose among the likeliest tokens that make up this probability", above=0, most=1)
+    min_p: float = setting(0.0, "leave out tokens less likely than this fraction of the likeliest", least=0, most=1)
     repetition_penalty: float = setting(1.0, "above 1, makes tokens seen before less likely", above=0)
+    presence_penalty: float = setting(0.0, "lowers the logit of each token that the reply has used", least=-2, most=2)
+    frequency_penalty: float = setting(0.0, "lowers that logit again for every use", least=-2, most=2)
     seed: int | None = setting(None, "the same seed gives the same reply; random by default")
 
 
@@ -32,8 +35,9 @@ def next_tokens(logits: Tensor, sampling: Sampling, draws: Tensor | None, seen: 
     if sampling.temperature == 0:
         return logits.argmax(dim=-1)
     assert draws is not None
-    if sampling.top_k == 0 and sampling.top_p == 1:  # No token is filtered out, so nothing has to be sorted.
-        return _pick(_scale_logits(logits, sampling.temperature).softmax(dim=-1), draws).squeeze(1)
+    if sampling.top_k == 0 and sampling.top_p == 1:  # Nothing has to be sorted.
+        probabilities = _scale_logits(logits, sampling.temperature).softmax(dim=-1)
+        return _pick(_drop_unlikely(probabilities, sampling.min_p), draws).squeeze(1)
     probabilities, tokens = distribution(logits, sampling)
     return tokens.gather(1, _pick(probabilities, draws)).squeeze(1)
 
@@ -44,16 +48,18 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tenso
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Return the probabilities after temperature, top-k and top-p (Holtzman et al. 2020), and their tokens.
+    """Return the probabilities after temperature, top-k, top-p (Holtzman et al. 2020) and min-p, and their tokens.
 
     The likeliest come first.
     """
     best, tokens = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
     probabilities = _scale_logits(best, sampling.temperature).softmax(dim=-1)
-    if sampling.top_p == 1:
+    if sampling.top_p < 1:
+        is_enough = probabilities.cumsum(dim=-1)[:, :-1] >= sampling.top_p  # The token after each of these is cut off.
+        probabilities[:, 1:].masked_fill_(is_enough, 0)
+    elif not sampling.min_p:
         return probabilities, tokens
-    is_enough = probabilities.cumsum(dim=-1)[:, :-1] >= sampling.top_p  # The token after each of these is cut off.
-    probabilities[:, 1:].masked_fill_(is_enough, 0)
+    probabilities = _drop_unlikely(probabilities, sampling.min_p)
     return probabilities / probabilities.sum(dim=-1, keepdim=True), tokens
 
 
@@ -63,9 +69,18 @@ def penalize_repeats(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return logits.scatter(1, seen, torch.where(repeated > 0, repeated / penalty, repeated * penalty))
 
 
+def _drop_unlikely(probabilities: Tensor, min_p: float) -> Tensor:
+    """Set each probability below `min_p` times its row's largest to 0 (Nguyen et al. 2024). Nothing is renormalized."""
+    if not min_p:
+        return probabilities
+    return probabilities.masked_fill(probabilities < min_p * probabilities.amax(dim=-1, keepdim=True), 0)
+
+
 def _scale_logits(logits: Tensor, temperature: float) -> Tensor:
     """Divide by the temperature. The maximum is subtracted first, so that a tiny temperature cannot overflow."""
-    return logits if temperature == 1 else (logits - logits.amax(dim=-1, keepdim=True)) / max(temperature, 1e-30)
+    if temperature == 1:
+        return logits
+    return (logits - logits.amax(dim=-1, keepdim=True)) / min(max(temperature, 1e-30), 1e30)
 
 
 def _pick(probabilities: Tensor, draws: Tensor) -> Tensor:

@@ -1,0 +1,79 @@
+"""One sequence that is being generated, and what its caller asked for."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from ..io.folder import LanguageModel
+from .constraints import Constraint, Grammar
+from .context import check_prompt
+from .log_probs import ScoredToken
+from .sampling import Sampling
+from .streaming import TextStream
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    """The options that belong to one model's vocabulary, and so cannot be flags as those of `Sampling` are."""
+
+    grammar: Grammar | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_log_probs: int | None = None  # Score each token, with this many of the likeliest. None scores nothing.
+
+
+@dataclass(eq=False)
+class Completion:
+    """One sequence, which is filled in as it is generated."""
+
+    prompt: list[int]
+    sampling: Sampling
+    rng: random.Random  # Each has its own, so that a seed gives the same text whatever else is in the batch.
+    stream: TextStream
+    options: TokenOptions = TokenOptions()
+    constraint: Constraint | None = None  # Its place in the grammar of its options.
+    ids: list[int] = field(default_factory=list)  # The sampled tokens, including the one that ended them.
+    log_probs: list[float] = field(default_factory=list)  # One for each of `ids`, if the decoder records them.
+    scored: list[ScoredToken] = field(default_factory=list)  # One for each of `ids`, if its options ask for them.
+    text: str = ""
+    latest: str = ""  # What the last step added to `text`.
+    finish: Literal["stop", "length"] | None = None
+    keep_cache: bool = False  # Whether it keeps its cache row after finishing, until it is removed or continued.
+    cached: int = 0  # How many of its tokens the cache holds.
+
+    @classmethod
+    def begin(
+        cls,
+        model: LanguageModel,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        stop: Sequence[str] = (),
+        draw: int = 0,
+        options: TokenOptions | None = None,
+    ) -> Self:
+        """Check the prompt, and return its empty completion. One seed with different `draw`s gives other samples."""
+        options = options or TokenOptions()
+        rng = random.Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
+        constraint = options.grammar.start() if options.grammar else None
+        return cls(check_prompt(model, list(prompt)), sampling, rng, TextStream(stop), options, constraint)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.ids)
+
+    def append(self, token: int, model: LanguageModel) -> None:
+        """Add a sampled token, and finish if it ends the text or reaches a limit."""
+        self.cached = self.length
+        self.ids.append(token)
+        if self.constraint:
+            self.constraint.advance(token)
+        ended = token in model.tokenizer.stop_ids
+        full = len(self.ids) >= self.sampling.max_new_tokens or self.length >= model.context
+        self.latest = self.stream.feed(model.tokenizer.token_bytes[token], last=ended or full)
+        self.text += self.latest
+        if self.stream.stopped:
+            self.finish = "length" if self.constraint else "stop"  # A stop string cuts off what a grammar requires.
+        elif ended:
+            self.finish = "stop"
+        elif full:
+            self.finish = "length"

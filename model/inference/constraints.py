@@ -1,0 +1,96 @@
+"""Constrained decoding with llguidance: before each step, a grammar says which tokens may come next.
+
+llguidance is imported only when a grammar is used, since training has to run without it.
+"""
+
+from copy import copy
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...device.errors import UserError
+from ..text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_VOCABULARIES: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+
+
+class ConstraintFailed(UserError):
+    """A grammar reached one of llguidance's limits on work, or a place where no token can follow."""
+
+    def __init__(self, constraint: "Constraint", reason: str) -> None:
+        super().__init__(f"No reply can follow this schema ({reason.splitlines()[0][:200]}). Simplify it.")
+        self.constraint = constraint
+
+
+class Constraint:
+    """One completion's place in a grammar."""
+
+    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+
+    def allowed_tokens(self) -> NDArray[np.bool_]:
+        """Return which tokens may come next. A stop token may only once the text is complete."""
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise ConstraintFailed(self, self._matcher.get_error())
+        if self._matcher.is_stopped() and self._matcher.stop_reason() == "NoExtensionBias":
+            raise ConstraintFailed(self, "no token can come next")
+        return np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)  # A failure stays in the matcher, and `allowed_tokens` reports it.
+
+
+class Grammar:
+    """A grammar in llguidance's dialect of Lark, compiled for one tokenizer. Many completions can share it."""
+
+    def __init__(self, tokenizer: Tokenizer, lark: str) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self._vocab_size = len(tokenizer)
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(_vocabulary(tokenizer), lark, log_level=0, limits=limits)
+        self.start().allowed_tokens()  # A grammar that cannot even begin is refused before it joins a batch.
+
+    def start(self) -> Constraint:
+        return Constraint(self._matcher.deep_copy(), self._vocab_size)
+
+
+class _TokenBytes:
+    """A tokenizer in the form that llguidance reads. Its tokens have the very bytes that replies are made of."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.eos_token_id = tokenizer.stop_ids[0]
+        without_text = {token for token, data in enumerate(tokenizer.token_bytes) if not data}
+        special = without_text | set(tokenizer.stop_ids)
+        self.special_token_ids = sorted(special)  # These never match a grammar's text.
+        self.tokens = [
+            tokenizer.tokens[token].encode() if token in special else data
+            for token, data in enumerate(tokenizer.token_bytes)
+        ]
+        self._single_bytes = {data[0]: token for token, data in enumerate(tokenizer.token_bytes) if len(data) == 1}
+        self._tokenizer = copy(tokenizer)  # A copy, so that the cache does not keep its own key alive.
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenize text that a grammar forces. Text that the tokenizer would normalize is spelled byte by byte."""
+        ids = self._tokenizer.encode(text.decode(errors="replace"), continuing=True)
+        if b"".join(self.tokens[token] for token in ids) == text:
+            return ids
+        return [self._single_bytes[byte] for byte in text]
+
+
+def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if tokenizer not in _VOCABULARIES:
+        wrapped = TokenizerWrapper(_TokenBytes(tokenizer))
+        _VOCABULARIES[tokenizer] = LLTokenizer(wrapped, eos_token=list(tokenizer.stop_ids))
+    return _VOCABULARIES[tokenizer]
