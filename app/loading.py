@@ -10,7 +10,7 @@ from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
 from ..device.errors import UserError
 from ..device.runtime import Runtime
 from ..device.settings import Settings, setting
-from ..model.config import Task, Yarn
+from ..model.config import ModelConfig, Task, Yarn
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.hub import is_hub_id
@@ -141,6 +141,8 @@ def _is_finished_model(name: str, save_dir: Path) -> bool:
 
 def _with_yarn(saved: SavedModel) -> SavedModel:
     """Return the model with YaRN RoPE scaling, and a context that is YARN_FACTOR times as long."""
+    if not isinstance(saved.config, ModelConfig):
+        raise UserError(f"--inference_rope_scaling is not supported for {saved.config.model_type}. Leave it out.")
     if saved.config.rope_scaling:
         raise UserError(f"{saved.path} already uses RoPE scaling. Leave --inference_rope_scaling out.")
     trained_length = saved.lineage.length or saved.config.max_position_embeddings

@@ -9,6 +9,7 @@ from ..model.io.adapter_folder import fingerprint
 from ..model.io.config_json import ARCHITECTURES
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.hub import download
+from ..model.io.lineage import read_run
 from ..model.io.lookup import locate_config, open_model
 from ..model.io.storage import read_json
 from .scores import Replies, score_replies, score_steps, split_steps
@@ -21,7 +22,7 @@ CLASSIFIER_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
 class RewardModel:
     """A model that scores replies. Creating one checks it, and it takes no device memory until it first scores.
 
-    Kindling's own transformer runs the architectures that it supports, and transformers runs the rest.
+    Kindling runs its own architectures and the models that it has trained, and transformers runs the rest.
     """
 
     def __init__(self, name: str, save_dir: Path) -> None:
@@ -40,7 +41,8 @@ class RewardModel:
         is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
         # transformers does not write the labels if they are its default two.
         num_labels = len(config.get("id2label", ())) or config.get("num_labels", 2)
-        is_supported = config.get("model_type") in ARCHITECTURES and (num_labels == 1 or not is_classifier)
+        is_ours = config.get("model_type") in ARCHITECTURES or read_run(folder) is not None
+        is_supported = is_ours and (num_labels == 1 or not is_classifier)
 
         if is_supported or not config:  # An adapter has no config.json.
             saved = open_model(name, save_dir)

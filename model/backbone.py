@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.kernels.packed import Attend
-from .config import ModelConfig
-from .inference.cache import KVCache
+from ..device.runtime import Runtime
+from .batching.batch import DeviceBatch
+from .hf.config import Config
+from .inference.cache import Cache
 from .loss import vocabulary_logits
 
 # A matrix is a weight matrix inside a block. The LM head counts as an embedding. Norms and biases are "other".
@@ -24,7 +27,8 @@ class Output(NamedTuple):
 class Backbone(nn.Module, ABC):
     """A causal language model, or a classifier on top of one."""
 
-    config: ModelConfig
+    config: Config
+    score: nn.Linear | None  # A classifier's head.
     gradient_checkpointing = False  # Keep only each block's input, and run the block again in the backward pass.
 
     @abstractmethod
@@ -37,18 +41,43 @@ class Backbone(nn.Module, ABC):
         each layer. `positions` are the position ids, which count from 0 in each row by default.
         """
 
+    def run_batch(self, batch: DeviceBatch, runtime: Runtime) -> Output:
+        """Return the hidden states of a batch, in which each sequence gives the result that it would give alone.
+
+        Without position ids, positions run on from one sequence to the next in a row. RoPE sees only distances, so
+        that changes nothing.
+        """
+        output: Output = self(batch.input_ids, batch.layout(), batch.position_ids)
+        return output
+
     @property
     @abstractmethod
     def head(self) -> Tensor:
         """The output matrix [vocabulary, width]. The caller applies it, since few positions need logits."""
 
+    @property
+    def has_linear_head(self) -> bool:
+        """Whether the logits are just hidden @ head.T. If they are not, only `logits` gives them."""
+        return True
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the next token's logits in float32."""
         return vocabulary_logits(hidden, self.head)
 
-    @abstractmethod
     def scores(self, hidden: Tensor) -> Tensor:
-        """Return a classifier's output: a reward, or the log-odds that a step is correct."""
+        """Return a classifier's output: a reward, or the log-odds that a step is correct.
+
+        It is computed in float32, since half precision would round close scores together.
+        """
+        assert self.score
+        with torch.amp.autocast(hidden.device.type, enabled=False):
+            logits = F.linear(hidden.float(), *(weight.float() for weight in self.score.parameters()))
+        return logits[..., 0] if self.config.task == "reward" else logits[..., 1] - logits[..., 0]
+
+    @property
+    def decoder(self) -> nn.Module:
+        """The module that holds the embeddings and the blocks. An adapter names its layers from here."""
+        return self
 
     @property
     @abstractmethod
@@ -61,7 +90,7 @@ class Backbone(nn.Module, ABC):
         """The type of the residual stream. Under LoRA, the frozen matrices may be stored in a narrower one."""
 
     @abstractmethod
-    def new_cache(self, device: torch.device, dtype: torch.dtype) -> KVCache:
+    def new_cache(self, device: torch.device, dtype: torch.dtype) -> Cache:
         """Return an empty KV cache for generation."""
 
     @abstractmethod
@@ -76,3 +105,9 @@ class Backbone(nn.Module, ABC):
     @recompute.setter
     def recompute(self, enabled: bool) -> None:
         self.gradient_checkpointing = enabled
+
+
+def score_head(config: Config) -> nn.Linear | None:
+    """Return a classifier's head in the shape that transformers gives it, or None for a language model."""
+    per_step = config.task == "steps"
+    return None if config.task == "text" else nn.Linear(config.hidden_size, 2 if per_step else 1, bias=per_step)

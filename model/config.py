@@ -79,6 +79,22 @@ class ModelConfig:
 
     def parameters(self, active: bool = False) -> int:
         """Return the number of parameters, or with `active` the number that one token uses."""
+        embedding = self.vocab_size * self.hidden_size
+        lm_head = embedding if self.task == "text" and not self.tie_word_embeddings else 0
+        norm = self.hidden_size
+        return embedding + self.num_hidden_layers * self._block_size(active) + norm + lm_head
+
+    @property
+    def block_parameters(self) -> int:
+        return self.num_hidden_layers * self._block_size(active=False)
+
+    @property
+    def adapter_width(self) -> int:
+        """The sum of the input and output widths of the blocks' matrices."""
+        heads = 2 * self.head_dim * (self.num_attention_heads + self.num_key_value_heads)
+        return self.num_hidden_layers * (7 * self.hidden_size + heads + 3 * self.intermediate_size)
+
+    def _block_size(self, active: bool) -> int:
         q_size = self.num_attention_heads * self.head_dim
         kv_size = self.num_key_value_heads * self.head_dim
         attention = 2 * self.hidden_size * (q_size + kv_size)
@@ -91,11 +107,7 @@ class ModelConfig:
         mlp = 3 * self.hidden_size * self.intermediate_size * (experts or 1)
         router = self.hidden_size * self.num_experts
         norm = self.hidden_size
-        block = attention + mlp + router + 2 * norm
-
-        embedding = self.vocab_size * self.hidden_size
-        lm_head = embedding if self.task == "text" and not self.tie_word_embeddings else 0
-        return embedding + self.num_hidden_layers * block + norm + lm_head
+        return attention + mlp + router + 2 * norm
 
     def __str__(self) -> str:
         experts = f", {self.num_experts_per_tok} of {self.num_experts} experts" if self.num_experts else ""

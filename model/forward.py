@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .batching.batch import DeviceBatch, check_gradient_is_safe
 from .batching.shared_prefix import PrefixGroup, collate_groups
 from .io.folder import LanguageModel
-from .loss import label_log_probs
+from .loss import cross_entropy_sum, in_chunks, label_log_probs
 
 MAX_INFERENCE_TOKENS = 8192  # The most tokens in one batch without gradients.
 
@@ -20,14 +21,10 @@ class LabeledStates(NamedTuple):
 
 
 def labeled_states(model: LanguageModel, batch: DeviceBatch) -> LabeledStates:
-    """Run the model, and keep the hidden states of the positions that have a label, since only they need logits.
-
-    Without position ids, positions run on from one sequence to the next in a row. RoPE sees only distances, so that
-    changes nothing.
-    """
+    """Run the model, and keep the hidden states of the positions that have a label, since only they need logits."""
     if torch.is_grad_enabled():
         check_gradient_is_safe(batch, model.runtime)
-    hidden, routing = model.transformer(batch.input_ids, batch.layout(), batch.position_ids)
+    hidden, routing = model.transformer.run_batch(batch, model.runtime)
     hidden = hidden.flatten(0, 1)
     if batch.prefix_len:  # The prefix has no labels, and belongs to no row.
         hidden = hidden[batch.prefix_len :]
@@ -40,9 +37,32 @@ def labeled_states(model: LanguageModel, batch: DeviceBatch) -> LabeledStates:
 
 def token_log_probs(model: LanguageModel, batch: DeviceBatch) -> Tensor:
     """Return the log-probability of each of `batch.labels`, which is 0 at padding."""
-    head = model.transformer.head
-    hidden = labeled_states(model, batch).hidden
-    return label_log_probs(hidden, head, batch.labels, model.runtime.logits_chunk(len(head)))
+    return next_token_log_probs(model, labeled_states(model, batch).hidden, batch.labels)
+
+
+def next_token_loss(model: LanguageModel, hidden: Tensor, labels: Tensor) -> Tensor:
+    """Return `F.cross_entropy(logits, labels, reduction="sum")`, without holding all the logits."""
+    if not model.transformer.has_linear_head:
+        return -next_token_log_probs(model, hidden, labels).sum()
+    head = model.transformer.head  # [vocabulary, width]
+    return cross_entropy_sum(hidden, head, labels, model.runtime.logits_chunk(len(head)))
+
+
+def next_token_log_probs(
+    model: LanguageModel, hidden: Tensor, labels: Tensor, temperature: float = 1, vocab_size: int | None = None
+) -> Tensor:
+    """Return the labels' log-probabilities at this temperature, among the first `vocab_size` tokens or all."""
+    backbone = model.transformer
+    head = backbone.head[:vocab_size] if vocab_size else backbone.head
+    chunk = model.runtime.logits_chunk(len(head))
+    if backbone.has_linear_head:  # Dividing the hidden states divides the logits.
+        return label_log_probs(hidden if temperature == 1 else hidden / temperature, head, labels, chunk)
+
+    def log_probs(hidden_chunk: Tensor, label_chunk: Tensor) -> Tensor:
+        logits = backbone.logits(hidden_chunk)[:, :vocab_size]
+        return -F.cross_entropy(logits / temperature, label_chunk, reduction="none")
+
+    return in_chunks(log_probs, chunk, hidden, labels)
 
 
 def completion_log_probs(model: LanguageModel, batch: DeviceBatch) -> Tensor:

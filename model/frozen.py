@@ -14,10 +14,10 @@ from ..device.extras import import_extra
 from ..device.kernels.matmul import linear
 from ..device.precision import DTYPES, compute_dtype
 from ..device.runtime import Runtime
-from .config import ModelConfig
+from .backbone import Backbone
+from .hf.config import Config
 from .io.weights import Weights, materialize, meta_model
 from .lora import adaptable_layers
-from .transformer import Transformer
 
 STORAGES = (*DTYPES, "nf4")
 
@@ -38,6 +38,11 @@ class FrozenLinear(nn.Module):
             )
         else:
             self.stored = weight.to(runtime.device, DTYPES[storage], copy=True)
+
+    @property
+    def weight(self) -> Tensor:
+        """The matrix, for a transformers model that reads a layer's weight instead of calling the layer."""
+        return self.dequantize(torch.float32)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         weight: Tensor = (
@@ -62,7 +67,7 @@ class _DequantizedLinear(torch.autograd.Function):
         return upstream @ ctx.layer.dequantize(upstream.dtype), None
 
 
-def build_frozen(config: ModelConfig, weights: Weights, runtime: Runtime, storage: str) -> Transformer:
+def build_frozen(config: Config, weights: Weights, runtime: Runtime, storage: str) -> Backbone:
     """Return the model with its matrices held as `storage`, and its norms and routers in float32.
 
     Under nf4, embeddings and experts are held in half precision.
@@ -71,9 +76,9 @@ def build_frozen(config: ModelConfig, weights: Weights, runtime: Runtime, storag
     for name in adaptable_layers(config):
         weight = weights[f"model.{name}.weight"]
         bias = weights.get(f"model.{name}.bias")
-        model.set_submodule(name, FrozenLinear(weight, bias, storage, runtime))
+        model.decoder.set_submodule(name, FrozenLinear(weight, bias, storage, runtime))
     half = torch.float16 if runtime.dtype == torch.float16 else torch.bfloat16
     for name, weight in model.named_parameters():
-        if weight.dim() > 1 and "router" not in name and not name.startswith("score"):
+        if model.parameter_kind(name) in ("matrix", "embedding"):
             weight.data = weight.data.to(DTYPES.get(storage, half))
     return materialize(model, weights, runtime.device)

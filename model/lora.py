@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.errors import UserError
-from .config import ModelConfig
+from .backbone import Backbone
+from .hf.config import Config
 from .io.weights import LazyWeights, Weights, meta_model
-from .transformer import Transformer
+from .linear import Linear
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,30 @@ class AdaptedLinear(nn.Module):
         self.scale = scale
         self.dropout = dropout
 
+    @property
+    def weight(self) -> Tensor:
+        """The merged matrix, for a transformers model that reads a layer's weight instead of calling the layer."""
+        return torch.addmm(cast(Tensor, self.base.weight).to(self.a.dtype), self.b, self.a, alpha=self.scale)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return cast(Tensor | None, self.base.bias)
+
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 2:
+            return self.forward(x.reshape(-1, x.size(-1))).view(*x.shape[:-1], -1)
         low_rank = F.linear(F.dropout(x, self.dropout, self.training), self.a)
         output: Tensor = self.base(x)
         return output.addmm_(low_rank, self.b.T.to(low_rank.dtype), alpha=self.scale)
 
 
-def adaptable_layers(config: ModelConfig) -> dict[str, nn.Linear]:
+def adaptable_layers(config: Config) -> dict[str, nn.Linear]:
     """Return the blocks' linear layers, without their weights. Experts are stacked, so they are not among them."""
-    modules = meta_model(config).layers.named_modules(prefix="layers")
-    return {name: module for name, module in modules if isinstance(module, nn.Linear)}
+    modules = meta_model(config).decoder.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Linear)}
 
 
-def select_layers(config: ModelConfig, targets: Sequence[str], last_blocks: int | None) -> list[str]:
+def select_layers(config: Config, targets: Sequence[str], last_blocks: int | None) -> list[str]:
     """Return the names of the layers to adapt: those of the kinds in `targets`, in the last blocks. All by default."""
     layers = adaptable_layers(config)
     kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
@@ -63,16 +76,14 @@ def select_layers(config: ModelConfig, targets: Sequence[str], last_blocks: int 
     first_block = num_blocks - (last_blocks or num_blocks)
     if first_block < 0:
         raise UserError(f"--lora_layers is {last_blocks}, and this model has only {num_blocks}.")
-    return [
-        name
-        for name in layers
-        if name.rpartition(".")[2] in (targets or kinds) and int(name.split(".")[1]) >= first_block
-    ]
+    return [name for name in layers if name.rpartition(".")[2] in (targets or kinds) and _block_of(name) >= first_block]
 
 
-def new_adapter(
-    config: ModelConfig, names: Iterable[str], rank: int, alpha: float, dropout: float, seed: int
-) -> Adapter:
+def _block_of(layer: str) -> int:
+    return next(int(part) for part in layer.split(".") if part.isdigit())
+
+
+def new_adapter(config: Config, names: Iterable[str], rank: int, alpha: float, dropout: float, seed: int) -> Adapter:
     """Return an adapter for the named layers. B starts at zero, so the model starts unchanged."""
     layers = adaptable_layers(config)
     generator = torch.Generator().manual_seed(seed)
@@ -84,14 +95,15 @@ def new_adapter(
     return Adapter(rank, alpha, dropout, matrices)
 
 
-def attach(model: Transformer, adapter: Adapter) -> Adapter:
+def attach(model: Backbone, adapter: Adapter) -> Adapter:
     """Freeze the model and add the adapter, unmerged. Return it with the matrices that the model now trains."""
     model.requires_grad_(False)
+    device = next(model.parameters()).device
     attached = {}
     for name, pair in adapter.matrices.items():
-        a, b = (matrix.to(model.head.device, model.dtype, copy=True) for matrix in pair)
-        layer = AdaptedLinear(model.get_submodule(name), a, b, adapter.scale, adapter.dropout)
-        model.set_submodule(name, layer)
+        a, b = (matrix.to(device, model.dtype, copy=True) for matrix in pair)
+        layer = AdaptedLinear(model.decoder.get_submodule(name), a, b, adapter.scale, adapter.dropout)
+        model.decoder.set_submodule(name, layer)
         attached[name] = (layer.a, layer.b)
     head = dict(model.score.requires_grad_().named_parameters("score")) if model.score else {}
     return Adapter(adapter.rank, adapter.alpha, adapter.dropout, attached, head)

@@ -10,16 +10,15 @@ from functools import partial
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..device.kernels.packed import Attend, attend_in_rows
 from ..device.precision import compute_dtype
-from .backbone import Backbone, Output, ParameterKind
+from .backbone import Backbone, Output, ParameterKind, score_head
 from .config import ModelConfig
 from .experts import Experts
-from .inference.cache import KVCache
+from .inference.cache import CacheShape, KVCache
 from .linear import Linear, project
 from .norm import RMSNorm
 from .rope import Rope, Rotate
@@ -79,6 +78,8 @@ class Block(nn.Module):
 
 
 class Transformer(Backbone):
+    config: ModelConfig
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -114,13 +115,6 @@ class Transformer(Backbone):
     def head(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
-    def scores(self, hidden: Tensor) -> Tensor:
-        """Compute the scores in float32, since half precision would round close ones together."""
-        assert self.score
-        with torch.amp.autocast(hidden.device.type, enabled=False):
-            logits = F.linear(hidden.float(), *(weight.float() for weight in self.score.parameters()))
-        return logits[..., 0] if self.config.task == "reward" else logits[..., 1] - logits[..., 0]
-
     @property
     def blocks(self) -> nn.ModuleList:
         return self.layers
@@ -130,7 +124,8 @@ class Transformer(Backbone):
         return self.norm.weight.dtype
 
     def new_cache(self, device: torch.device, dtype: torch.dtype) -> KVCache:
-        return KVCache(self.config, device, dtype)
+        shape = CacheShape(self.config.num_key_value_heads, self.config.head_dim)
+        return KVCache(self.config.num_hidden_layers, shape, device, dtype)
 
     def parameter_kind(self, name: str) -> ParameterKind:
         if "router" in name:
@@ -138,12 +133,6 @@ class Transformer(Backbone):
         if name.startswith(("embed_tokens", "lm_head")):
             return "embedding"
         return "matrix" if name.startswith("layers") and self.get_parameter(name).dim() > 1 else "other"
-
-
-def score_head(config: ModelConfig) -> nn.Linear | None:
-    """Return a classifier's head in the shape that transformers gives it, or None for a language model."""
-    per_step = config.task == "steps"
-    return None if config.task == "text" else nn.Linear(config.hidden_size, 2 if per_step else 1, bias=per_step)
 
 
 def new_model(config: ModelConfig, seed: int) -> Transformer:

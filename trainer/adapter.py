@@ -19,7 +19,7 @@ def choose_adapter(settings: TrainSettings, base: SavedModel) -> Adapter:
     existing = base.adapter
     if existing is None:
         if base.config.num_experts:
-            log.info("In a mixture of experts, LoRA adapts attention only.")
+            log.info("In a mixture of experts, LoRA leaves the experts as they are.")
         alpha = lora.lora_alpha or 2 * lora.lora_rank
         dropout = lora.lora_dropout or 0
         return new_adapter(base.config, layers, lora.lora_rank, alpha, dropout, settings.optimization.seed)

@@ -19,6 +19,8 @@ from ..model.config import ModelConfig
 from ..model.io.folder import LanguageModel
 from .optimizer import Optimizer, OptimizerConfig
 
+MAX_HEAD_DIM = 256  # A model without attention has one head of its whole width.
+
 
 class Finding(NamedTuple):
     check: str
@@ -30,7 +32,11 @@ def require_sound(model: LanguageModel, optimizer: str, base_dtype: str | None) 
     runtime = model.runtime
     if model.lora:
         base_dtype = base_dtype or dtype_name(runtime.dtype)
-    for check, fault in run_checks(model.transformer.config, runtime, optimizer, base_dtype):
+    config = model.transformer.config
+    if not isinstance(config, ModelConfig):  # It uses the same kernels as Kindling's transformer of these sizes.
+        heads = (config.num_attention_heads, config.num_key_value_heads, min(config.head_dim, MAX_HEAD_DIM))
+        config = ModelConfig(config.vocab_size, config.hidden_size, 1, *heads, config.intermediate_size)
+    for check, fault in run_checks(config, runtime, optimizer, base_dtype):
         if fault:
             raise UserError(
                 f"{runtime} fails the {check} check: {fault}. Training would learn from wrong numbers. "

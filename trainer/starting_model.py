@@ -11,6 +11,8 @@ from ..dataset.layouts.labels import LABEL_LAYOUT
 from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
+from ..model.config import ModelConfig
+from ..model.hf.config import Config, HfConfig
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.lineage import Lineage, read_run
 from ..model.io.lookup import PUBLIC_MODEL, open_model, open_tokenizer
@@ -19,6 +21,7 @@ from ..model.transformer import new_model
 from .adapter import choose_adapter
 from .algorithm import Stage
 from .data import PackedData, TrainingData
+from .other_families import check_family_settings, report_family
 from .planning.fitting import memory_estimator, require_memory
 from .planning.shape import check_shape, new_config
 from .planning.size import choose_config
@@ -35,6 +38,8 @@ def open_base(stage: Stage[Any, Any], settings: TrainSettings, checkpoint: Path 
     if settings.model.is_new:
         return None
     base = open_model(settings.model.from_weight, settings.output.root, settings.model.tokenizer)
+    if isinstance(base.config, HfConfig):
+        check_family_settings(settings, base.config)
     if base.lineage.starter and settings.data.data_path:
         log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
     if base.config.task == "text" and stage.task != "text":
@@ -62,7 +67,7 @@ def build_model(
     stage: Stage[Any, Any], settings: TrainSettings, base: SavedModel | None, data: TrainingData, world_size: int
 ) -> LanguageModel:
     """Load or create the model on the device. A model that cannot fit is refused before any weight is read."""
-    config = base.config if base else replace(choose_config(stage, settings, data, world_size), task=stage.task)
+    config: Config = base.config if base else replace(choose_config(stage, settings, data, world_size), task=stage.task)
     config = replace(config, max_position_embeddings=max(config.max_position_embeddings, data.size.row_length))
     if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
         raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
@@ -74,10 +79,13 @@ def build_model(
     if base:
         model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), runtime)
     else:
+        assert isinstance(config, ModelConfig)
         transformer = new_model(config, settings.optimization.seed).to(runtime.device)
         model = LanguageModel(transformer, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
     model.lineage = _lineage_after_training(model.lineage, settings, data)
     log.info(f"Model: {config}")
+    if isinstance(config, HfConfig):
+        report_family(model)
     log.info(f"Device: {runtime}")
     return model
 

@@ -19,6 +19,7 @@ from .monitoring.interrupt import Interrupted, StopSignals, deferring_signals
 from .monitoring.monitor import Monitor
 from .monitoring.validation import Validator
 from .optimizer import Optimizer
+from .other_families import exceeds_context
 from .planning.fitting import fit_to_memory
 from .planning.narrow_task import with_narrow_task_defaults
 from .planning.plan import Plan, decided_settings, make_plan
@@ -82,6 +83,10 @@ def _prepare(
     tokenizer = base.tokenizer if base and start.run else starting_tokenizer(settings, base, stage.record_type)
 
     data = stage.read_data(with_starter_data(stage, settings), tokenizer)
+    if base and exceeds_context(base.config, data):
+        settings = settings.updated(max_seq_len=base.config.max_position_embeddings)
+        log.info(f"The model's context is only {base.config.max_position_embeddings:,} tokens, so rows are cut to it.")
+        data = stage.read_data(with_starter_data(stage, settings), tokenizer)
     start.check_data(data)
     if not start.run:
         settings = with_narrow_task_defaults(settings, base, data)

@@ -15,7 +15,7 @@ from ...dataset.starter import starter_text
 from ...device.errors import UserError
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
-from ...model.config import ModelConfig
+from ...model.hf.config import Config
 from ...model.io.folder import SavedModel
 from ...model.io.lookup import open_model
 from ...model.text.renderer import Renderer
@@ -233,7 +233,7 @@ class WorkloadBuilder:
         return write_dataset(stage, path, Renderer(self._model.tokenizer), count, self.folder)
 
 
-def _flops_per_token(config: ModelConfig, per_weight: int, label_fraction: float = 1) -> float:
+def _flops_per_token(config: Config, per_weight: int, label_fraction: float = 1) -> float:
     """Return the FLOPs of a token's weight matmuls. Only the fraction of tokens that have a label need the LM head."""
     weights = replace(config, tie_word_embeddings=True).parameters(active=True)  # The input embedding is no matmul.
     head_weights = config.vocab_size * config.hidden_size

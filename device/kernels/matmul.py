@@ -11,7 +11,7 @@ STRIP_HEIGHT = 32
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear` of `inputs` [tokens, width], faster when a CPU decodes a few tokens.
+    """Compute `F.linear` of `inputs` [..., width], faster when a CPU decodes a few tokens.
 
     For several rows, a CPU's library first copies the whole weight into a layout of its own, which takes twice as long
     as reading it. Thin strips of the weight are multiplied where they lie.
@@ -19,6 +19,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     rows = inputs.shape[0]
     if rows > FEW_ROWS or torch.is_grad_enabled():
         return F.linear(inputs, weight, bias)
+    if inputs.dim() != 2:
+        return linear(inputs.reshape(-1, inputs.size(-1)), weight, bias).view(*inputs.shape[:-1], -1)
     device = capabilities(inputs.device)
     outputs, width = weight.shape
     is_small = outputs * width <= 1 << 16

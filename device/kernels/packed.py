@@ -35,6 +35,17 @@ def attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: T
     return causal_attention(query, key, value, mask).transpose(1, 2).flatten(0, 1)
 
 
+def attend_in_window(query: Tensor, key: Tensor, value: Tensor, rows: int, window: int | None) -> Tensor:
+    """Like `attend_in_rows`, where a position sees only the last `window` tokens. The keys may begin earlier."""
+    queries, keys = len(query) // rows, len(key) // rows
+    if queries == keys and keys <= (window or keys):
+        return attend_in_rows(query, key, value, rows)
+    visible = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+    if window:
+        visible.triu_(keys - queries - window + 1)
+    return attend_in_rows(query, key, value, rows, additive_mask(visible, query.dtype))
+
+
 def causal_layout(rows: int) -> Layout:
     return lambda: partial(attend_in_rows, rows=rows)
 
@@ -49,7 +60,7 @@ def packed_layout(sequence_ids: Indices, completion_ids: Indices | None, runtime
     if length <= device.max_masked_length and not uses_varlen:
         completions = None if completion_ids is None else runtime.put(completion_ids)
         return partial(_masked_attend, runtime.put(sequence_ids), completions, runtime.dtype)
-    sequences = _unpack(sequence_ids, np.zeros_like(sequence_ids) if completion_ids is None else completion_ids)
+    sequences = unpack(sequence_ids, completion_ids)
     attend = VarlenAttention(sequences, length, runtime) if uses_varlen else BucketedAttention(sequences, runtime)
     return lambda: attend
 
@@ -88,11 +99,13 @@ def _masked_attend(sequence_ids: Tensor, completion_ids: Tensor | None, dtype: t
     return partial(attend_in_rows, rows=len(sequence_ids), mask=additive_mask(visible, dtype))
 
 
-def _unpack(sequence_ids: Indices, completion_ids: Indices) -> list[Indices]:
+def unpack(sequence_ids: Indices, completion_ids: Indices | None) -> list[Indices]:
     """Return the token indices of each whole sequence, with a shared prefix repeated before each of its completions.
 
     Padding counts as a sequence like any other, so every token is in some sequence.
     """
+    if completion_ids is None:
+        completion_ids = np.zeros_like(sequence_ids)
     length = sequence_ids.shape[1]
     changes = (np.diff(sequence_ids, prepend=-1) != 0) | (np.diff(completion_ids, prepend=-1) != 0)
     prefixes: dict[tuple[int, int], Indices] = {}
@@ -110,7 +123,8 @@ def _unpack(sequence_ids: Indices, completion_ids: Indices) -> list[Indices]:
 class BucketedAttention:
     """Sequences of about one length make a batch. Each is padded at its end, where no real position looks."""
 
-    def __init__(self, sequences: list[Indices], runtime: Runtime) -> None:
+    def __init__(self, sequences: list[Indices], runtime: Runtime, window: int | None = None) -> None:
+        self._window = window
         buckets = defaultdict(list)
         for sequence in sequences:
             buckets[runtime.round_up(len(sequence) + -len(sequence) % 32)].append(sequence)
@@ -129,7 +143,7 @@ class BucketedAttention:
         sizes = [rows * length for rows, length in self._shapes]
         queries, keys, values = (heads.index_select(0, self._gather).split(sizes) for heads in (query, key, value))
         buckets = zip(queries, keys, values, self._shapes, strict=True)
-        outputs = [attend_in_rows(q, k, v, rows) for q, k, v, (rows, _) in buckets]
+        outputs = [attend_in_window(q, k, v, rows, self._window) for q, k, v, (rows, _) in buckets]
         return torch.cat(outputs).index_select(0, self._restore)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...device.errors import UserError
-from ...device.kernels.packed import Layout, causal_layout, packed_layout, prefixed_layout
+from ...device.kernels.packed import Indices, Layout, causal_layout, packed_layout, prefixed_layout, unpack
 from ...device.runtime import Runtime
 from ..loss import IGNORED
 
@@ -29,6 +29,7 @@ class DeviceBatch:
     num_labels: int
     num_tokens: int
     num_completions: int
+    source: "Batch"
     prefix_len: int = 0
 
 
@@ -53,6 +54,14 @@ class Batch:
     @property
     def num_labels(self) -> int:
         return int(np.count_nonzero(self.labels.numpy() != IGNORED))
+
+    def sequences(self, padding: bool) -> list[Indices]:
+        """Return each whole sequence, prefix included, as indices into the flattened `DeviceBatch.input_ids`."""
+        sequence_ids = self.sequence_ids.numpy()
+        sequences = unpack(sequence_ids, None if self.completion_ids is None else self.completion_ids.numpy())
+        prefix = np.arange(0 if self.prefix_ids is None else len(self.prefix_ids))
+        kept = (each for each in sequences if padding or sequence_ids.flat[each[0]])
+        return [np.concatenate([prefix, each + len(prefix)]) for each in kept]
 
     def to(self, runtime: Runtime) -> DeviceBatch:
         """Copy the batch to the device, and gather its labeled positions."""
@@ -81,6 +90,7 @@ class Batch:
             num_labels=len(indices),
             num_tokens=self.num_tokens,
             num_completions=0 if completion_ids is None else int(completion_ids.max()),
+            source=self,
             prefix_len=0 if self.prefix_ids is None else len(self.prefix_ids),
         )
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...device.choice import HOST
 from ...device.runtime import Runtime
+from ..backbone import Backbone
 from ..batching.batch import Batch
 from ..batching.shared_prefix import LabeledCompletion, next_token_group
 from ..config import ModelConfig
@@ -21,7 +22,7 @@ from ..lora import adaptable_layers, attach, new_adapter
 from ..loss import IGNORED, cross_entropy_sum, label_log_probs
 from ..text.tokenizer import Tokenizer
 from ..text.vocabulary import MIN_VOCAB_SIZE, train_bpe
-from ..transformer import Transformer, new_model
+from ..transformer import new_model
 from .plain import plain_hidden_states
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # These bound a relative error.
@@ -156,7 +157,7 @@ class Probe:
         attach(transformer, adapter)
         return self._on_device(transformer, runtime)
 
-    def _on_device(self, transformer: Transformer, runtime: Runtime | None = None) -> LanguageModel:
+    def _on_device(self, transformer: Backbone, runtime: Runtime | None = None) -> LanguageModel:
         return LanguageModel(transformer, probe_tokenizer(), runtime or self.runtime)
 
     def _states(self, ids: Tensor, sequence_ids: Tensor | None = None) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ..config import TASK_NAMES
+from ..hf.config import HfConfig
 from ..io.adapter_folder import write_adapter
 from ..io.folder import SavedModel, write_config
 from ..io.hub import is_hub_id
 from ..io.lineage import FORMAT_VERSION, RUN_FILE
 from ..io.storage import write_json
-from ..io.weights import write_weights
+from ..io.weights import stored_weights, write_weights
 
 PIPELINE_TAGS = {"text": "text-generation", "reward": "text-classification", "steps": "token-classification"}
 
@@ -30,7 +31,7 @@ def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype)
         adapter = replace(saved.adapter, matrices=matrices)
         write_adapter(folder, adapter, saved.fingerprinted_base(), saved.config, to_share=True)
     else:
-        write_weights(folder, saved.weights, dtype)
+        write_weights(folder, stored_weights(saved.config, saved.weights), dtype)
         write_config(folder, saved.config, saved.tokenizer, dtype)
 
 
@@ -51,6 +52,8 @@ def model_card(saved: SavedModel, name: str) -> str:
         lines.append(f"It started from {_code_span(origin)}, whose license applies.")
     else:
         lines.append("It was trained from scratch.")
+    if isinstance(saved.config, HfConfig) and saved.config.text_model_of:
+        lines.append("Only the text model of that checkpoint was tuned. A merged model reads no images or sound.")
     if saved.lineage.system:
         lines += _system_section(saved.lineage.system)
     if saved.lineage.stages:

@@ -1,7 +1,9 @@
 """The KV cache stores the keys and values of earlier tokens, so each new token costs one position's work."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +13,15 @@ from ...device.capabilities import capabilities
 from ...device.kernels.attention import additive_mask, masked_attention
 from ...device.kernels.matmul import sliced_matmul
 from ...device.kernels.packed import Attend
-from ..config import ModelConfig
+from ..hf.config import Config
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # It takes the queries, keys, values and mask.
+
+
+class CacheShape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    sliding_window: int | None = None
 
 
 class KVCache:
@@ -22,12 +30,21 @@ class KVCache:
     The rows may share a prefix, which is stored once. A row then holds only the positions that follow it.
     """
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, layers: int, shape: CacheShape, device: torch.device, dtype: torch.dtype) -> None:
         # [layers, key or value, rows, heads, positions, head_dim]
-        shape = (config.num_hidden_layers, 2, 0, config.num_key_value_heads, 0, config.head_dim)
-        self.block = torch.zeros(shape, device=device, dtype=dtype)
+        self.block = torch.zeros((layers, 2, 0, shape.kv_heads, 0, shape.head_dim), device=device, dtype=dtype)
+        self.sliding_window = shape.sliding_window
         self.prefix: Tensor | None = None  # [layers, key or value, heads, positions, head_dim], in float32.
         self.prefix_len = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.block.nbytes
+
+    @property
+    def can_share_prefix(self) -> bool:
+        """Every row sees all of a shared prefix, which a sliding window would not allow."""
+        return self.sliding_window is None
 
     def share_prefix(self, length: int) -> None:
         """Make the first row's first `length` positions the prefix of every row, and empty the rows."""
@@ -81,8 +98,59 @@ class KVCache:
         return [partial(_attend_with_prefix, layer) for layer in self.prefix]
 
     def _mask(self, slots: Tensor, window: int) -> Tensor:
-        visible = torch.arange(window, device=slots.device) <= slots[:, None, :, None]
+        keys = torch.arange(window, device=slots.device)
+        queries = slots[:, None, :, None]
+        visible = keys <= queries
+        if self.sliding_window:
+            visible &= keys > queries - self.sliding_window
         return additive_mask(visible, self.block.dtype)
+
+
+class MixedCache:
+    """The KV cache of a model whose layers differ. It has one `KVCache` for each shape, and the same methods."""
+
+    def __init__(self, shapes: Sequence[CacheShape], device: torch.device, dtype: torch.dtype) -> None:
+        self._shapes = shapes
+        self._parts = {shape: KVCache(layers, shape, device, dtype) for shape, layers in Counter(shapes).items()}
+        self.prefix_len = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts.values())
+
+    @property
+    def can_share_prefix(self) -> bool:
+        return all(part.can_share_prefix for part in self._parts.values())
+
+    def share_prefix(self, length: int) -> None:
+        self.prefix_len = length
+        for part in self._parts.values():
+            part.share_prefix(length)
+
+    def free_rows(self) -> None:
+        for part in self._parts.values():
+            part.free_rows()
+
+    def reserve(self, rows: int, length: int) -> bool:
+        reallocated = [part.reserve(rows, length) for part in self._parts.values()]
+        return any(reallocated)
+
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        for part in self._parts.values():
+            part.copy_row(source, target, length)
+
+    def prefill_attention(self, position_ids: Tensor, window: int, rows: Tensor) -> list[Attend]:
+        return self._in_layer_order(lambda part: part.prefill_attention(position_ids, window, rows))
+
+    def decode_attention(self, position_ids: Tensor, window: int) -> list[Attend]:
+        return self._in_layer_order(lambda part: part.decode_attention(position_ids, window))
+
+    def _in_layer_order(self, attention: Callable[[KVCache], list[Attend]]) -> list[Attend]:
+        layers = {shape: iter(attention(part)) for shape, part in self._parts.items()}
+        return [next(layers[shape]) for shape in self._shapes]
+
+
+Cache = KVCache | MixedCache
 
 
 def _prefill(
@@ -133,7 +201,7 @@ def _attend_slice(prefix: Tensor, query: Tensor, key: Tensor, value: Tensor, mas
     return mixed.reshape(query.shape).to(query.dtype)
 
 
-def cache_bytes(config: ModelConfig, dtype: torch.dtype, length: int) -> int:
+def cache_bytes(config: Config, dtype: torch.dtype, length: int) -> int:
     """Return the cache's size in bytes for one sequence."""
     width = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return width * dtype.itemsize * _power_of_two(length)

@@ -7,7 +7,7 @@ from ...device.errors import UserError
 from ..config import TASK_NAMES
 from ..io.folder import LanguageModel
 from .completion import Completion, TokenOptions
-from .runner import ModelRunner
+from .runner import new_runner
 from .sampler import Sampler
 from .sampling import Sampling
 
@@ -27,7 +27,7 @@ class Decoder:
             raise UserError(f"This is {TASK_NAMES[model.transformer.config.task]}, which scores text and writes none.")
         self.model = model
         self.max_rows = max_rows
-        self.runner = ModelRunner(model, float32_logits=record_log_probs, use_graphs=use_graphs)
+        self.runner = new_runner(model, float32_logits=record_log_probs, use_graphs=use_graphs)
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
         self._records_log_probs = record_log_probs
@@ -72,7 +72,8 @@ class Decoder:
         """
         if len(self.waiting) < 2:
             return
-        self._prefix = _shared_prefix([completion.prompt for completion in self.waiting])
+        if self.runner.can_share_prefix:
+            self._prefix = _shared_prefix([completion.prompt for completion in self.waiting])
         if self._prefix:
             self.runner.share_prefix(self._prefix, PREFILL_CHUNK)
         for completion in self.waiting:
@@ -88,7 +89,7 @@ class Decoder:
             row = self.running.index(completion)
             last = self.running.pop()
             if last is not completion:
-                self.runner.cache.copy_row(len(self.running), row, last.cached)
+                self.runner.copy_row(len(self.running), row, last.cached)
                 self.running[row] = last
         elif completion in self.waiting:
             self.waiting.remove(completion)
@@ -125,7 +126,8 @@ class Decoder:
             return
         self.runner.reserve(len(self.running), max(completion.length for completion in self.running))
         row_of_prompt: dict[tuple[int, ...], int] = {}
-        for row in sorted(range(len(self.running)), key=lambda row: -self.running[row].cached):
+        candidates = range(len(self.running)) if self.runner.can_rewind else new_rows
+        for row in sorted(candidates, key=lambda row: -self.running[row].cached):
             row_of_prompt.setdefault(tuple(self.running[row].prompt), row)
         sources = {row: row_of_prompt[tuple(self.running[row].prompt)] for row in new_rows}
         while rows := [row for row in new_rows if sources[row] == row and self._tokens_to_prefill(row)]:
@@ -133,7 +135,7 @@ class Decoder:
         for row, source in sources.items():
             if source != row:
                 self.running[row].cached = len(self.running[row].prompt) - 1
-                self.runner.cache.copy_row(source, row, self.running[row].cached)
+                self.runner.copy_row(source, row, self.running[row].cached)
 
     def _tokens_to_prefill(self, row: int) -> int:
         """Return how many of the row's prompt tokens have yet to be prefilled."""
@@ -141,16 +143,14 @@ class Decoder:
 
     def _prefill_chunk(self, rows: list[int]) -> None:
         """Prefill a chunk of the first row, which has the most tokens left, and of the rows with nearly as many."""
-        round_up = self.model.runtime.round_up
         longest = min(self._tokens_to_prefill(rows[0]), PREFILL_CHUNK)
-        length = round_up(longest)  # What the padding leaves in the cache is overwritten before it is read.
-        rows = [row for row in rows if 2 * self._tokens_to_prefill(row) > longest][: PREFILL_TOKENS // length]
-        padded_rows = rows + rows[-1:] * (round_up(len(rows)) - len(rows))
-        starts = [self.running[row].cached for row in padded_rows]
-        chunks = [self.running[row].prompt[at : at + length] for row, at in zip(padded_rows, starts, strict=True)]
-        self.runner.prefill(padded_rows, [chunk + [0] * (length - len(chunk)) for chunk in chunks], starts)
-        for row in rows:
-            self.running[row].cached += min(length, self._tokens_to_prefill(row))
+        max_rows = PREFILL_TOKENS // self.model.runtime.round_up(longest)
+        rows = [row for row in rows if 2 * self._tokens_to_prefill(row) > longest][:max_rows]
+        completions = [self.running[row] for row in rows]
+        chunks = [each.prompt[each.cached : min(each.cached + longest, len(each.prompt) - 1)] for each in completions]
+        self.runner.prefill(rows, chunks, [each.cached for each in completions])
+        for completion, chunk in zip(completions, chunks, strict=True):
+            completion.cached += len(chunk)
 
 
 def _shared_prefix(prompts: list[list[int]]) -> list[int]:

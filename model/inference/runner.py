@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...device.kernels.cuda_graphs import CudaGraphs
@@ -13,6 +14,7 @@ from ...device.kernels.matmul import linear
 from ...device.memory import free_memory
 from ..backbone import Backbone
 from ..frozen import FrozenLinear
+from ..hf.config import HfConfig
 from ..io.folder import LanguageModel
 from .cache import cache_bytes
 
@@ -21,6 +23,8 @@ SMALLEST_WINDOW = 256  # This applies on an accelerator, where each window size 
 
 
 class ModelRunner:
+    can_rewind = True  # Whether any beginning of a row can be used again, as keys and values can.
+
     def __init__(self, model: LanguageModel, float32_logits: bool, use_graphs: bool) -> None:
         """`float32_logits` is for recording log-probabilities, which half precision would round by several percent."""
         self._runtime = model.runtime
@@ -55,30 +59,42 @@ class ModelRunner:
         rows = max(1, free_memory(self._runtime.device) // 4 // row_bytes)
         return 1 << rows.bit_length() - 1  # The cache grows in powers of two.
 
+    @property
+    def can_share_prefix(self) -> bool:
+        return self.can_rewind and self.cache.can_share_prefix
+
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        """Copy a row's first `length` tokens. Unless the runner `can_rewind`, those must be all that it holds."""
+        self.cache.copy_row(source, target, length)
+
     def share_prefix(self, prefix: Sequence[int], chunk_len: int) -> None:
         """Compute the tokens that every sequence will begin with. No sequence may be using the cache."""
         for start in range(0, len(prefix), chunk_len):
-            chunk = list(prefix[start : start + chunk_len])
-            self.prefill([0], [chunk + [0] * (self._runtime.round_up(len(chunk)) - len(chunk))], [start])
+            self.prefill([0], [prefix[start : start + chunk_len]], [start])
         self.cache.share_prefix(len(prefix))
         if self._graphs:
             self._graphs.clear()
 
     def shrink(self) -> None:
         """Free the cache if a long prompt or a large batch has made it big. No sequence may be using it."""
-        if self.cache.block.nbytes > IDLE_CACHE_BYTES:
+        if self.cache.nbytes > IDLE_CACHE_BYTES:
             self.cache.free_rows()
             if self._graphs:
                 self._graphs.clear()
 
     @torch.no_grad()
     def prefill(self, rows: Sequence[int], input_ids: Sequence[Sequence[int]], starts: Sequence[int]) -> None:
-        """Fill these rows of the cache from equally long runs of tokens. Each run has its own start position."""
-        length = len(input_ids[0])
-        put = self._runtime.put
+        """Fill these rows of the cache from runs of tokens, each with its own start position.
+
+        The runs are padded to one length. What padding leaves in the cache is overwritten before it is read.
+        """
+        put, round_up = self._runtime.put, self._runtime.round_up
+        length = round_up(max(map(len, input_ids)))
         window = self.reserve(max(rows) + 1, max(starts) + length)
-        ids, position_ids = put(np.stack([np.array(input_ids), np.add.outer(starts, range(length))]))
-        attend = self.cache.prefill_attention(position_ids, window, put(np.array(rows)))
+        padded = np.array([[*run, *[0] * (length - len(run))] for run in input_ids])
+        repeated = np.arange(round_up(len(rows))).clip(max=len(rows) - 1)  # The last row also serves as padding.
+        ids, position_ids = put(np.stack([padded, np.add.outer(starts, range(length))])[:, repeated])
+        attend = self.cache.prefill_attention(position_ids, window, put(np.array(rows)[repeated]))
         with self._autocast():
             self._transformer(ids, attend, position_ids)
 
@@ -95,7 +111,7 @@ class ModelRunner:
             ids, position_ids = on_device
             with self._autocast():
                 hidden = self._transformer(ids, self.cache.decode_attention(position_ids, window), position_ids).hidden
-            return linear(hidden[:, 0].to(self._head.dtype), self._head).float()
+            return self._logits(hidden[:, 0])
 
         on_device = self._runtime.put(inputs)
         if self._graphs:
@@ -106,12 +122,31 @@ class ModelRunner:
                 logits = next_logits(on_device)
         return logits[:, : self._vocab_size]  # An embedding table may have spare rows that stand for no token.
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self._head.dtype)
+        if self._transformer.has_linear_head:
+            return linear(hidden, self._head).float()
+        return self._transformer.logits(hidden)
+
+    def _padded_logits(self, hidden: Tensor) -> Tensor:
+        """Return what `decode` does, from the hidden states [rows, width] of the real rows."""
+        padding = self._runtime.round_up(len(hidden)) - len(hidden)
+        return self._logits(F.pad(hidden, (0, 0, 0, padding)))[:, : self._vocab_size]
+
     def _window(self, length: int) -> int:
         slots = length - self.cache.prefix_len
         return self._runtime.round_up(max(slots, SMALLEST_WINDOW)) if self._runtime.is_accelerator else slots
 
     def _autocast(self) -> torch.amp.autocast:
         return self._runtime.autocast(enabled=self._transformer.dtype != self._runtime.dtype)
+
+
+def new_runner(model: LanguageModel, float32_logits: bool, use_graphs: bool) -> ModelRunner:
+    if not isinstance(model.transformer.config, HfConfig):
+        return ModelRunner(model, float32_logits, use_graphs)
+    from ..hf.runner import hf_runner
+
+    return hf_runner(model, float32_logits)
 
 
 def _in_dtype(model: Backbone, dtype: torch.dtype) -> tuple[Backbone, list[tuple[Tensor, Tensor]]]:

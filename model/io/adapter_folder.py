@@ -4,13 +4,15 @@ import hashlib
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...device.errors import UserError
-from ..config import ModelConfig, Task
+from ..config import Task
+from ..hf.config import Config, HfConfig
 from ..lora import Adapter, adaptable_layers
 from .storage import read_json, read_tensors, write_json, write_tensors
 from .weights import Weights, check_tensors, zero_score_head
@@ -20,13 +22,13 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_FILE = "base_model.json"  # Kindling's own keys go here, because PEFT warns about unknown keys in its config.
 
 PEFT_PREFIX = "base_model.model."
+MULTIMODAL_PATHS = ("model.language_model", "language_model.model")  # Where such models have had their decoders.
 PEFT_TASK_TYPES: dict[Task, str] = {"text": "CAUSAL_LM", "reward": "SEQ_CLS", "steps": "TOKEN_CLS"}
 # These PEFT options change what an adapter computes, and so do those that begin with `use_`.
 UNSUPPORTED_OPTIONS = (
     "rank_pattern",
     "alpha_pattern",
     "lora_bias",
-    "fan_in_fan_out",
     "target_parameters",
     "trainable_token_indices",
     "layer_replication",
@@ -55,9 +57,7 @@ def fingerprint(weights: Weights) -> str:
     return hashlib.sha256(torch.cat(first_values).float().numpy().tobytes()).hexdigest()[:16]
 
 
-def write_adapter(
-    folder: Path, adapter: Adapter, base: BaseModelRef, config: ModelConfig, to_share: bool = False
-) -> None:
+def write_adapter(folder: Path, adapter: Adapter, base: BaseModelRef, config: Config, to_share: bool = False) -> None:
     """Write a PEFT folder. adapter_config.json comes last, so a folder that has one is complete.
 
     A folder `to_share` names a local base by its last part alone, since a path tells about the user's machine.
@@ -68,7 +68,7 @@ def write_adapter(
         if relative_path != f"../{base.name}":
             relative_path = None
     head = {PEFT_PREFIX + name: weight for name, weight in adapter.head.items()}
-    tensors = _peft_tensors(adapter) | head
+    tensors = _peft_tensors(adapter, _decoder_path(config)) | head
     write_tensors(folder / ADAPTER_WEIGHTS, {name: tensor.detach() for name, tensor in tensors.items()})
     write_json(folder / BASE_FILE, {"relative_path": relative_path, "fingerprint": base.fingerprint})
     write_json(
@@ -83,6 +83,7 @@ def write_adapter(
             "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
             "lora_dropout": adapter.dropout,
             "target_modules": _target_modules(adapter, config),
+            **({"fan_in_fan_out": True} if isinstance(config, HfConfig) and config.stores_transposed else {}),
             "bias": "none",
             "inference_mode": True,
         },
@@ -101,7 +102,7 @@ def read_base(folder: Path) -> BaseModelRef:
     return BaseModelRef(name, fields.get("revision"), recorded.get("fingerprint"))
 
 
-def read_adapter(folder: Path, config: ModelConfig) -> Adapter:
+def read_adapter(folder: Path, config: Config) -> Adapter:
     """Read a PEFT folder, and check its tensors against the base model's `config`."""
     fields = read_json(folder / ADAPTER_CONFIG)
     if option := _unsupported_option(fields):
@@ -130,19 +131,22 @@ def read_task(folder: Path) -> Task:
 
 
 def adapter_from_tensors(
-    tensors: Weights, rank: int, alpha: float, dropout: float, config: ModelConfig, source: Path
+    tensors: Weights, rank: int, alpha: float, dropout: float, config: Config, source: Path
 ) -> Adapter:
     """Build an adapter from tensors that have PEFT's names, checking each against the layer that it adapts."""
+    paths = (_decoder_path(config), *MULTIMODAL_PATHS, "model")
+    decoder = next((path for path in paths if any(f"{PEFT_PREFIX}{path}." in name for name in tensors)), paths[0])
+    peft_name = partial(_matrix_name, decoder)
     expected = {}
     for name, layer in adaptable_layers(config).items():
-        if _peft_name(name, "A") in tensors or _peft_name(name, "B") in tensors:
+        if peft_name(name, "A") in tensors or peft_name(name, "B") in tensors:
             a = torch.empty(rank, layer.in_features, device="meta")
             b = torch.empty(layer.out_features, rank, device="meta")
             expected[name] = (a, b)
-    check_tensors(_peft_tensors(Adapter(rank, alpha, dropout, expected)), tensors, source, "this base model")
+    check_tensors(_peft_tensors(Adapter(rank, alpha, dropout, expected), decoder), tensors, source, "this base model")
     if not expected:
         raise UserError(f"{source} has no LoRA matrices. Copy or download it again.")
-    matrices = {name: (tensors[_peft_name(name, "A")], tensors[_peft_name(name, "B")]) for name in expected}
+    matrices = {name: (tensors[peft_name(name, "A")], tensors[peft_name(name, "B")]) for name in expected}
     return Adapter(rank, alpha, dropout, matrices)
 
 
@@ -156,13 +160,14 @@ def _relative_path(base: BaseModelRef, folder: Path) -> str | None:
         return None
 
 
-def _target_modules(adapter: Adapter, config: ModelConfig) -> list[str]:
+def _target_modules(adapter: Adapter, config: Config) -> list[str]:
     """Return short names, such as q_proj, if every block is adapted alike, and full layer names otherwise."""
     short_names = {name.rpartition(".")[2] for name in adapter.matrices}
     matched_layers = {name for name in adaptable_layers(config) if name.rpartition(".")[2] in short_names}
-    if matched_layers == set(adapter.matrices):
+    # In another family, a short name may also match a layer outside the blocks, such as in a vision encoder.
+    if matched_layers == set(adapter.matrices) and not isinstance(config, HfConfig):
         return sorted(short_names)
-    return [f"model.{name}" for name in adapter.matrices]
+    return [f"{_decoder_path(config)}.{name}" for name in adapter.matrices]
 
 
 def _unsupported_option(fields: dict[str, Any]) -> str | None:
@@ -182,13 +187,17 @@ def _unsupported_option(fields: dict[str, Any]) -> str | None:
     return next((name for name in is_unsupported if is_unsupported[name]), None)
 
 
-def _peft_name(layer: str, matrix: str) -> str:
-    return f"{PEFT_PREFIX}model.{layer}.lora_{matrix}.weight"
+def _decoder_path(config: Config) -> str:
+    return config.peft_prefix if isinstance(config, HfConfig) else "model"
 
 
-def _peft_tensors(adapter: Adapter) -> dict[str, torch.Tensor]:
+def _matrix_name(decoder: str, layer: str, matrix: str) -> str:
+    return f"{PEFT_PREFIX}{decoder}.{layer}.lora_{matrix}.weight"
+
+
+def _peft_tensors(adapter: Adapter, decoder: str) -> dict[str, torch.Tensor]:
     tensors = {}
     for layer, (a, b) in adapter.matrices.items():
-        tensors[_peft_name(layer, "A")] = a
-        tensors[_peft_name(layer, "B")] = b
+        tensors[_matrix_name(decoder, layer, "A")] = a
+        tensors[_matrix_name(decoder, layer, "B")] = b
     return tensors

@@ -1,10 +1,12 @@
-"""Convert `ModelConfig` to and from transformers' config.json. An unsupported field raises an error that names it."""
+"""Convert a config to and from transformers' config.json. What Kindling's transformer lacks, transformers runs."""
 
 import dataclasses
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from ...device.errors import UserError
-from ..config import Llama3Scaling, ModelConfig, Task, Yarn
+from ..config import Family, Llama3Scaling, ModelConfig, Task, Yarn
+from ..hf.config import Config, HfConfig
 
 ARCHITECTURES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "qwen2": "Qwen2", "llama": "Llama"}
 HEAD_SUFFIXES: dict[Task, str] = {
@@ -30,12 +32,20 @@ REQUIRED_VALUES = {
 }
 
 
-def config_to_json(config: ModelConfig) -> dict[str, Any]:
+class _NeedsTransformers(Exception):
+    """The config has a family or an option that Kindling's transformer lacks."""
+
+
+def config_to_json(config: Config) -> dict[str, Any]:
     """Return the fields of config.json.
 
     RoPE and the number of experts are written in the formats of both transformers 4 and 5, because mlx-lm reads only
     the older one.
     """
+    if isinstance(config, HfConfig):
+        from ..hf.config_json import hf_config_to_json
+
+        return hf_config_to_json(config)
     fields = {
         "architectures": [ARCHITECTURES[config.model_type] + HEAD_SUFFIXES[config.task]],
         "hidden_act": "silu",
@@ -61,17 +71,23 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def config_from_json(fields: dict[str, Any]) -> ModelConfig:
+def config_from_json(fields: dict[str, Any]) -> Config:
     """Build a config from the fields of config.json. The caller puts the file's name before any error message."""
+    with suppress(_NeedsTransformers):
+        return _own_config(fields)
+    from ..hf.config_json import hf_config_from_json
+
+    return hf_config_from_json(fields)
+
+
+def _own_config(fields: dict[str, Any]) -> ModelConfig:
     family = fields.get("model_type")
-    if family not in ARCHITECTURES:
-        raise UserError(f"model_type {family!r} is not supported. Kindling supports {', '.join(ARCHITECTURES)}.")
+    if not isinstance(family, str) or family not in ARCHITECTURES:
+        raise _NeedsTransformers
     task = _task(family, fields.get("architectures"))
-    for name, required in REQUIRED_VALUES.items():
-        if fields.get(name) not in (None, required):
-            raise UserError(f"{name} is {fields[name]!r}, but Kindling supports only {required!r}.")
-    if set(fields.get("layer_types") or []) - {"full_attention"}:
-        raise UserError("layer_types has a type other than full_attention, the only one that Kindling supports.")
+    has_other_option = any(fields.get(name) not in (None, required) for name, required in REQUIRED_VALUES.items())
+    if has_other_option or set(fields.get("layer_types") or []) - {"full_attention"}:
+        raise _NeedsTransformers
     try:
         heads = fields["num_attention_heads"]
         experts: dict[str, Any] = {}
@@ -83,7 +99,7 @@ def config_from_json(fields: dict[str, Any]) -> ModelConfig:
             }
         rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         return ModelConfig(
-            model_type=family,
+            model_type=cast(Family, family),
             task=task,
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
@@ -117,9 +133,7 @@ def _rope_scaling(rope: dict[str, Any], max_positions: int) -> Yarn | Llama3Scal
     """Return the scaling that the RoPE fields describe. Raise KeyError if a required option is missing."""
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type != "default" and rope_type not in ROPE_TYPES:
-        raise UserError(
-            f"rope_type {rope_type!r} is not supported. Kindling supports default, {', '.join(ROPE_TYPES)}."
-        )
+        raise _NeedsTransformers
     defaults = {"truncate": True, "partial_rotary_factor": 1}
     options = {
         key: value
@@ -127,8 +141,8 @@ def _rope_scaling(rope: dict[str, Any], max_positions: int) -> Yarn | Llama3Scal
         if key not in ("rope_type", "type", "rope_theta") and value not in (None, defaults.get(key))
     }
     fields = dataclasses.fields(ROPE_TYPES[rope_type]) if rope_type in ROPE_TYPES else ()
-    if unknown := sorted(options.keys() - {field.name for field in fields}):
-        raise UserError(f"the RoPE option {unknown[0]} is not supported.")
+    if options.keys() - {field.name for field in fields}:
+        raise _NeedsTransformers
     if rope_type == "default":
         return None
     options.setdefault("original_max_position_embeddings", max_positions)

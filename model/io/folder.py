@@ -9,11 +9,11 @@ from ...device.errors import UserError
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
 from ..backbone import Backbone
-from ..config import TASK_NAMES, ModelConfig, Task
+from ..config import TASK_NAMES, Task
 from ..frozen import build_frozen
+from ..hf.config import Config, HfConfig
 from ..lora import Adapter, attach, merge
 from ..text.tokenizer import Tokenizer
-from ..transformer import Transformer
 from .adapter_folder import BaseModelRef, fingerprint, write_adapter
 from .config_json import config_from_json, config_to_json
 from .lineage import Lineage, read_run
@@ -25,6 +25,7 @@ from .weights import (
     build_model,
     check_weights,
     read_weights,
+    stored_weights,
     to_hf_weights,
     zero_score_head,
 )
@@ -55,7 +56,9 @@ class LanguageModel:
         if self.lora:
             write_adapter(folder, *self.lora, config)
         else:
-            write_tensors(folder / WEIGHTS_FILE, to_hf_weights(state or self.transformer.state_dict()))
+            state = state or self.transformer.state_dict()
+            weights = stored_weights(config, state) if isinstance(config, HfConfig) else to_hf_weights(state)
+            write_tensors(folder / WEIGHTS_FILE, dict(weights))
             write_config(folder, config, self.tokenizer, self.transformer.dtype)
 
 
@@ -64,7 +67,7 @@ class SavedModel:
     """A model that has been found and checked, but whose weights are still on disk."""
 
     path: Path
-    config: ModelConfig
+    config: Config
     weights: Weights = field(repr=False)  # The adapter is not merged into these.
     tokenizer: Tokenizer
     lineage: Lineage
@@ -117,11 +120,16 @@ class SavedModel:
     def fingerprinted_base(self) -> BaseModelRef:
         return replace(self.base, fingerprint=fingerprint(self.weights))
 
-    def _language_model(self, transformer: Transformer, runtime: Runtime) -> LanguageModel:
+    def _language_model(self, transformer: Backbone, runtime: Runtime) -> LanguageModel:
         lora = None
         if self.adapter:
             lora = (attach(transformer, self.adapter), self.fingerprinted_base())
-        return LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage, lora)
+        model = LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage, lora)
+        if isinstance(self.config, HfConfig):
+            from ..hf.probe import measure_fast_paths
+
+            measure_fast_paths(model)
+        return model
 
 
 def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
@@ -146,7 +154,7 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
         raise UserError(f"The weights in {folder} were trained with another tokenizer. Put the original one back.")
 
 
-def read_config(folder: Path, hub_id: str | None = None) -> ModelConfig:
+def read_config(folder: Path, hub_id: str | None = None) -> Config:
     fields = read_json(folder / "config.json")
     try:
         return config_from_json(fields)
@@ -154,7 +162,7 @@ def read_config(folder: Path, hub_id: str | None = None) -> ModelConfig:
         raise UserError(f"{hub_id or folder}: in config.json, {error}") from None
 
 
-def write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+def write_config(folder: Path, config: Config, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
     """Write the config files. Call this last, because a folder that has a config.json counts as complete."""
     token_ids = {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos", "pad")}
     if config.task == "text":

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...device.choice import HOST
 from ...device.errors import UserError
 from ..config import ModelConfig
+from ..hf.config import Config
 from ..lora import Adapter
 from .adapter_folder import PEFT_PREFIX, adapter_from_tensors
 from .weights import EMBEDDING, LM_HEAD, Weights, check_weights
@@ -68,7 +69,7 @@ def read_model(path: Path) -> tuple[ModelConfig, Weights]:
     return config, check_weights(config, tensors, path)
 
 
-def read_lora(path: Path, config: ModelConfig) -> Adapter:
+def read_lora(path: Path, config: Config) -> Adapter:
     """Read a MiniMind adapter. MiniMind adds B @ A without scaling, so alpha equals the rank."""
     stored = _read_state_dict(path)
     tensors = {(PEFT_PREFIX + name).replace(".lora.", ".lora_"): tensor for name, tensor in stored.items()}

@@ -1,4 +1,4 @@
-"""Read, check and write a `Transformer`'s weights as safetensors files with transformers' tensor names."""
+"""Read, check and write a model's weights as safetensors files with transformers' tensor names."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ...device.errors import UserError
-from ..config import ModelConfig
-from ..transformer import Transformer, score_head
+from ..backbone import Backbone, score_head
+from ..hf.config import Config, HfConfig
+from ..transformer import Transformer
 from .storage import open_tensors, read_json, write_json, write_tensors
 
 WEIGHTS_FILE = "model.safetensors"
@@ -58,13 +59,29 @@ def to_hf_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def meta_model(config: ModelConfig) -> Transformer:
+def stored_weights(config: Config, weights: Weights) -> Weights:
+    """Return the weights in the layout of a checkpoint. For Kindling's transformer, they are in it already."""
+    if not isinstance(config, HfConfig):
+        return weights
+    from ..hf.weights import to_checkpoint
+
+    return to_checkpoint(config, weights)
+
+
+def meta_model(config: Config, dtype: torch.dtype = torch.float32) -> Backbone:
     """Return a model on the meta device, whose parameters have shapes but take no memory."""
+    if isinstance(config, HfConfig):
+        from ..hf.backbone import HfBackbone
+
+        return HfBackbone(config, dtype)
     with torch.device("meta"):
-        return Transformer(config)
+        model = Transformer(config)
+    for weight in model.parameters():  # `model.to(dtype)` would round RoPE's frequencies too.
+        weight.data = weight.data.to(dtype)
+    return model
 
 
-def zero_score_head(config: ModelConfig) -> Weights:
+def zero_score_head(config: Config) -> Weights:
     """Return a classifier head of zeros, which scores all inputs alike. For a language model, return no tensors."""
     with torch.device("meta"):
         head = score_head(config)
@@ -114,14 +131,20 @@ def _split_into_shards(sizes: dict[str, int]) -> list[list[str]]:
 
 def cast_checked(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """Return the tensor in `dtype`. Raise `UserError` if a value overflows or is NaN."""
+    if not tensor.is_floating_point():
+        return tensor
     result = tensor.to(dtype).contiguous()
     if not all(extreme.isfinite() for extreme in result.aminmax()):
         raise UserError(f"{name} holds values that are not finite in {dtype}. Choose a wider type, such as bf16.")
     return result
 
 
-def check_weights(config: ModelConfig, stored: Weights, source: object) -> Weights:
+def check_weights(config: Config, stored: Weights, source: object) -> Weights:
     """Return the tensors that `config` needs, in the model's order. Raise `UserError` if `stored` does not match."""
+    if isinstance(config, HfConfig):
+        from ..hf.weights import from_checkpoint
+
+        return from_checkpoint(config, stored, source)
     expected = to_hf_weights(meta_model(config).state_dict())
     # Older checkpoints also store RoPE's frequencies, which follow from the config.
     stored_names = {name: name for name in stored if not name.endswith("rotary_emb.inv_freq")}
@@ -153,15 +176,19 @@ def check_tensors(expected: Weights, found: Weights, source: object, expected_by
             raise UserError(f"{source} {problem} tensor {min(names)}{more}, so it does not match {expected_by}.")
     for name, expected_tensor in expected.items():
         tensor = found[name]
-        if tensor.shape != expected_tensor.shape or not tensor.is_floating_point():
+        if tensor.shape != expected_tensor.shape or tensor.is_floating_point() != expected_tensor.is_floating_point():
             raise UserError(
                 f"{source}: {name} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but {expected_by} calls for floats {list(expected_tensor.shape)}."
             )
 
 
-def materialize(model: Transformer, weights: Weights, device: torch.device) -> Transformer:
+def materialize(model: Backbone, weights: Weights, device: torch.device) -> Backbone:
     """Allocate a meta model's parameters on `device` and copy `weights` into them. Each keeps its own dtype."""
+    if not isinstance(model, Transformer):
+        from ..hf.weights import copy_weights
+
+        return copy_weights(model, weights, device)
     state = {name: torch.empty_like(tensor, device=device) for name, tensor in model.state_dict().items()}
     for name, target in to_hf_weights(state).items():
         target.copy_(weights[name])
@@ -169,8 +196,5 @@ def materialize(model: Transformer, weights: Weights, device: torch.device) -> T
     return model.to(device)
 
 
-def build_model(config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype) -> Transformer:
-    model = meta_model(config)
-    for weight in model.parameters():  # `model.to(dtype)` would round RoPE's frequencies too.
-        weight.data = weight.data.to(dtype)
-    return materialize(model, weights, device)
+def build_model(config: Config, weights: Weights, device: torch.device, dtype: torch.dtype) -> Backbone:
+    return materialize(meta_model(config, dtype), weights, device)

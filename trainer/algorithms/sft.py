@@ -18,9 +18,8 @@ from ...eval.general_text import general_bits_per_byte
 from ...eval.likelihood import likelihood_metrics, measure_likelihood, record_totals
 from ...model.batching.batch import DeviceBatch
 from ...model.experts import balance_loss
-from ...model.forward import labeled_states
+from ...model.forward import labeled_states, next_token_loss
 from ...model.io.folder import LanguageModel
-from ...model.loss import cross_entropy_sum
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
 from ..data import ChatData, PackedData
 from ..monitoring.answers import held_out_answers
@@ -71,9 +70,8 @@ class NextTokenPrediction(Algorithm[int, MicroBatch]):
         return Loss(loss)
 
     def token_loss(self, hidden: Tensor, tokens: DeviceBatch) -> Tensor:
-        """Return `F.cross_entropy(hidden @ head.T, labels, reduction="sum")`, without holding all the logits."""
-        head = self.model.transformer.head  # [vocabulary, width]
-        return cross_entropy_sum(hidden, head, tokens.labels, chunk=self.model.runtime.logits_chunk(len(head)))
+        """Return `F.cross_entropy(logits, labels, reduction="sum")`, without holding all the logits."""
+        return next_token_loss(self.model, hidden, tokens.labels)
 
     def evaluate(self, batch_size: int) -> Evaluation:
         return Evaluation(measure_likelihood(self.model, self.data.held_out, batch_size), self._sample)

@@ -10,18 +10,19 @@ from ...device.errors import UserError
 from ...device.memory import free_memory, held_memory
 from ...device.runtime import Runtime
 from ...device.text import plural
-from ...model.config import ModelConfig
+from ...model.hf.config import Config, HfConfig
 from ...model.io.folder import LanguageModel
 from ..data import TrainingData
 from ..run.checkpoint import TrainerState
 from ..settings import TrainSettings
+from .activations import saved_bytes_per_token
 from .memory import MemoryEstimator, MicroBatching, describe_estimate, gigabytes
 
 log = logging.getLogger(__name__)
 
 
 def memory_estimator(
-    settings: TrainSettings, config: ModelConfig, runtime: Runtime, data: TrainingData, world_size: int
+    settings: TrainSettings, config: Config, runtime: Runtime, data: TrainingData, world_size: int
 ) -> MemoryEstimator:
     return MemoryEstimator(
         config,
@@ -34,6 +35,14 @@ def memory_estimator(
         num_shards=world_size if settings.performance.shard else 1,
         max_memory=settings.performance.max_memory,
     )
+
+
+def with_measured_activations(estimator: MemoryEstimator, model: LanguageModel) -> MemoryEstimator:
+    """The estimator's formula is for Kindling's transformer. Any other model is measured."""
+    if not isinstance(model.transformer.config, HfConfig):
+        return estimator
+    length = min(estimator.needs.rollout_length or estimator.row_length, model.context)
+    return replace(estimator, saved_per_token=saved_bytes_per_token(model, length))
 
 
 def available_memory(estimator: MemoryEstimator, weights_loaded: bool) -> float:
@@ -75,10 +84,11 @@ def fit_to_memory(
 
     A resumed run keeps its micro-batch size, unless that no longer fits.
     """
-    importlib.import_module(
-        "torch._dynamo"
-    )  # torch's optimizers import it, and it is a quarter of a small run's memory.
-    estimator = memory_estimator(settings, model.transformer.config, model.runtime, data, world.size)
+    # torch's optimizers import this, and it is a quarter of a small run's memory.
+    importlib.import_module("torch._dynamo")
+    estimator = with_measured_activations(
+        memory_estimator(settings, model.transformer.config, model.runtime, data, world.size), model
+    )
     requested = settings.performance.gradient_checkpointing
     checkpointing = True if requested is None and state.gradient_checkpointing else requested
     own = require_memory(estimator, checkpointing, state.micro_batch_size(batch_size), weights_loaded=True)

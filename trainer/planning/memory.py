@@ -8,7 +8,7 @@ from ...device.kernels.attention import RECOMPUTED_TILE
 from ...device.memory import total_memory
 from ...device.precision import DTYPES
 from ...device.runtime import Runtime
-from ...model.config import ModelConfig
+from ...model.hf.config import Config, HfConfig
 from ...model.inference.cache import cache_bytes
 from ..data import MemoryNeeds
 
@@ -28,7 +28,7 @@ class MicroBatching(NamedTuple):
 class MemoryEstimator:
     """All sizes are in bytes."""
 
-    config: ModelConfig
+    config: Config
     runtime: Runtime
     row_length: int
     needs: MemoryNeeds = field(default_factory=MemoryNeeds)
@@ -37,6 +37,7 @@ class MemoryEstimator:
     use_muon: bool = False
     num_shards: int = 1
     max_memory: float | None = None  # The user's limit, in gigabytes.
+    saved_per_token: float | None = None  # Measured over all blocks, for a model that transformers runs.
 
     def estimate(self, batching: MicroBatching) -> dict[str, int]:
         """Return the peak memory, by what it is used for."""
@@ -92,7 +93,10 @@ class MemoryEstimator:
             return int(4 * (embeddings + blocks / self.num_shards))
         adapter = 4 * self._adapter_parameters
         if self.base_dtype == "nf4":  # Embeddings and experts stay in half precision.
-            return int(2 * embeddings + (2 if self.config.num_experts else NF4_BYTES) * blocks + adapter)
+            experts = blocks if self.config.num_experts else 0
+            if isinstance(self.config, HfConfig):
+                experts = self.config.expert_parameters
+            return int(2 * (embeddings + experts) + NF4_BYTES * (blocks - experts) + adapter)
         dtype = DTYPES[self.base_dtype] if self.base_dtype else self.runtime.dtype
         return dtype.itemsize * (embeddings + blocks) + adapter
 
@@ -129,12 +133,14 @@ class MemoryEstimator:
         sequence_length = self.needs.rollout_length or self.row_length
         copies = max(1, self.needs.num_generations * sequence_length / self.row_length)
         copies += self.needs.prefix_len / self.row_length  # Each row has its own copy of a shared prefix's keys.
-        attention = config.qk_norm * query_and_key + copies * 2 * query_and_key
+        attention = getattr(config, "qk_norm", False) * query_and_key + copies * 2 * query_and_key
         per_expert = 3 * config.intermediate_size + (2 * config.hidden_size if config.num_experts else 0)
         feed_forward = max(1, config.num_experts_per_tok) * per_expert
         norms = 2 * config.hidden_size * (4 + itemsize)
         casts_weights = itemsize < 4 and not self.lora_rank
         cast_weights = itemsize * self._parameters[1] // config.num_hidden_layers if casts_weights else 0
+        if self.saved_per_token:
+            return int(tokens * copies * self.saved_per_token / config.num_hidden_layers) + cast_weights
         return int(tokens * (norms + itemsize * (attention + feed_forward))) + cast_weights
 
     def _temporary_activations(self, batching: MicroBatching) -> int:
@@ -165,17 +171,13 @@ class MemoryEstimator:
     @property
     def _parameters(self) -> tuple[int, int]:
         """The number of parameters in the embeddings and the head, and the number in the blocks."""
-        one_block, two_blocks = (replace(self.config, num_hidden_layers=count).parameters() for count in (1, 2))
-        blocks = self.config.num_hidden_layers * (two_blocks - one_block)
+        blocks = self.config.block_parameters
         return self.config.parameters() - blocks, blocks
 
     @property
     def _adapter_parameters(self) -> int:
         """The size of an adapter on every matrix: the rank times the sum of their input and output widths."""
-        config = self.config
-        heads = 2 * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
-        widths = 7 * config.hidden_size + heads + 3 * config.intermediate_size
-        return self.lora_rank * config.num_hidden_layers * widths
+        return self.lora_rank * self.config.adapter_width
 
 
 def describe_estimate(estimate: dict[str, int]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ...device.errors import UserError
 from ...model.config import ModelConfig
+from ...model.hf.config import Config
 from ..settings import ModelSettings, TrainSettings
 from .presets import PRESETS, with_experts, with_width
 
@@ -36,19 +37,19 @@ def has_size(settings: ModelSettings) -> bool:
     return any(getattr(settings, name) for name in ("preset", *SIZE_FLAGS))
 
 
-def preset_name(config: ModelConfig) -> str:
+def preset_name(config: Config) -> str:
     """Return the name of the preset that an automatically sized model was built from."""
     size = (config.hidden_size, config.num_hidden_layers)
     return next(name for name in SIZES if (PRESETS[name].hidden_size, PRESETS[name].num_hidden_layers) == size)
 
 
-def shape_flags(config: ModelConfig) -> dict[str, int]:
+def shape_flags(config: Config) -> dict[str, int]:
     """Return the values of the flags that describe this config."""
     names = (*SIZE_FLAGS, "vocab_size", "num_experts", "num_experts_per_tok")
     return {name: getattr(config, name) for name in names} | {"use_moe": bool(config.num_experts)}
 
 
-def check_shape(settings: TrainSettings, config: ModelConfig) -> None:
+def check_shape(settings: TrainSettings, config: Config) -> None:
     """Raise `UserError` if a shape flag contradicts the saved model that the run starts from."""
     actual = shape_flags(config)
     values = settings.flat()

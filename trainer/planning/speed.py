@@ -5,11 +5,11 @@ import time
 import torch
 
 from ...device.runtime import Runtime
-from ...model.config import ModelConfig
+from ...model.forward import next_token_loss
+from ...model.hf.config import Config
 from ...model.io.folder import LanguageModel
-from ...model.loss import cross_entropy_sum
 from ..settings import TrainSettings
-from .fitting import available_memory
+from .fitting import available_memory, with_measured_activations
 from .memory import MemoryEstimator, MicroBatching
 
 OPTIMIZER_SHARE = 0.1  # The optimizer's share of a step's time, at the default batch size.
@@ -20,7 +20,7 @@ def busy_batch_size(runtime: Runtime, row_length: int) -> int:
     return max(1, runtime.capabilities.micro_batch_tokens // row_length)
 
 
-def estimated_speed(config: ModelConfig, runtime: Runtime) -> float:
+def estimated_speed(config: Config, runtime: Runtime) -> float:
     """Return the tokens per second on a typical device of this kind. Training costs 6 FLOPs per weight and token."""
     return runtime.capabilities.typical_flops / (6 * config.parameters(active=True))
 
@@ -39,7 +39,7 @@ def measured_speed(model: LanguageModel, settings: TrainSettings, row_length: in
         base_dtype=settings.lora.base_dtype,
         max_memory=performance.max_memory,
     )
-    batching = estimator.fit(
+    batching = with_measured_activations(estimator, model).fit(
         available_memory(estimator, weights_loaded=True),
         busy_batch_size(model.runtime, row_length),
         performance.gradient_checkpointing,
@@ -61,9 +61,7 @@ def tokens_per_second(model: LanguageModel, batching: MicroBatching, row_length:
         with runtime.autocast():
             hidden = transformer(input_ids).hidden.flatten(0, 1)
             if transformer.config.task == "text":
-                loss = cross_entropy_sum(
-                    hidden, transformer.head, input_ids.flatten(), runtime.logits_chunk(vocab_size)
-                )
+                loss = next_token_loss(model, hidden, input_ids.flatten())
             else:
                 loss = transformer.scores(hidden).sum()
         loss.backward()

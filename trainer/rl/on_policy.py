@@ -13,11 +13,10 @@ from ...chat.conversation import Assistant
 from ...dataset.records import Problem
 from ...device.distributed.world import World
 from ...model.batching.batch import DeviceBatch
-from ...model.forward import forward_in_batches, labeled_states
+from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
 from ...model.inference.generation import Decoder
 from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
-from ...model.loss import label_log_probs
 from ..algorithm import Algorithm, B, E, Evaluation, Step, StepFailed
 from ..planning.fitting import memory_estimator
 from ..reference import ReferenceLost
@@ -112,10 +111,9 @@ class OnPolicy(Algorithm[E, B]):
 
     def log_probs(self, model: LanguageModel, hidden: Tensor, labels: Tensor) -> Tensor:
         """Return the labels' log-probabilities in the distribution that is sampled: at its temperature, in float32."""
-        head = model.transformer.head[: len(model.tokenizer)]  # The table's spare rows are never sampled.
-        hidden = hidden.float() / self.rollout.temperature  # This divides the logits, which are linear in it.
+        vocab_size = len(model.tokenizer)  # The embedding table's spare rows are never sampled.
         with model.runtime.autocast(enabled=False):
-            return label_log_probs(hidden, head, labels, model.runtime.logits_chunk(len(head)))
+            return next_token_log_probs(model, hidden.float(), labels, self.rollout.temperature, vocab_size)
 
     def evaluate(self, batch_size: int) -> Evaluation:
         """Score the greedy episode for each held-out prompt. If there are none, a training prompt gives the sample."""

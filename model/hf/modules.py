@@ -1,0 +1,89 @@
+"""Build transformers' module for a config, and find its parts by their structure rather than by their names."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..linear import Linear
+
+# transformers advises on padding masks and optional CUDA kernels, which a user of Kindling cannot act on.
+transformers.logging.set_verbosity_error()
+
+
+class CausalLM(NamedTuple):
+    """A causal language model whose parameters are on the meta device."""
+
+    module: PreTrainedModel
+    decoder_name: str  # The child that turns token ids into hidden states, such as "model" or "transformer".
+    blocks_name: str  # The list of layers within the decoder, such as "layers" or "h".
+    transposed: frozenset[str]  # The names of the matrices that checkpoints store as [inputs, outputs].
+
+    @property
+    def decoder(self) -> nn.Module:
+        return self.module.get_submodule(self.decoder_name)
+
+    @property
+    def blocks(self) -> nn.Module:
+        return self.decoder.get_submodule(self.blocks_name)
+
+    def common_name(self, name: str) -> str:
+        """Return a tensor's name with the decoder called "model", as it is in most families and all over Kindling."""
+        first, dot, rest = name.partition(".")
+        return f"model{dot}{rest}" if first == self.decoder_name else name
+
+    def own_name(self, common_name: str) -> str:
+        """Undo `common_name`."""
+        first, dot, rest = common_name.partition(".")
+        return f"{self.decoder_name}{dot}{rest}" if first == "model" else common_name
+
+
+def build_causal_lm(config: PreTrainedConfig) -> CausalLM:
+    """Return transformers' own class for the config, with Kindling's linear layers in its blocks."""
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with torch.device("meta"):
+        module = model_class._from_config(config, dtype=torch.float32).eval()
+    # Buffers such as RoPE's frequencies are in no checkpoint. transformers computes them when it initializes weights.
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
+    module.initialize_weights()
+    module.tie_weights()
+
+    lists = {name: each for name, each in module.named_modules() if isinstance(each, nn.ModuleList)}
+    path = max(lists, key=lambda name: count_parameters(lists[name]))
+    transposed = set()
+    for name, layer in list(lists[path].named_modules(prefix=path)):
+        if isinstance(layer, Conv1D):
+            transposed.add(f"{name}.weight")
+            module.set_submodule(name, Linear(layer.nx, layer.nf, device="meta"))
+        elif isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Linear") and not is_router(name):
+            layer.__class__ = Linear
+    decoder_name, _, blocks_name = path.partition(".")
+    return CausalLM(module, decoder_name, blocks_name, frozenset(transposed))
+
+
+def is_router(name: str) -> bool:
+    """Return whether a layer or a weight chooses experts. A small change to it changes the output by a jump."""
+    return bool({"router", "gate"} & set(name.split(".")))
+
+
+def is_stacked_experts(name: str, weight: Tensor) -> bool:
+    return weight.dim() == 3 and "conv" not in name and min(weight.shape) > 1
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that a checkpoint holds. A tied one is yielded once, under its first name."""
+    seen = set()
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor
