@@ -37,7 +37,7 @@ def attributes_used(source):
 def test_nothing_outside_model_reaches_into_a_models_insides():
     paths = [path for folder in OUTSIDE_MODEL for path in (ROOT / folder).rglob("*.py")]
     used = {path: attributes_used(path.read_text(encoding="utf-8")) for path in paths}
-    assert {"blocks", "head", "config", "state_dict"} <= set().union(*used.values())
+    assert {"blocks", "logits", "config", "state_dict"} <= set().union(*used.values())
     assert {path: names - PUBLIC_INTERFACE for path, names in used.items() if names - PUBLIC_INTERFACE} == {}
 
 
