@@ -26,16 +26,12 @@ def exceeds_context(config: object, data: TrainingData) -> bool:
     return isinstance(config, HfConfig) and data.size.row_length > config.max_position_embeddings
 
 
-def report_family(model: LanguageModel) -> None:
+def report_family(model: LanguageModel, config: HfConfig) -> None:
     """Say what was measured on loading, and what the saved model will be."""
-    from ..model.hf.backbone import HfBackbone
     from ..model.hf.config_json import has_stock_class
     from ..model.hf.probe import describe_training
 
-    backbone = model.transformer
-    assert isinstance(backbone, HfBackbone)
-    config = backbone.config
-    log.info(f"transformers runs this family. Measured: {describe_training(backbone.fast, config.task == 'text')}.")
+    log.info(f"transformers runs this family. Measured: {describe_training(model)}.")
     if config.text_model_of:
         log.info(f"Only the text model of this {config.text_model_of} checkpoint is tuned and saved.")
     if not has_stock_class(config):

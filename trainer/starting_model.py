@@ -85,7 +85,7 @@ def build_model(
     model.lineage = _lineage_after_training(model.lineage, settings, data)
     log.info(f"Model: {config}")
     if isinstance(config, HfConfig):
-        report_family(model)
+        report_family(model, config)
     log.info(f"Device: {runtime}")
     return model
 

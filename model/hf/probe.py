@@ -21,7 +21,7 @@ from ...device.runtime import Runtime
 from ..batching.shared_prefix import LabeledCompletion, PrefixGroup, pack_groups
 from ..io.folder import LanguageModel
 from .attention import IMPLEMENTATION, AttentionLayer
-from .backbone import FastPaths, HfBackbone
+from .backbone import HfBackbone
 from .runner import RecurrentState, hf_runner
 
 log = logging.getLogger(__name__)
@@ -143,13 +143,15 @@ def measure_fast_paths(model: LanguageModel) -> None:
         Probe(model).measure()
 
 
-def describe_training(fast: FastPaths, has_logits: bool) -> str:
+def describe_training(model: LanguageModel) -> str:
     """Say how training lays out and scores its batches."""
+    assert isinstance(model.transformer, HfBackbone)
+    fast = model.transformer.fast
     layout = "packed rows and shared prefixes give the plain result"
     if not fast.packing:
         cause = "packed sequences would affect each other" if fast.attention_layers else "it needs its own attention"
         layout = f"{cause}, so each sequence gets a row, and rows are grouped by length"
-    if not has_logits:
+    if model.transformer.config.task != "text":
         return layout
     if fast.logit_scale is None:
         return f"{layout}; its logits are more than a product, so the loss takes them from the model, in chunks"

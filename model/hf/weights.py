@@ -73,7 +73,7 @@ def to_checkpoint(config: HfConfig, weights: Weights) -> Weights:
     def revert(names: list[str], tensors: Weights) -> Weights:
         own = {causal_lm.own_name(name): tensors[name] for name in names}
         own = {name: tensor.T if name in causal_lm.transposed else tensor for name, tensor in own.items()}
-        return dict(revert_weight_conversion(causal_lm.module, own))
+        return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(causal_lm.module, own).items()}
 
     groups = defaultdict(list)  # No rule reaches from one block into another.
     for name in filter(shapes.__contains__, weights):

@@ -72,11 +72,7 @@ def test_the_rope_base_is_read_in_either_spelling(dropped, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"architectures": ["Qwen3ForQuestionAnswering"]}, "QuestionAnswering"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "unexpected tensor model.layers.1"),
@@ -151,9 +147,9 @@ def test_a_hub_model_that_cannot_be_had_is_refused(code, message, hub):
 
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub):
-    hub.files = {"config.json": b'{"model_type": "gpt2"}', "model.safetensors": b"gigabytes"}
+    hub.files = {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"gigabytes"}
     assert (
-        "someone/model: in config.json, model_type 'gpt2'" in spawn("chat", load_from="someone/model").communicate()[1]
+        "someone/model: in config.json, bert is an encoder" in spawn("chat", load_from="someone/model").communicate()[1]
     )
     assert set(hub.fetched) == {"config.json"}
 

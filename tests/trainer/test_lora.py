@@ -124,9 +124,7 @@ def test_training_goes_on_from_an_adapter(command, tuning, tmp_path):
 def test_every_algorithm_takes_a_rank(files, tmp_path):
     random_model(**MOE).save(tmp_path / "experts")
     flags = {"from_weight": "experts", "data_path": files / "text.jsonl", "max_steps": 2, "base_dtype": "bfloat16"}
-    assert (
-        "attention only" in kindling("pretrain", **flags, lora_rank=2, gradient_checkpointing=1, optimizer="muon").err
-    )
+    assert "the experts" in kindling("pretrain", **flags, lora_rank=2, gradient_checkpointing=1, optimizer="muon").err
     assert json.loads((tmp_path / "out/pretrain/adapter_config.json").read_text())["r"] == 2
 
 

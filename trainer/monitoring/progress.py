@@ -19,6 +19,8 @@ from ..run.checkpoint import TrainerState
 
 log = logging.getLogger(__name__)
 
+SAMPLE_TOKENS = 48
+
 SECONDS_BETWEEN_LINES = 10
 METRIC_NAMES = {
     "val_loss": "loss",
@@ -93,7 +95,7 @@ def format_metrics(metrics: dict[str, float], before: dict[str, float] | None = 
 
 def sample_reply(model: LanguageModel, prompt: list[int]) -> str:
     """Return the prompt's last turn, followed by what the model says next."""
-    (completion,) = generate(model, [prompt], Sampling(max_new_tokens=48, seed=0))
+    (completion,) = generate(model, [prompt], Sampling(max_new_tokens=SAMPLE_TOKENS, seed=0))
     return f"{prompt_ending(model, prompt)} ▸{completion.text}"
 
 
