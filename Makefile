@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := device model dataset chat eval trainer app
 
-.PHONY: quickstart install test test-gpu test-lowest lint check docs
+.PHONY: quickstart install test test-families test-gpu test-lowest lint check docs
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
@@ -17,6 +17,10 @@ test test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
+
+# Every algorithm on every family that transformers runs. `make test` tries a sample of those pairs.
+test-families: $(VENV)/installed-dev
+	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest tests/trainer/test_other_families.py $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)

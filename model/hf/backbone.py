@@ -32,6 +32,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # The name depen
 class FastPaths:
     """What gives this model's plain result. `probe.py` measures it, and until then nothing is taken for granted."""
 
+    position_ids: bool = False  # Whether it takes positions that count from 0.
     attention_layers: Sequence[AttentionLayer] = ()  # Empty if the model needs transformers' own attention.
     packing: bool = False  # Whether sequences can share a row, and a prefix.
     logit_scale: float | None = None  # Set if the logits are this multiple of a product, as the fused loss needs.
@@ -59,13 +60,12 @@ class HfBackbone(Backbone):
         self._checkpointing = False
         self._head = Head(causal_lm) if config.task == "text" else None
         for name, child in self._head.children.items() if self._head else ():
-            self.add_module(name, child)
+            self.add_module(causal_lm.common_name(name), child)
         with torch.device("meta"):
             self.score = score_head(config)
 
         arguments = inspect.signature(self.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), None)
-        self._takes_positions = "position_ids" in arguments
         needs_float32 = set(causal_lm.module._keep_in_fp32_modules_strict or ())
         for name, weight in self.named_parameters():
             if not needs_float32 & set(name.split(".")):
@@ -103,7 +103,7 @@ class HfBackbone(Backbone):
     ) -> tuple[Tensor, Any]:
         """Run the decoder. Return the hidden states, and the cache that it was given or has made."""
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": use_cache}
-        if positions is not None and self._takes_positions:  # Padding may reach past a table of learned positions.
+        if positions is not None and self.fast.position_ids:  # Padding may reach past a table of learned positions.
             inputs["position_ids"] = positions.clamp(max=self.config.max_position_embeddings - 1)
         if self.hf_config._attn_implementation == IMPLEMENTATION:
             inputs["choose_attend"] = choose_attend or partial(_attend_causally, len(ids))

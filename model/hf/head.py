@@ -35,7 +35,7 @@ class Head:
         module.set_submodule(next(name for name, each in module.named_modules() if each is layer), self.matrix)
         self.children = {name: child for name, child in module.named_children() if name != causal_lm.decoder_name}
         self._module = copy.copy(module)
-        self._module._modules = {**self.children, causal_lm.decoder_name: _GivenStates()}
+        self._module._modules = {**self.children, causal_lm.decoder_name: _GivenStates(causal_lm.decoder)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._module(inputs_embeds=hidden.reshape(1, -1, hidden.size(-1)), use_cache=False).logits
@@ -58,6 +58,12 @@ class Head:
 
 
 class _GivenStates(nn.Module):
+    """It also has the decoder's constants, since a model may read its logits' scale from there."""
+
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({name: value for name, value in vars(decoder).items() if isinstance(value, float)})
+
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> "_DecoderOutput":
         return _DecoderOutput([inputs_embeds])
 

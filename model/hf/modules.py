@@ -33,13 +33,21 @@ class CausalLM(NamedTuple):
 
     def common_name(self, name: str) -> str:
         """Return a tensor's name with the decoder called "model", as it is in most families and all over Kindling."""
-        first, dot, rest = name.partition(".")
-        return f"model{dot}{rest}" if first == self.decoder_name else name
+        return _renamed(name, self._common_names)
 
     def own_name(self, common_name: str) -> str:
         """Undo `common_name`."""
-        first, dot, rest = common_name.partition(".")
-        return f"{self.decoder_name}{dot}{rest}" if first == "model" else common_name
+        return _renamed(common_name, {common: own for own, common in self._common_names.items()})
+
+    @property
+    def _common_names(self) -> dict[str, str]:
+        has_head = hasattr(self.module, "head")  # `Backbone` has another use for that name.
+        return {self.decoder_name: "model"} | ({"head": "lm_head"} if has_head else {})
+
+
+def _renamed(name: str, first_parts: dict[str, str]) -> str:
+    first, dot, rest = name.partition(".")
+    return first_parts.get(first, first) + dot + rest
 
 
 def build_causal_lm(config: PreTrainedConfig) -> CausalLM:
@@ -61,10 +69,17 @@ def build_causal_lm(config: PreTrainedConfig) -> CausalLM:
         if isinstance(layer, Conv1D):
             transposed.add(f"{name}.weight")
             module.set_submodule(name, Linear(layer.nx, layer.nf, device="meta"))
-        elif isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Linear") and not is_router(name):
+        elif _is_plain_linear(layer) and not is_router(name):
             layer.__class__ = Linear
     decoder_name, _, blocks_name = path.partition(".")
+    # The decoder comes first, so that a tied matrix is known by its name there.
+    module._modules = {decoder_name: module.get_submodule(decoder_name)} | module._modules
     return CausalLM(module, decoder_name, blocks_name, frozenset(transposed))
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Return whether a layer is `nn.Linear`, or a subclass that only computes the same product in another way."""
+    return type(layer).__init__ is nn.Linear.__init__ and type(layer).__name__.endswith("Linear")
 
 
 def is_router(name: str) -> bool:

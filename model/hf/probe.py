@@ -56,6 +56,8 @@ class Probe:
             fast.logit_scale = backbone.output_head.measure_scale(backbone.dtype)
         self.plain = backbone(self.ids).hidden
         self._require_causal()
+        fast.position_ids = True
+        fast.position_ids = _passes(self._positions_agree)
         if _passes(self._attention_agrees):
             fast.packing = not fast.has_state and _passes(self._packing_agrees)
         else:
@@ -82,6 +84,10 @@ class Probe:
                 f"In this {family} model a token sees later ones, so it is an encoder and cannot write text. "
                 "Choose a causal language model."
             )
+
+    def _positions_agree(self) -> bool:
+        positions = self.runtime.put(torch.arange(LENGTH).expand_as(self.ids))
+        return _error(self.backbone(self.ids, None, positions).hidden, self.plain) <= self.tolerance
 
     def _attention_agrees(self) -> bool:
         """Compare Kindling's attention with the model's own, and record its layers.
@@ -140,7 +146,15 @@ class Probe:
 def measure_fast_paths(model: LanguageModel) -> None:
     """Set the model's `FastPaths`."""
     with torch.amp.autocast(model.runtime.device.type, enabled=False):
-        Probe(model).measure()
+        try:
+            Probe(model).measure()
+        except UserError:
+            raise
+        except (TypeError, AttributeError, ValueError, NotImplementedError) as error:
+            family = model.transformer.config.model_type
+            raise UserError(
+                f"This {family} model does not run as a plain causal language model: {error!r}. Choose another one."
+            ) from None
 
 
 def describe_training(model: LanguageModel) -> str:
