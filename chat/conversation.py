@@ -13,7 +13,7 @@ from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message
 from ..model.text.renderer import Renderer
-from .reply import THINK, Reply, parse_reply, parse_tool_call
+from .reply import Reply, ReplyParser, parse_tool_call
 from .tools import Toolbox
 
 
@@ -55,7 +55,7 @@ class Answer:
     """
 
     _parsed: Reply  # The current reply, as far as it has been generated.
-    _thinking: bool  # Whether its prompt opened <think>.
+    _parser: ReplyParser
 
     def __init__(
         self,
@@ -109,8 +109,7 @@ class Answer:
         """Return events for the text that the decoder has added. If the reply has ended, also run its tool calls."""
         completion = self.completion
         previous = self._parsed
-        has_tools = bool(self._assistant.toolbox.names)
-        reply = parse_reply(completion.text, bool(completion.finish), self._thinking, has_tools)
+        reply = self._parser.parse(completion.text, bool(completion.finish))
         self._parsed = reply
         pieces = [
             Event("reasoning", reply.reasoning[len(previous.reasoning) :]),
@@ -126,7 +125,7 @@ class Answer:
         assistant = self._assistant
         earlier = self.completions[-1] if self.completions else None
         self._parsed = Reply()
-        self._thinking = opens_thinking(assistant.model, prompt)
+        self._parser = ReplyParser.after(assistant.model.tokenizer, prompt, assistant.toolbox.schemas)
         draw = self._draw * assistant.max_turns + len(self.completions)
         self.completions.append(self._decoder.add(prompt, assistant.sampling, draw=draw, after=earlier))
         self.completion.keep_cache = True
@@ -190,4 +189,4 @@ def finish_all(decoder: Decoder, answers: Sequence[Answer]) -> None:
 
 def opens_thinking(model: LanguageModel, prompt: list[int]) -> bool:
     """Return whether the prompt ends in <think>, so that the reply begins with reasoning."""
-    return model.tokenizer.decode(prompt[-8:]).endswith(f"{THINK}\n")
+    return ReplyParser.after(model.tokenizer, prompt).thinking

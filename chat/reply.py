@@ -1,22 +1,26 @@
 """Split a reply's text into reasoning, content and tool calls. This undoes what the chat template writes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..model.inference.streaming import unfinished_length
-from ..model.text.messages import Message, ToolCall, tool_call
+from ..model.text.dialect import dialect_of
+from ..model.text.messages import Message, ToolCall, ToolSchema
+from ..model.text.reply_format import TAGGED_JSON, THINK_TAGS, CallFormat, ReplyFormat
+from ..model.text.tokenizer import Tokenizer
 
-THINK = "<think>"
-END_THINK = "</think>"
-CALL = "<tool_call>"
-END_CALL = "</tool_call>"
+THINK, END_THINK, _ = THINK_TAGS
+CALL = TAGGED_JSON.start
+END_CALL = TAGGED_JSON.end
 
 
 @dataclass(frozen=True)
 class Reply:
     reasoning: str = ""
     content: str = ""
-    calls: list[str] = field(default_factory=list)  # Each call's text, which may not be valid JSON.
+    calls: list[str] = field(default_factory=list)  # Each call as JSON, or as the model wrote it if it is malformed.
+    call_format: CallFormat = TAGGED_JSON
 
     def message(self) -> Message:
         """Return the reply as a message. A call that cannot be parsed stays in the content, as text."""
@@ -26,7 +30,7 @@ class Reply:
             if call := parse_tool_call(text):
                 calls.append(call)
             else:
-                parts.append(f"{CALL}\n{text}\n{END_CALL}")
+                parts.append(f"{self.call_format.start}\n{text}\n{self.call_format.end}")
         message: Message = {"role": "assistant", "content": "\n".join(parts)}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -35,50 +39,64 @@ class Reply:
         return message
 
 
-def parse_reply(text: str, finished: bool, thinking: bool = False, tools: bool = True) -> Reply:
-    """Parse a reply, or as much of it as has been generated. `thinking` says that the prompt has opened <think>.
+@dataclass(frozen=True)
+class ReplyParser:
+    """Parses the replies to one prompt, in the format of one model."""
 
-    Each part of an unfinished reply is a prefix of what it will be, so a stream can send whatever has been added.
-    """
-    reasoning = ""
-    if thinking or text.lstrip().startswith(THINK):
-        if not thinking:
-            text = text.lstrip().removeprefix(THINK)
-        reasoning, closed, text = text.partition(END_THINK)
-        if not (closed or finished):
-            reasoning = _strip_partial_tag(reasoning, END_THINK)
-        reasoning = reasoning.strip()
-        text = text.lstrip("\n")
-    elif not finished and THINK.startswith(text.lstrip()):
-        return Reply()
-    if not tools:
-        return Reply(reasoning, text)
-    if not finished:
-        text = _strip_partial_tag(text, CALL)
-    content, *blocks = text.split(CALL)
-    calls = []
-    for block in blocks:
-        call, closed, after = block.partition(END_CALL)
-        if not (closed or finished):
-            break
-        calls.append(call.strip())
-        content = content.rstrip() + after
-    return Reply(reasoning, content if finished and not blocks else content.rstrip(), calls)
+    form: ReplyFormat = field(default_factory=ReplyFormat)
+    thinking: bool = False  # Whether the prompt has opened the reasoning.
+    tools: Sequence[ToolSchema] | None = None  # With None, calls are left in the content.
+
+    @classmethod
+    def after(cls, tokenizer: Tokenizer, prompt: Sequence[int], tools: Sequence[ToolSchema] = ()) -> "ReplyParser":
+        """Return the parser for replies to `prompt`, which offers these tools."""
+        form = dialect_of(tokenizer).reply_format if tokenizer.template else ReplyFormat()
+        ending = b"".join(tokenizer.output_bytes[token] for token in prompt[-24:])
+        return cls(form, ending.rstrip().endswith(form.reasoning.start.encode()), tools or None)
+
+    def parse(self, text: str, finished: bool = True) -> Reply:
+        """Parse a reply, or as much of it as has been generated.
+
+        Each part of an unfinished reply is a prefix of what it will be, so a stream can send whatever has been added.
+        """
+        start, end, _ = self.form.reasoning
+        reasoning = ""
+        if self.thinking or text.lstrip().startswith(start):
+            if not self.thinking:
+                text = text.lstrip().removeprefix(start)
+            reasoning, closed, text = text.partition(end)
+            if not (closed or finished):
+                reasoning = _strip_partial_mark(reasoning, end)
+            reasoning = reasoning.strip()
+            text = text.lstrip("\n")
+        elif not finished and start.startswith(text.lstrip()):
+            return Reply()
+        if self.form.leading_space:
+            text = text.lstrip()
+        if self.tools is None:
+            return Reply(reasoning, text)
+
+        call_format = self.form.calls
+        if not finished:
+            text = _strip_partial_mark(text, call_format.start)
+        content, blocks = call_format.split(text, finished)
+        calls = []
+        for block in blocks:
+            parsed = call_format.parse(block, self.tools)
+            calls += [json.dumps(call["function"], ensure_ascii=False) for call in parsed] or [block]
+        return Reply(reasoning, content if finished and not blocks else content.rstrip(), calls, call_format)
+
+
+def parse_reply(text: str, finished: bool, thinking: bool = False, tools: bool = True) -> Reply:
+    """Parse a reply in the format of Kindling's own template. `thinking` says that the prompt has opened <think>."""
+    return ReplyParser(ReplyFormat(), thinking, () if tools else None).parse(text, finished)
 
 
 def parse_tool_call(text: str) -> ToolCall | None:
-    """Parse the JSON inside a <tool_call> block. Return None if it is not a valid call."""
-    try:
-        call = json.loads(text)
-        arguments = call.get("arguments", {})
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        # This raises for NaN and lone surrogates, which Python's parser accepts and JSON does not.
-        json.dumps([call, arguments], ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, AttributeError, RecursionError):
-        return None
-    is_valid = isinstance(call.get("name"), str) and isinstance(arguments, dict)
-    return tool_call(call["name"], arguments) if is_valid else None
+    """Parse one of a reply's `calls`. Return None if it is not a valid call."""
+    calls = TAGGED_JSON.parse(text)
+    return calls[0] if len(calls) == 1 else None
 
 
-def _strip_partial_tag(text: str, tag: str) -> str:
-    return text[: len(text) - unfinished_length(text, [tag])]
+def _strip_partial_mark(text: str, mark: str) -> str:
+    return text[: len(text) - unfinished_length(text, [mark])]

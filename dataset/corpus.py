@@ -10,7 +10,7 @@ import numpy as np
 
 from ..device.errors import UserError
 from ..device.text import plural
-from ..model.text.renderer import Renderer, with_default_template
+from ..model.text.replacement import with_default_template, with_extended_template
 from ..model.text.tokenizer import Tokenizer
 from .cache import Cache, Tokens, read_tokens, write_tokens
 from .files.paths import Files
@@ -21,7 +21,7 @@ from .mixing import mix_sources
 from .packing import ChatRows, Part, Rows, TextRows
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, held_out_mask, validation_reader
-from .tokenizing import tokenize
+from .tokenizing import TemplateTooNarrow, tokenize
 
 log = logging.getLogger(__name__)
 
@@ -141,16 +141,17 @@ def describe_packing(rows: Rows) -> str:
 def read_corpus(settings: SplitSettings, tokenizer: Tokenizer, stage: str, save_dir: Path) -> Corpus:
     """Read and tokenize a stage's data. The model's own chat template is used unless it would drop some of the data."""
     cache = Cache(save_dir / ".cache")
-    problem = "has no chat template"
-    if tokenizer.template or stage == "pretrain":
-        corpus = _read(settings, tokenizer, stage, cache)
-        if corpus.stats.features.get("tools") and not Renderer(tokenizer).supports_tools:
-            problem = "has a chat template that drops the tools in this data"
-        elif corpus.stats.features.get("reasoning") and not Renderer(tokenizer).supports_reasoning:
-            problem = "has a chat template that drops the reasoning in this data"
-        else:
-            return corpus
-    log.warning(f"The model {problem}, so Kindling's template is used.")
+    if not tokenizer.template and stage != "pretrain":
+        log.warning("The model has no chat template, so Kindling's template is used.")
+        return _read(settings, with_default_template(tokenizer), stage, cache)
+    try:
+        return _read(settings, tokenizer, stage, cache)
+    except TemplateTooNarrow as lost:
+        problem = f"The model has a chat template that drops {lost} in this data"
+    if extended := with_extended_template(tokenizer):
+        log.warning(f"{problem}, so the template is extended. Its turns keep their tokens.")
+        return _read(settings, extended, stage, cache)
+    log.warning(f"{problem}, so Kindling's template is used.")
     return _read(settings, with_default_template(tokenizer), stage, cache)
 
 

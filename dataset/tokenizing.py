@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..device.errors import UserError
 from ..model.text.messages import Message
 from ..model.text.renderer import Example, Renderer, Span
+from ..model.text.replacement import what_is_lost
 from ..model.text.tokenizer import Tokenizer
 from .files.reader import LocatedRecord, Reader
 from .records import Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of, tools_of
@@ -21,6 +22,10 @@ BATCH_BYTES = 1 << 19
 # Each value of a loss mask is made of these two bits.
 TRAINED = 1  # The token counts in the loss.
 NEGATIVE = 2  # The token is in a pair's rejected reply, or ends a wrong step.
+
+
+class TemplateTooNarrow(Exception):
+    """The chat template cannot express some part of the data, which the message names."""
 
 
 class TokenizedRecord(NamedTuple):
@@ -124,13 +129,15 @@ def _prepare_dialogues(reader: Reader, renderer: Renderer) -> Iterator[PreparedR
     stats = reader.stats
     for record, location, source in reader:
         assert isinstance(record, Dialogue)
+        messages = messages_of(record)
+        tools = tools_of(record)
+        if lost := what_is_lost(renderer.dialect, messages, tools):
+            raise TemplateTooNarrow(lost)
         try:
             sequences = _render(record, renderer)
         except UserError as error:
             reader.reject_template_error(location, error)
             continue
-        messages = messages_of(record)
-        tools = tools_of(record)
         stats.features["reasoning"] += any("reasoning_content" in message for message in messages)
         stats.features["tools"] += bool(tools) or any("tool_calls" in message for message in messages)
         for tool in tools:
@@ -157,12 +164,7 @@ def _render(record: Dialogue, renderer: Renderer) -> list[list[Span]]:
     if isinstance(record, Conversation):
         return renderer.example_spans(record.messages, record.tools)
     if isinstance(record, Pair):
-        prompt: list[Message] = [{**message, "weight": 0} for message in record.prompt]
-        chosen = renderer.example_spans([*prompt, *record.chosen], record.tools)
-        rejected = renderer.example_spans([*prompt, *record.rejected], record.tools)
-        if len(chosen) != 1 or len(rejected) != 1:
-            raise UserError("the chat template does not write each side of the pair as one text")
-        return chosen + rejected
+        return [renderer.joined_spans(record.prompt, side, record.tools) for side in (record.chosen, record.rejected)]
     if isinstance(record, Solution):
         return [renderer.prompt_spans(record.prompt), *([renderer.reply_span(f"{step}\n")] for step in record.steps)]
     return [renderer.prompt_spans(record.prompt, record.tools)]

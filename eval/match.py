@@ -8,8 +8,7 @@ from decimal import Decimal
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from ..chat.conversation import opens_thinking
-from ..chat.reply import parse_reply
+from ..chat.reply import ReplyParser
 from ..dataset.records import Conversation, Problem
 from ..model.inference.completion import Completion
 from ..model.inference.generation import generate
@@ -148,7 +147,7 @@ def greedy_replies(model: LanguageModel, prompts: Sequence[Sequence[int]], max_n
 
 def reply_text(model: LanguageModel, completion: Completion) -> str:
     """Return what a completion says, without its reasoning."""
-    return parse_reply(completion.text, True, opens_thinking(model, completion.prompt), tools=False).content
+    return ReplyParser.after(model.tokenizer, completion.prompt).parse(completion.text).content
 
 
 def _count_labels(pairs: Sequence[tuple[str, str]], labels: Collection[str]) -> list[Counts]:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..chat.conversation import opens_thinking
-from ..chat.reply import parse_reply
+from ..chat.reply import ReplyParser
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox
 from ..dataset.records import Conversation
 from ..model.inference.generation import generate
@@ -99,6 +98,9 @@ def local_responder(model: LanguageModel, sampling: Sampling) -> Responder:
 
     def respond(conversations: Sequence[Conversation]) -> list[Message]:
         completions = generate(model, [renderer.prompt(chat.messages, chat.tools) for chat in conversations], sampling)
-        return [parse_reply(done.text, True, opens_thinking(model, done.prompt)).message() for done in completions]
+        return [
+            ReplyParser.after(model.tokenizer, done.prompt, chat.tools).parse(done.text).message()
+            for done, chat in zip(completions, conversations, strict=True)
+        ]
 
     return respond

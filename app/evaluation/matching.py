@@ -8,8 +8,7 @@ from typing import Any
 
 from rich.table import Table
 
-from ...chat.conversation import opens_thinking
-from ...chat.reply import parse_reply
+from ...chat.reply import ReplyParser
 from ...dataset.records import Conversation, Problem
 from ...device.errors import UserError
 from ...device.text import plural
@@ -105,7 +104,7 @@ def _generate_replies(
     completions = generate(model, list(prompts.values()), sampling)
     if cut_off := [completion for completion in completions if completion.finish == "length"]:
         has_reasoning = any(
-            parse_reply(completion.text, True, opens_thinking(model, completion.prompt)).reasoning
+            ReplyParser.after(model.tokenizer, completion.prompt).parse(completion.text).reasoning
             for completion in cut_off
         )
         notice = f"Cut off at {plural(sampling.max_new_tokens, 'token')}: {plural(len(cut_off), 'reply', 'replies')}"

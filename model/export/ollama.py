@@ -14,7 +14,8 @@ from ...device.errors import UserError
 from ..inference.sampling import Sampling
 from ..io.folder import SavedModel
 from ..text.messages import Message, Role
-from ..text.renderer import Renderer, with_default_template
+from ..text.renderer import Renderer
+from ..text.replacement import with_default_template
 from ..text.tokenizer import END_OF_TURN
 from .gguf_vocabulary import adds_bos
 

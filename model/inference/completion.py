@@ -69,7 +69,7 @@ class Completion:
             self.constraint.advance(token)
         ended = token in model.tokenizer.stop_ids
         full = len(self.ids) >= self.sampling.max_new_tokens or self.length >= model.context
-        self.latest = self.stream.feed(model.tokenizer.token_bytes[token], last=ended or full)
+        self.latest = self.stream.feed(model.tokenizer.output_bytes[token], last=ended or full)
         self.text += self.latest
         if self.stream.stopped:
             self.finish = "length" if self.constraint else "stop"  # A stop string cuts off what a grammar requires.

@@ -8,20 +8,21 @@ The text is always what the chat template renders. The ids are that text's token
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ...device.errors import UserError
+from .dialect import ANSWER, QUESTION, dialect_of
 from .messages import Message, ToolSchema, is_valid_text, tool_call
-from .template import CHATML, ChatTemplate
-from .tokenizer import END_OF_TURN, Tokenizer
+from .reply_format import CallFormat
+from .tokenizer import Tokenizer
 
 # While the template runs, this is inserted into each control token in a message, to tell it from the template's own.
 # It is a lone surrogate, so no valid text contains it.
 ESCAPE = "\ud800"
-# This stands in for a reply, so that the text that the template writes after the reply can be found.
+# This stands in for a message, so that the text that the template writes around it can be found.
 PLACEHOLDER = ESCAPE * 2
+INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 
 # A segment is a control token, the start of a text (where some tokenizers add a space), or a continuation of one.
 SegmentKind = Literal["control", "start", "continuation"]
@@ -48,21 +49,22 @@ class Renderer:
         if tokenizer.template is None:
             raise UserError("This model has no chat template. Fine-tune it with `kindling sft` first, which adds one.")
         self.tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer.template, tokenizer.roles)
-        self._control_pattern = _any_of(list(tokenizer.control))
-        self._stop_pattern = _any_of([name for name, token in tokenizer.control.items() if token in tokenizer.stop_ids])
+        self.dialect = dialect_of(tokenizer)
+        added = tokenizer.definition["added_tokens"]
+        self._strips_left = {token["content"] for token in added if token.get("lstrip")}
+        self._strips_right = {token["content"] for token in added if token.get("rstrip")}
 
     def text(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), add_generation_prompt: bool = False
     ) -> str:
         """Return the template's output, as `apply_chat_template(tokenize=False)` does in transformers."""
-        return self._render(messages, tools, add_generation_prompt)
+        return self.dialect.render(messages, tools, add_generation_prompt)
 
     def encode_chat(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), add_generation_prompt: bool = False
     ) -> list[int]:
         """Return the ids of the whole conversation, encoded as one text, as transformers encodes it."""
-        text = self._render(self._escape(messages), self._escape(tools), add_generation_prompt)
+        text = self.dialect.render(self._prepare(messages), self._escape(tools), add_generation_prompt)
         return self._input_ids([Span(text)])
 
     def prompt(
@@ -75,10 +77,13 @@ class Renderer:
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), thinking: bool | None = None
     ) -> list[Span]:
         """Return the text of `prompt`, split at each earlier reply as it is in training."""
-        messages = self._escape(messages)
+        messages = self._prepare(messages)
         tools = self._escape(tools)
-        text = self._render(messages, tools, add_generation_prompt=True, thinking=thinking)
-        history = self._sequences(messages, tools)[-1]
+        text = self.dialect.render(messages, tools, add_generation_prompt=True, thinking=thinking)
+        try:
+            history = self._sequences(messages, tools)[-1]
+        except UserError:  # The earlier replies could not have been trained on, so there is no split to match.
+            return [Span(text)]
         return _extend(history, text) or [Span(text)]
 
     def prompt_length(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
@@ -95,8 +100,22 @@ class Renderer:
 
     def example_spans(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[list[Span]]:
         """Return the text of `examples`, so that many conversations can be encoded in one batch."""
-        sequences = self._sequences(self._escape(messages), self._escape(tools))
+        sequences = self._sequences(self._prepare(messages), self._escape(tools))
         return [spans for spans in sequences if any(span.in_loss for span in spans)]
+
+    def joined_spans(
+        self, prompt: Sequence[Message], continuation: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> list[Span]:
+        """Return one sequence that trains every reply of `continuation`, as one side of a preference pair must be.
+
+        Where the template would rewrite one of those replies in a later prompt, it stays as it was generated.
+        """
+        context: list[Message] = [{**message, "weight": 0} for message in prompt]
+        messages = self._prepare([*context, *continuation])
+        spans = self._sequences(messages, self._escape(tools), joined_from=len(prompt) + 1)[-1]
+        if not any(span.in_loss for span in spans):
+            raise UserError("one side of the pair has no reply to train on")
+        return spans
 
     def encode(self, sequences: Sequence[list[Span]]) -> list[Example]:
         """Tokenize each list of spans into an example. Text that occurs more than once is tokenized only once."""
@@ -128,24 +147,32 @@ class Renderer:
 
         They can be appended to the sampled ids, so those never have to be decoded and encoded again.
         """
-        escaped: list[Message] = self._escape(messages)
-        last_reply = max(index for index, message in enumerate(escaped) if message["role"] == "assistant")
-        escaped[last_reply] = {"role": "assistant", "content": PLACEHOLDER}
-        text = self._render(escaped, self._escape(tools), add_generation_prompt=True, thinking=thinking)
-        return self._ids_after_placeholder(text)
+        last_reply = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        first, *others = self._escape(messages[last_reply + 1 :])
+        calls = messages[last_reply].get("tool_calls", [])
+        if len(calls) != 1 + len(others):  # A malformed call has a result too, and templates write none without a call.
+            calls = [tool_call("unknown", {})] * (1 + len(others))
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        turns = self._escape([*system, QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}])
+        turns += [{**first, "content": PLACEHOLDER + first["content"]}, *others]
+        text = self.dialect.render(turns, self._escape(tools), add_generation_prompt=True, thinking=thinking)
+        return self._input_ids([Span("".join(self._from_last_stop(text)))])[1:]
 
     @cached_property
     def closing_ids(self) -> list[int]:
         """The ids that the template writes after the stop token of the last reply."""
-        return self._ids_after_placeholder(self._render_probe({"role": "assistant", "content": PLACEHOLDER}))
+        after_reply = self.dialect.render([QUESTION, ANSWER]).rpartition(ANSWER["content"])[2]
+        stop = self.dialect.stop_pattern.search(after_reply)
+        return self._input_ids([Span(after_reply[stop.start() :])])[1:] if stop else []
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How the model writes tool calls, or None if its template has no tools, or calls that cannot be read."""
+        return self.dialect.call_format
 
     @property
     def supports_tools(self) -> bool:
-        """Whether the template shows tools and writes calls in the format that Kindling parses. Many do neither."""
-        reply: Message = {"role": "assistant", "content": "", "tool_calls": [tool_call("probe_call", {})]}
-        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        text = self._render_probe(reply, [{"type": "function", "function": function}])
-        return "probe_tool" in text and bool(re.search(r'<tool_call>\s*\{"name": "probe_call"', text))
+        return self.call_format is not None
 
     def require_tools(self) -> None:
         if not self.supports_tools:
@@ -154,66 +181,51 @@ class Renderer:
                 "Leave them out, or fine-tune it on tool calls with `kindling sft`."
             )
 
-    @property
-    def supports_reasoning(self) -> bool:
-        """Whether the template writes out a reply's `reasoning_content`."""
-        reply: Message = {"role": "assistant", "content": "!", "reasoning_content": "probe_thought"}
-        return "probe_thought" in self._render_probe(reply)
+    def _prepare(self, messages: Sequence[Message]) -> list[Message]:
+        """Escape the messages. Reasoning that a reply has in its content is moved out, if the template needs that."""
+        prepared = list(messages)
+        for index, message in enumerate(messages):
+            inline = message["role"] == "assistant" and INLINE_REASONING.match(message["content"])
+            if inline and "reasoning_content" not in message and not self.dialect.keeps_inline_reasoning:
+                prepared[index] = {**message, "reasoning_content": inline[1].strip(), "content": inline[2]}
+        escaped: list[Message] = self._escape(prepared)
+        return escaped
 
-    def _ids_after_placeholder(self, text: str) -> list[int]:
-        """Return the ids that follow the stop token of the reply whose content is PLACEHOLDER."""
-        after_reply = text.partition(PLACEHOLDER)[2]
-        _, stop_token, rest = self._stop_pattern.split(after_reply, maxsplit=1)
-        return self._input_ids([Span(stop_token + rest)])[1:]
+    def _from_last_stop(self, text: str) -> tuple[str, str]:
+        """Return the last stop token before PLACEHOLDER, and all the text after that token."""
+        stops = list(self.dialect.stop_pattern.finditer(text, 0, max(text.find(PLACEHOLDER), 0)))
+        if not stops:
+            raise UserError("The model's chat template does not write a message after the end of a reply.")
+        return stops[-1][0], text[stops[-1].end() :].replace(PLACEHOLDER, "")
 
-    def _sequences(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[list[Span]]:
+    def _sequences(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema], joined_from: int | None = None
+    ) -> list[list[Span]]:
         """Split a conversation into sequences in which each reply follows the exact prompt that it has at inference.
 
         Replies share a sequence as long as each prompt extends the text so far. A new sequence starts where the
-        template rewrites earlier turns, for example to drop their reasoning.
+        template rewrites earlier turns, for example to drop their reasoning, but none from `joined_from` on.
         """
         sequences: list[list[Span]] = [[]]
+        last_reply = 0
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or index == 0:
                 continue
-            prompt, reply = self._split_reply(messages[: index + 1], tools)
+            prompt, reply = self.dialect.split_reply(messages[: index + 1], tools)
             if extended := _extend(sequences[-1], prompt):
                 sequences[-1] = extended
+            elif joined_from is not None and index >= joined_from:
+                marked = list(messages[: index + 1])
+                following = marked[last_reply + 1]
+                marked[last_reply + 1] = {**following, "content": PLACEHOLDER + following["content"]}
+                _, between = self._from_last_stop(self.dialect.split_reply(marked, tools)[0])
+                sequences[-1].append(Span(between))
             else:
                 sequences.append([Span(prompt)])
+            last_reply = index
             has_content = bool(message["content"].strip() or message.get("tool_calls"))
             sequences[-1].append(Span(reply, in_loss=has_content and message.get("weight") != 0))
         return sequences
-
-    def _split_reply(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> tuple[str, str]:
-        """Return the prompt of the last message, and that message's text up to and including its stop token."""
-        text = self._render(messages, tools, add_generation_prompt=False)
-        for thinking in (None, True, False):
-            prompt = self._render(messages[:-1], tools, add_generation_prompt=True, thinking=thinking)
-            if not text.startswith(prompt):
-                continue
-            if stop := self._stop_pattern.search(text, len(prompt)):
-                return prompt, text[len(prompt) : stop.end()]
-        raise UserError(
-            "The model's chat template does not write a reply after its prompt and end it with a stop token."
-        )
-
-    def _render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[ToolSchema],
-        add_generation_prompt: bool,
-        thinking: bool | None = None,
-    ) -> str:
-        # Templates differ in what they call this switch.
-        switches = {} if thinking is None else {"open_thinking": thinking, "enable_thinking": thinking}
-        return self._template.render(
-            messages=messages, tools=tools or None, add_generation_prompt=add_generation_prompt, **switches
-        )
-
-    def _render_probe(self, reply: Message, tools: Sequence[ToolSchema] = ()) -> str:
-        """Render a one-turn conversation, to see what the template does with `reply`."""
-        return self._render([{"role": "user", "content": "?"}, reply], tools, add_generation_prompt=False)
 
     def _input_ids(self, spans: list[Span]) -> list[int]:
         return self.encode([spans])[0].input_ids
@@ -221,31 +233,34 @@ class Renderer:
     def _segments(self, spans: list[Span]) -> Iterator[tuple[str, SegmentKind, bool]]:
         """Split spans at their control tokens. Yield each segment's text, its kind, and whether it is in the loss."""
         starts_text = not spans[0].in_loss  # A reply always continues its prompt, even when it is encoded alone.
+        strips_text = False  # Some control tokens, such as Phi-3's, take in the white space beside them.
         for span in spans:
-            for index, text in enumerate(self._control_pattern.split(span.text)):
+            pieces = self.dialect.control_pattern.split(span.text)
+            for index, text in enumerate(pieces):
                 if index % 2:  # The split alternates between text and control tokens.
                     yield text, "control", span.in_loss
                     starts_text = self.tokenizer.spaces_after_control
-                elif text:
+                    strips_text = text in self._strips_right
+                    continue
+                if strips_text:
+                    text = text.lstrip()
+                if index + 1 < len(pieces) and pieces[index + 1] in self._strips_left:
+                    text = text.rstrip()
+                if text:
                     yield text.replace(ESCAPE, ""), "start" if starts_text else "continuation", span.in_loss
-                    starts_text = False
+                    starts_text = strips_text = False
 
     def _escape(self, value: Any) -> Any:
         """Return a copy of a JSON-like value, with ESCAPE inserted into every control token in its strings."""
         if isinstance(value, str):
             if not is_valid_text(value):
                 raise UserError("The text holds half of a surrogate pair, which is not a character. Remove it.")
-            return self._control_pattern.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], value)
+            return self.dialect.control_pattern.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], value)
         if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._escape(item) for item in value]
         return value
-
-
-def with_default_template(tokenizer: Tokenizer) -> Tokenizer:
-    """Return the tokenizer with Kindling's chat template. Turns end with its own EOS token, which the model knows."""
-    return replace(tokenizer, template=CHATML.replace(END_OF_TURN, tokenizer.roles["eos_token"]))
 
 
 def _extend(spans: list[Span], text: str) -> list[Span] | None:
@@ -254,9 +269,3 @@ def _extend(spans: list[Span], text: str) -> list[Span] | None:
     if not text.startswith(prefix):
         return None
     return [*spans, Span(text[len(prefix) :])]
-
-
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
-    """Return a pattern that captures any of the tokens, preferring the longest."""
-    longest_first = sorted(tokens, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first))})")

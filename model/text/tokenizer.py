@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 
 from ..io.storage import write_json
+from .reply_format import VISIBLE_MARKS
 from .tokenizer_files import read_tokenizer_files, tokens_by_id
 
 END_OF_TEXT = "<|endoftext|>"
@@ -102,6 +103,15 @@ class Tokenizer:
             return token.replace(SPACE_MARK, " ").encode()
 
         return [to_bytes(index, token) for index, token in enumerate(self.tokens)]
+
+    @cached_property
+    def output_bytes(self) -> list[bytes]:
+        """`token_bytes`, in which the control tokens that mark tool calls and reasoning are spelled out."""
+        shown = list(self.token_bytes)
+        for mark in VISIBLE_MARKS & self.control.keys():
+            if self.control[mark] not in self.stop_ids:
+                shown[self.control[mark]] = mark.encode()
+        return shown
 
     @cached_property
     def control(self) -> dict[str, int]:

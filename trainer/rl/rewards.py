@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...chat.python_file import run_python_file
-from ...chat.reply import CALL, END_CALL, END_THINK, THINK
 from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ...eval.answers import matches_answers
 from ...eval.match import MatchProblem, field_f1, is_match
 from ...eval.reward_model import RewardModel
+from ...model.text.reply_format import CALL_FORMATS, VISIBLE_MARKS
 from ..algorithm import StepFailed
 from .rollout import Episode
 
@@ -75,8 +75,9 @@ def match_reward(episode: Episode) -> float:
 
 def is_well_formed(episode: Episode) -> bool:
     """Return whether it ended with a reply, left no tag open or stray, and made only tool calls that could be run."""
-    has_stray_tag = any(tag in text for text in episode.replies for tag in (THINK, END_THINK, CALL, END_CALL))
-    has_open_call = any(text.count(CALL) != text.count(END_CALL) for text in episode.raw_replies)
+    has_stray_tag = any(tag in text for text in episode.replies for tag in VISIBLE_MARKS)
+    pairs = {(form.start, form.end) for form in CALL_FORMATS if form.end}
+    has_open_call = any(text.count(start) != text.count(end) for text in episode.raw_replies for start, end in pairs)
     has_failed_call = any(turn["role"] == "tool" and turn["content"].startswith("Error: ") for turn in episode.messages)
     return episode.finished and bool(episode.reply.strip()) and not (has_stray_tag or has_open_call or has_failed_call)
 

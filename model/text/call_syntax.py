@@ -1,0 +1,141 @@
+"""Read the text between a tool call's marks, in each syntax that model families write.
+
+A reader returns the name and the arguments of each call in the text, and raises `ValueError` if it is malformed.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from .messages import ToolSchema
+
+RawCall = tuple[Any, Any]  # A name and its arguments, whose types have not been checked yet.
+
+PYTHON_TOKEN = re.compile(
+    r"""(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+    r"|(?<![\w.-])(?P<word>[\w.-]+)\s*(?P<then>[(=]?)"
+    r"|(?P<open>\()|\)\s*,?",
+    re.DOTALL,
+)
+PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
+
+
+def read_json(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read {"name": ..., "arguments": {...}}, or a list of them. Llama 3 says "parameters" for "arguments"."""
+    value = json.loads(text)
+    calls = []
+    for call in value if isinstance(value, list) else [value]:
+        if not isinstance(call, dict):
+            raise ValueError("A call is a JSON object.")
+        arguments = call.get("arguments", call.get("parameters", {}))
+        calls.append((call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments))
+    return calls
+
+
+def read_bare_json(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read Llama 3's call. It has no marks, so only its keys tell it from an answer that is JSON."""
+    value = json.loads(text)
+    if not isinstance(value, dict) or not value.keys() & {"parameters", "arguments"}:
+        raise ValueError("This is an answer.")
+    return read_json(text)
+
+
+def read_mistral(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read name[ARGS]{...}, or the JSON list that Mistral's older models write."""
+    if text.startswith("["):
+        return read_json(text)
+    head, _, arguments = text.partition("[ARGS]")
+    return [(head.partition("[CALL_ID]")[0], json.loads(arguments))]
+
+
+def read_python(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read name(key=value, ...), one to a line or in a list. Nothing is run.
+
+    Each call is first rewritten as the literal ["name", {"key": value}], because a tool may have a name that Python
+    does not allow, such as get-time, or an argument called `from`.
+    """
+    closers: list[str] = []
+
+    def to_literal(token: re.Match[str]) -> str:
+        if token["string"]:
+            return token["string"].replace("\n", "\\n")
+        if token["then"] == "(":
+            closers.append("}],")
+            return f'["{token["word"]}", {{'
+        if token["then"] == "=":
+            return f'"{token["word"]}":'
+        if token["word"]:
+            return PYTHON_CONSTANTS.get(token["word"], token[0])
+        if token["open"]:
+            closers.append("],")
+            return "["
+        return closers.pop() if closers else ")"
+
+    literal = PYTHON_TOKEN.sub(to_literal, text)
+    try:
+        calls = ast.literal_eval(literal if text.startswith("[") else f"[{literal}]")
+        return [(name, arguments) for name, arguments in calls]
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError("This is not a Python call with literal arguments.") from error
+
+
+def read_gemma(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read call:name{key:value,...}. This is JSON with bare keys, and with a token of its own for the quotes."""
+    call = re.fullmatch(r"call:([^{]+)(\{.*\})", text, re.DOTALL)
+    if not call:
+        raise ValueError("A call begins with call:name{.")
+    pieces = re.split(r'<\|"\|>|<escape>', call[2])
+    for index, piece in enumerate(pieces):
+        if index % 2:
+            pieces[index] = json.dumps(piece)
+        else:
+            piece = re.sub(r'([{,])([^{}\[\],:"]+):', lambda key: f"{key[1]}{json.dumps(key[2].strip())}:", piece)
+            pieces[index] = re.sub(r"(?<=[:,\[])None\b", "null", piece)
+    return [(call[1], json.loads("".join(pieces)))]
+
+
+def read_xml(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read Qwen3.5's <function=name>, which has a <parameter=key> element for each argument."""
+    call = re.fullmatch(r"<function=([^>]+)>(.*)</function>", text, re.DOTALL)
+    if not call:
+        raise ValueError("A call is one <function> element.")
+    return [_read_elements(call[1], call[2], r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", tools)]
+
+
+def read_key_values(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
+    """Read GLM's name, which is followed by an <arg_key> and an <arg_value> for each argument."""
+    call = re.fullmatch(r"([\w.-]+)(.*)", text, re.DOTALL)
+    if not call:
+        raise ValueError("A call begins with a name.")
+    return [_read_elements(call[1], call[2], r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", tools)]
+
+
+def _read_elements(name: str, text: str, pattern: str, tools: Sequence[ToolSchema]) -> RawCall:
+    """Read the arguments that `pattern` finds. Their values have no quotes, so the tool's schema gives their types."""
+    element = re.compile(pattern, re.DOTALL)
+    if element.sub("", text).strip():
+        raise ValueError("There is text between the arguments.")
+    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
+    properties = _member(_member(function, "parameters"), "properties")
+    return name, {key: _typed(value, _member(properties, key)) for key, value in element.findall(text)}
+
+
+def _member(schema: dict[str, Any], key: str) -> dict[str, Any]:
+    value = schema.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _typed(text: str, schema: dict[str, Any]) -> Any:
+    """Return the value that `text` spells, in JSON or in Python, unless the schema asks for a string."""
+    types = str([schema.get("type"), schema.get("anyOf"), schema.get("oneOf")])
+    is_null = text in ("null", "None") and "'null'" in types
+    if "'string'" in types and "'array'" not in types and "'object'" not in types and not is_null:
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, MemoryError):
+            continue
+    return text
