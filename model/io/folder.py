@@ -17,6 +17,7 @@ from ..text.tokenizer import Tokenizer
 from .adapter_folder import BaseModelRef, fingerprint, write_adapter
 from .config_json import config_from_json, config_to_json
 from .lineage import Lineage, read_run
+from .quantized import plain_fields, read_plain_weights
 from .storage import read_json, write_json, write_tensors
 from .weights import (
     WEIGHTS_FILE,
@@ -24,7 +25,6 @@ from .weights import (
     Weights,
     build_model,
     check_weights,
-    read_weights,
     stored_weights,
     to_hf_weights,
     zero_score_head,
@@ -138,7 +138,7 @@ def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
     config = read_config(folder, hub_id)
     tokenizer = Tokenizer.load(folder)
     check_tokenizer(folder, tokenizer)
-    weights = check_weights(config, read_weights(folder), hub_id or folder)
+    weights = check_weights(config, read_plain_weights(folder), hub_id or folder)
     base = BaseModelRef(hub_id, revision=folder.name) if hub_id else BaseModelRef(str(folder.resolve()))
     if run:
         lineage = Lineage.from_json(run)
@@ -157,7 +157,7 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 def read_config(folder: Path, hub_id: str | None = None) -> Config:
     fields = read_json(folder / "config.json")
     try:
-        return config_from_json(fields)
+        return config_from_json(plain_fields(fields))
     except UserError as error:
         raise UserError(f"{hub_id or folder}: in config.json, {error}") from None
 

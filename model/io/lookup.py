@@ -9,7 +9,7 @@ from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_files import TOKENIZER_FILES
-from . import minimind
+from . import minimind, mlx_adapter
 from .adapter_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -27,7 +27,8 @@ from .replacement import BEST, CONFIG_FILES, STAGING_SUFFIX, finish_replacement
 log = logging.getLogger(__name__)
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Small enough to try anywhere.
-MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, RUN_FILE, "model*.safetensors*", ADAPTER_WEIGHTS)
+WEIGHT_FILES = ("model*.safetensors*", ADAPTER_WEIGHTS, mlx_adapter.ADAPTER_WEIGHTS)
+MODEL_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, RUN_FILE, *WEIGHT_FILES)
 
 
 class ModelNotFound(UserError):
@@ -179,9 +180,13 @@ def _open_pth(path: Path, tokenizer: Tokenizer | None) -> SavedModel:
     return SavedModel(path, config, weights, tokenizer, lineage, BaseModelRef(str(path.resolve())))
 
 
+def _read_base(folder: Path) -> BaseModelRef:
+    return mlx_adapter.read_base(folder) if mlx_adapter.is_mlx_adapter(folder) else read_base(folder)
+
+
 def _open_base(adapter_folder: Path, save_dir: Path) -> SavedModel:
     """Open the base model that an adapter names."""
-    base = read_base(adapter_folder)
+    base = _read_base(adapter_folder)
     # A .pth file has no tokenizer, so it uses the one that was saved with the adapter.
     tokenizer = str(adapter_folder.resolve()) if base.name.endswith(".pth") else None
     if base.name and Path(base.name).resolve() != adapter_folder.resolve():
@@ -196,13 +201,14 @@ def _open_base(adapter_folder: Path, save_dir: Path) -> SavedModel:
 def _with_peft_adapter(base: SavedModel, folder: Path, name: str) -> SavedModel:
     """Return `base` with the adapter in `folder`, after checking that the adapter was trained on it."""
     _check_not_adapter(base, folder)
-    expected = read_base(folder)
+    expected = _read_base(folder)
     if expected.fingerprint and expected.fingerprint != fingerprint(base.weights):
         raise UserError(
             f"{folder} is an adapter for another base: {base.base.name} does not have the weights that "
             f"{expected.name} had when the adapter was trained. Use the original, or train the adapter again."
         )
-    adapter = read_adapter(folder, base.config)
+    read = mlx_adapter.read_adapter if mlx_adapter.is_mlx_adapter(folder) else read_adapter
+    adapter = read(folder, base.config)
     run = read_run(folder)
     if not expected.fingerprint and Path(expected.name).name != Path(base.base.name).name:
         log.warning(
