@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..inference.prefix_cache import RowState
 from ..inference.runner import ModelRunner
 from ..io.folder import LanguageModel
 from .backbone import HfBackbone
@@ -36,6 +37,9 @@ class RecurrentState(DynamicCache):
         """Return a copy that holds these tensors instead."""
         return copy.deepcopy(self, {id(old): new for old, new in zip(self.tensors(), tensors, strict=True)})
 
+    def copied_to(self, device: torch.device) -> "RecurrentState":
+        return self.with_tensors([tensor.to(device, copy=True) for tensor in self.tensors()])
+
     def tensors(self) -> list[Tensor]:
         return [states[key] for states, key in self.slots()]
 
@@ -56,6 +60,17 @@ class RecurrentRunner(ModelRunner):
         self._unstack()
         if length:
             self._states[target] = copy.deepcopy(self._states[source])
+
+    def save_row(self, row: int, length: int) -> RowState:
+        self._unstack()
+        recurrent = self._states[row].copied_to(torch.device("cpu"))
+        recurrent_bytes = sum(tensor.nbytes for tensor in recurrent.tensors())
+        return RowState(super().save_row(row, length).keys_and_values, recurrent, recurrent_bytes)
+
+    def load_row(self, row: int, state: RowState, length: int) -> None:
+        super().load_row(row, state, length)
+        self._unstack()
+        self._states[row] = state.recurrent.copied_to(self._runtime.device)
 
     def shrink(self) -> None:
         super().shrink()
@@ -119,6 +134,7 @@ class SequentialRunner(ModelRunner):
     """Each row has one of transformers' own caches, and runs by itself. Without a cache, it is computed again whole."""
 
     can_rewind = False
+    can_resume = False
     _transformer: HfBackbone
 
     def __init__(self, model: LanguageModel, float32_logits: bool) -> None:

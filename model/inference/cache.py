@@ -42,6 +42,11 @@ class KVCache:
         return self.block.nbytes
 
     @property
+    def bytes_per_token(self) -> int:
+        layers, _, _, kv_heads, _, head_dim = self.block.shape
+        return 2 * layers * kv_heads * head_dim * self.block.element_size()
+
+    @property
     def can_share_prefix(self) -> bool:
         """Every row sees all of a shared prefix, which a sliding window would not allow."""
         return self.sliding_window is None
@@ -67,6 +72,10 @@ class KVCache:
         """Copy a sequence of `length` tokens, which counts the shared prefix."""
         end = length - self.prefix_len
         self.block[:, :, target, :, :end] = self.block[:, :, source, :, :end]
+
+    def row(self, row: int, length: int) -> list[Tensor]:
+        """Return views of a row's first keys and values."""
+        return [self.block[:, :, row, :, :length]]
 
     def prefill_attention(self, position_ids: Tensor, window: int, rows: Tensor) -> list[Attend]:
         """Return each layer's attention for new tokens at `position_ids` [rows, length] of the given cache rows.
@@ -119,6 +128,10 @@ class MixedCache:
         return sum(part.nbytes for part in self._parts.values())
 
     @property
+    def bytes_per_token(self) -> int:
+        return sum(part.bytes_per_token for part in self._parts.values())
+
+    @property
     def can_share_prefix(self) -> bool:
         return all(part.can_share_prefix for part in self._parts.values())
 
@@ -138,6 +151,9 @@ class MixedCache:
     def copy_row(self, source: int, target: int, length: int) -> None:
         for part in self._parts.values():
             part.copy_row(source, target, length)
+
+    def row(self, row: int, length: int) -> list[Tensor]:
+        return [view for part in self._parts.values() for view in part.row(row, length)]
 
     def prefill_attention(self, position_ids: Tensor, window: int, rows: Tensor) -> list[Attend]:
         return self._in_layer_order(lambda part: part.prefill_attention(position_ids, window, rows))

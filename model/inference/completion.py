@@ -40,6 +40,8 @@ class Completion:
     finish: Literal["stop", "length"] | None = None
     keep_cache: bool = False  # Whether it keeps its cache row after finishing, until it is removed or continued.
     cached: int = 0  # How many of its tokens the cache holds.
+    reused: int = 0  # How many of its prompt's tokens were copied from another sequence, and not computed.
+    checkpoints: set[int] = field(default_factory=set)  # The lengths at which the prefix cache keeps its row.
 
     @classmethod
     def begin(
@@ -60,6 +62,16 @@ class Completion:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.ids)
+
+    @property
+    def unread(self) -> int:
+        """How many of the prompt's tokens have yet to be prefilled. The last one never is."""
+        return self.length - 1 - self.cached
+
+    @property
+    def next_input(self) -> int:
+        """The first token that the cache lacks."""
+        return self.ids[-1] if self.ids else self.prompt[self.cached]
 
     def append(self, token: int, model: LanguageModel) -> None:
         """Add a sampled token, and finish if it ends the text or reaches a limit."""

@@ -3,22 +3,28 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ...device.errors import UserError
 from ..config import TASK_NAMES
 from ..io.folder import LanguageModel
 from .completion import Completion, TokenOptions
+from .prefill import PREFILL_CHUNK, Prefiller
 from .runner import new_runner
 from .sampler import Sampler
 from .sampling import Sampling
 
-PREFILL_CHUNK = 512  # A long prompt is prefilled this many tokens at a time, which bounds its attention's memory.
-PREFILL_TOKENS = 2048  # Short prompts are prefilled together, up to this many tokens.
+CPU_TOKENS_BETWEEN_STEPS = 64  # A CPU reads this many tokens of a prompt in the time of a few decoding steps.
 MAX_BATCH_ROWS = 256  # When all the prompts are known ahead, this many are decoded at once if memory allows.
 MIN_SHARED_FRACTION = 0.1  # A prefix that saves less of the prompts' tokens is not worth giving up fused attention.
 
 
 class Decoder:
-    """The scheduler. `running[i]` owns row i of the KV cache, which holds all of its tokens but the last."""
+    """The scheduler. `running[i]` owns row i of the KV cache, which holds all of its tokens but the last.
+
+    `step` does everything that is due. A server calls `admit`, `prefill_chunk` and `decode` by turns instead, so that a
+    long prompt does not hold up the other replies.
+    """
 
     def __init__(
         self, model: LanguageModel, max_rows: int = 64, record_log_probs: bool = False, use_graphs: bool = True
@@ -32,6 +38,9 @@ class Decoder:
         self.running: list[Completion] = []
         self._records_log_probs = record_log_probs
         self._prefix: list[int] = []
+        self._prefiller = Prefiller(model, self.runner, self.running)
+        self._tokens_between_steps = PREFILL_CHUNK if model.runtime.is_accelerator else CPU_TOKENS_BETWEEN_STEPS
+        self._prefilled_since_step = 0
 
     @property
     def busy(self) -> bool:
@@ -40,6 +49,14 @@ class Decoder:
     @property
     def can_admit(self) -> bool:
         return bool(self.waiting) and len(self.running) < self.max_rows
+
+    @property
+    def due_for_prefill(self) -> Completion | None:
+        """Return the prompt to read next, which is the nearest to its end. Return None if it is time to decode."""
+        unread = [completion for completion in self.running if completion.unread]
+        if len(unread) < len(self.running) and self._prefilled_since_step >= self._tokens_between_steps:
+            return None
+        return min(unread, key=lambda completion: completion.unread, default=None)
 
     def add(
         self,
@@ -72,6 +89,7 @@ class Decoder:
         """
         if len(self.waiting) < 2:
             return
+        self._prefiller.prefix_cache = None  # It keeps whole rows, and these may lack their shared prefix.
         if self.runner.can_share_prefix:
             self._prefix = _shared_prefix([completion.prompt for completion in self.waiting])
         if self._prefix:
@@ -95,9 +113,16 @@ class Decoder:
             self.waiting.remove(completion)
 
     def admit(self) -> None:
-        """Prefill the prompt that has waited longest."""
+        """Give a row of the KV cache to the prompt that has waited longest."""
+        completion = self.waiting[0]
+        self.runner.reserve(len(self.running) + 1, completion.length)
         self.running.append(self.waiting.popleft())
-        self._prefill()
+
+    def prefill_chunk(self, completion: Completion) -> None:
+        """Read some more of a running prompt. The chunk is short if other replies are waiting for their next token."""
+        others_wait = any(not other.unread for other in self.running)
+        max_tokens = self._tokens_between_steps if others_wait else PREFILL_CHUNK
+        self._prefilled_since_step += self._prefiller.prefill_chunk(self.running.index(completion), max_tokens)
 
     def shrink(self) -> None:
         """Free a large KV cache, if nothing is running."""
@@ -108,49 +133,33 @@ class Decoder:
         """Admit what fits, give every running completion one more token, and return those completions."""
         while self.can_admit:
             self.running.append(self.waiting.popleft())
-        self._prefill()
-        batch = list(self.running)
+        self._prefiller.prefill_all()
+        return self.decode()
+
+    def decode(self) -> list[Completion]:
+        """Give one more token to each completion whose prompt has been read, and return those completions.
+
+        The batch has no holes, so a row whose prompt is still being read takes part too, with its next prompt token.
+        """
+        runtime = self.model.runtime
+        ready_rows = [row for row, completion in enumerate(self.running) if not completion.unread]
+        still_reading = [completion for completion in self.running if completion.unread]
+        batch = [self.running[row] for row in ready_rows]
         sampler = Sampler(self.model, batch, self._records_log_probs)
-        last_tokens = [(completion.ids or completion.prompt)[-1] for completion in batch]
-        logits = self.runner.decode(last_tokens, [completion.length - 1 for completion in batch])
-        sampler.sample(logits)
+        padding = [0] * (runtime.round_up(len(batch)) - len(batch))
+        selected = runtime.put(np.array(ready_rows + padding)) if still_reading else None
+        tokens = [completion.next_input for completion in self.running]
+        logits = self.runner.decode(tokens, [completion.cached for completion in self.running])
+        sampler.sample(logits if selected is None else logits.index_select(0, selected))
+        for completion in still_reading:
+            completion.cached += 1
+        for row in range(len(self.running)):
+            self._prefiller.keep(row)
         for completion in batch:
             if completion.finish and not completion.keep_cache:
                 self.remove(completion)
+        self._prefilled_since_step = 0
         return batch
-
-    def _prefill(self) -> None:
-        """Prefill all but the last token of each new prompt. A repeated prompt is computed once, and then copied."""
-        new_rows = [row for row, completion in enumerate(self.running) if completion.cached < completion.length - 1]
-        if not new_rows:
-            return
-        self.runner.reserve(len(self.running), max(completion.length for completion in self.running))
-        row_of_prompt: dict[tuple[int, ...], int] = {}
-        candidates = range(len(self.running)) if self.runner.can_rewind else new_rows
-        for row in sorted(candidates, key=lambda row: -self.running[row].cached):
-            row_of_prompt.setdefault(tuple(self.running[row].prompt), row)
-        sources = {row: row_of_prompt[tuple(self.running[row].prompt)] for row in new_rows}
-        while rows := [row for row in new_rows if sources[row] == row and self._tokens_to_prefill(row)]:
-            self._prefill_chunk(sorted(rows, key=self._tokens_to_prefill, reverse=True))
-        for row, source in sources.items():
-            if source != row:
-                self.running[row].cached = len(self.running[row].prompt) - 1
-                self.runner.copy_row(source, row, self.running[row].cached)
-
-    def _tokens_to_prefill(self, row: int) -> int:
-        """Return how many of the row's prompt tokens have yet to be prefilled."""
-        return len(self.running[row].prompt) - 1 - self.running[row].cached
-
-    def _prefill_chunk(self, rows: list[int]) -> None:
-        """Prefill a chunk of the first row, which has the most tokens left, and of the rows with nearly as many."""
-        longest = min(self._tokens_to_prefill(rows[0]), PREFILL_CHUNK)
-        max_rows = PREFILL_TOKENS // self.model.runtime.round_up(longest)
-        rows = [row for row in rows if 2 * self._tokens_to_prefill(row) > longest][:max_rows]
-        completions = [self.running[row] for row in rows]
-        chunks = [each.prompt[each.cached : min(each.cached + longest, len(each.prompt) - 1)] for each in completions]
-        self.runner.prefill(rows, chunks, [each.cached for each in completions])
-        for completion, chunk in zip(completions, chunks, strict=True):
-            completion.cached += len(chunk)
 
 
 def _shared_prefix(prompts: list[list[int]]) -> list[int]:

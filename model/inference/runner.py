@@ -17,6 +17,7 @@ from ..frozen import FrozenLinear
 from ..hf.config import HfConfig
 from ..io.folder import LanguageModel
 from .cache import cache_bytes
+from .prefix_cache import RowState
 
 IDLE_CACHE_BYTES = 1 << 28
 SMALLEST_WINDOW = 256  # This applies on an accelerator, where each window size needs its own kernels.
@@ -24,6 +25,7 @@ SMALLEST_WINDOW = 256  # This applies on an accelerator, where each window size 
 
 class ModelRunner:
     can_rewind = True  # Whether any beginning of a row can be used again, as keys and values can.
+    can_resume = True  # Whether a prompt can be read in parts, and so from where a saved row ends.
 
     def __init__(self, model: LanguageModel, float32_logits: bool, use_graphs: bool) -> None:
         """`float32_logits` is for recording log-probabilities, which half precision would round by several percent."""
@@ -66,6 +68,15 @@ class ModelRunner:
     def copy_row(self, source: int, target: int, length: int) -> None:
         """Copy a row's first `length` tokens. Unless the runner `can_rewind`, those must be all that it holds."""
         self.cache.copy_row(source, target, length)
+
+    def save_row(self, row: int, length: int) -> RowState:
+        """Return a copy of a row's first `length` tokens. The limit of `copy_row` applies."""
+        return RowState([view.to("cpu", copy=True) for view in self.cache.row(row, length)])
+
+    def load_row(self, row: int, state: RowState, length: int) -> None:
+        """Fill a reserved row with the first `length` tokens of a saved one."""
+        for view, saved in zip(self.cache.row(row, length), state.keys_and_values, strict=True):
+            view.copy_(saved[..., :length, :])
 
     def share_prefix(self, prefix: Sequence[int], chunk_len: int) -> None:
         """Compute the tokens that every sequence will begin with. No sequence may be using the cache."""

@@ -12,6 +12,7 @@ from ..backbone import Backbone
 from ..config import TASK_NAMES, Task
 from ..frozen import build_frozen
 from ..hf.config import Config, HfConfig
+from ..inference.prefix_cache import PrefixCache
 from ..lora import Adapter, attach, merge
 from ..text.tokenizer import Tokenizer
 from .adapter_folder import BaseModelRef, fingerprint, write_adapter
@@ -40,6 +41,7 @@ class LanguageModel:
     runtime: Runtime
     lineage: Lineage = field(default_factory=Lineage)
     lora: tuple[Adapter, BaseModelRef] | None = None  # The attached adapter and its base model.
+    prefix_cache: PrefixCache | None = None  # Chat and the server keep earlier conversations' KV cache here.
 
     @property
     def context(self) -> int:

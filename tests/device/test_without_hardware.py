@@ -150,6 +150,8 @@ def test_generation_has_no_stray_tensor(elsewhere):
     with torch.no_grad(), Strict():
         while decoder.can_admit:
             decoder.admit()
+        while completion := decoder.due_for_prefill:
+            decoder.prefill_chunk(completion)
         logits = decoder.runner.decode([3, 3, 4], [2, 2, 39])
         draws, seen = elsewhere.put(torch.full((4,), 0.5)), elsewhere.put(torch.ones(4, 1, dtype=torch.long))
         for sampling in (Sampling(top_p=1), Sampling(top_k=4, repetition_penalty=1.2)):

@@ -89,7 +89,7 @@ def step_errors(model, stock, conversations, share_prefix):
 
 @EVERY_FAMILY
 def test_greedy_text_equals_transformers_alone_and_in_a_batch(name, family, monkeypatch):
-    monkeypatch.setattr("kindling.model.inference.generation.PREFILL_CHUNK", 16)
+    monkeypatch.setattr("kindling.model.inference.prefill.PREFILL_CHUNK", 16)
     folder, stock = family(name)
     model = load(folder)
     long, other = random_ids(2, 3 * WINDOW).tolist()

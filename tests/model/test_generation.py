@@ -6,7 +6,7 @@ import torch
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate
 from kindling.model.config import Yarn
-from kindling.model.inference import generation
+from kindling.model.inference import generation, prefill
 from kindling.model.inference.context import PromptTooLong
 from kindling.model.inference.generation import Decoder, stream
 from kindling.model.inference.sampling import distribution, next_tokens, penalize_repeats
@@ -28,7 +28,7 @@ def uncached(model, prompt, count):
 
 @pytest.mark.parametrize("shape", [{}, MOE], ids=["dense", "moe"])
 def test_cached_and_batched_equals_uncached_and_alone(shape, monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_CHUNK", 16)
+    monkeypatch.setattr(prefill, "PREFILL_CHUNK", 16)
     model = random_model(tie_word_embeddings=False, **shape)
     for prompt, completion in zip(PROMPTS, generate(model, PROMPTS, GREEDY), strict=True):
         assert len(set(completion.ids)) > 2
@@ -119,8 +119,9 @@ def test_a_decoding_step_gives_the_logits_of_a_whole_pass(shape, rows):
     model = random_model(hidden_size=256, intermediate_size=512, **shape)
     decoder, prompts = Decoder(model), [list(range(5, 12 + 9 * row)) for row in range(rows)]
     for prompt in prompts:
-        decoder.add(prompt, GREEDY)
+        completion = decoder.add(prompt, GREEDY)
         decoder.admit()
+        decoder.prefill_chunk(completion)
     found = decoder.runner.decode([prompt[-1] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
     expected = torch.stack([logits(model, [prompt])[0, -1] for prompt in prompts])
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
@@ -147,7 +148,7 @@ def alike_prompts(count=9, shared=50):
 
 @pytest.mark.parametrize("shape", [{}, MOE, {"model_type": "qwen2"}], ids=["dense", "moe", "qwen2"])
 def test_a_shared_beginning_does_not_change_the_replies(shape, monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_CHUNK", 4)
+    monkeypatch.setattr(prefill, "PREFILL_CHUNK", 4)
     monkeypatch.setattr(generation, "MAX_BATCH_ROWS", 4)
     with_capabilities(monkeypatch, working_set=3000)  # Attention then takes the rows in several slices.
     model, prompts = random_model(tie_word_embeddings=False, **shape), alike_prompts(6)
