@@ -165,7 +165,7 @@ def test_importing_initializes_no_accelerator():
     code = """
 import importlib, pkgutil, torch
 def forbid(*_): raise SystemExit("touched an accelerator")
-import torch._dynamo, transformers, gradio
+import torch._dynamo, transformers.modeling_utils, gradio
 for kind in (torch.cuda, torch.xpu): kind._lazy_init = kind.is_available = kind.device_count = forbid
 torch.mps.is_available = torch.backends.mps.is_available = forbid
 for layer in ("device", "model", "dataset", "chat", "eval", "trainer", "app"):
