@@ -40,7 +40,7 @@ class _LoadSettings(Settings):
 
 
 def load(model: str | Path, **settings: Any) -> LanguageModel:
-    """Load a model for generation. `model` is a stage's name, a folder, a Hub id or a .pth file."""
+    """Load a model for generation. `model` is a stage's name, a folder, a Hub id, or a .gguf or .pth file."""
     chosen = from_values(_LoadSettings, settings | {"load_from": model}, "load")
     return chosen.model.load(chosen.hardware.runtime())
 

@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,7 +15,8 @@ from ..device.settings import Settings, setting
 from ..device.text import plural
 from ..model.export.llama_cpp import find_program, llama_server, quantize
 from ..model.export.transformers_folder import write_folder
-from ..model.export.verify import Comparison, compare
+from ..model.export.verify import Comparison, compare, server_context
+from ..model.gguf.support import gguf_context, gguf_obstacle
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import SavedModel
 from ..model.io.lineage import read_run
@@ -149,8 +150,11 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
 
 def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> None:
     """Write a GGUF file and its Modelfile. An unmerged adapter goes to `output`, and its base beside it."""
-    from ..model.export import gguf_file, ollama
+    from ..model.export import ollama
+    from ..model.gguf import writer
 
+    if obstacle := gguf_obstacle(saved.config, saved.tokenizer):
+        raise UserError(f"This model cannot become a GGUF file: {obstacle}. Export with --format transformers instead.")
     if output.is_dir() or not output.name.isprintable() or '"' in output.name:
         raise UserError(
             f"--output {output} must name a file, such as model.gguf, without quotes or control characters."
@@ -159,17 +163,25 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     adapter_path = output if saved.adapter else None
     modelfile_path = ollama.modelfile_path(output)
     sampling = Sampling() if settings.temperature is None else Sampling(temperature=settings.temperature)
-    modelfile = ollama.modelfile(saved, model_path, adapter_path, sampling).encode()
+    context, reason = gguf_context(saved.config)
+    if reason:
+        log.warning(f"The file's context is limited to {context:,} tokens, because {reason}.")
+    limited = replace(saved, config=replace(saved.config, max_position_embeddings=context))
+    modelfile = ollama.modelfile(limited, model_path, adapter_path, sampling).encode()
 
     protected = [model_path, output]
     # An identical Modelfile is no obstacle: it is left behind when its GGUF file is moved away.
     if not (modelfile_path.is_file() and modelfile_path.read_bytes() == modelfile):
         protected.append(modelfile_path)
     for path in protected:
-        if path.exists() and not (ollama.is_ours(path) if path == modelfile_path else gguf_file.is_ours(path)):
+        if path.exists() and not (ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)):
             raise _not_an_export(path)
         if path.exists() and not settings.overwrite:
             raise _already_exists(path)
+        if path.exists() and path.resolve() == Path(saved.base.name).resolve():
+            raise UserError(f"{path} holds the model itself. Choose another --output.")
+        if path.exists() and (dependent := describe_dependent(path, settings.model.root)):
+            raise UserError(f"{dependent}, or choose another --output.")
     for path in (model_path, output, modelfile_path):
         remove_leftovers(path)
 
@@ -178,7 +190,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         temporary_model = stack.enter_context(atomic_write(model_path))
         if quant in K_QUANTS:
             with temporary_path(model_path) as f16_model:
-                gguf_file.write_model(f16_model, saved, name, "f16")
+                writer.write_model(f16_model, saved, name, "f16")
                 fallbacks = quantize(f16_model, temporary_model, quant)
             if fallbacks:
                 log.warning(
@@ -186,17 +198,17 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
                     f"because {quant} needs a row length that is a multiple of 256."
                 )
         else:
-            gguf_file.write_model(temporary_model, saved, name, quant)
+            writer.write_model(temporary_model, saved, name, quant)
 
         temporary_adapter = None
         if saved.adapter:
             temporary_adapter = stack.enter_context(atomic_write(output))
-            gguf_file.write_adapter(temporary_adapter, saved.adapter, saved.config, name)
+            writer.write_adapter(temporary_adapter, saved.adapter, saved.config, name)
 
         if settings.verify is None and not shutil.which("llama-server"):
             log.info("Not verified: llama.cpp is not on PATH.")
         elif settings.verify is None or settings.verify:
-            with llama_server(temporary_model, temporary_adapter) as server:
+            with llama_server(temporary_model, temporary_adapter, server_context(saved)) as server:
                 _check_comparison(compare(saved, server), quant)
 
     llama_cli = ["llama-cli", "-m", str(model_path)]

@@ -15,7 +15,7 @@ from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.hub import is_hub_id
 from ..model.io.lineage import read_run
-from ..model.io.lookup import ModelNotFound, locate_config, newest_model, open_model, with_adapter
+from ..model.io.lookup import ModelNotFound, is_gguf, locate_config, newest_model, open_model, with_adapter
 from ..model.text.messages import with_default_system
 from ..model.text.renderer import Renderer
 
@@ -40,7 +40,7 @@ class LookupSettings(Settings):
 class SourceSettings(LookupSettings):
     ALIASES = {"load_from": "weight"}
 
-    load_from: str = setting("full_sft", "the model or adapter: a stage name, folder, Hub id or .pth file")
+    load_from: str = setting("full_sft", "the model or adapter: a stage name, folder, Hub id, .gguf or .pth file")
 
     @property
     def root(self) -> Path:
@@ -50,6 +50,8 @@ class SourceSettings(LookupSettings):
     def name(self) -> str:
         """Return the model's display name: its Hub id, or the last part of its path."""
         reference = self._adapter or self.load_from
+        if is_gguf(reference):
+            return Path(reference).stem
         return reference if is_hub_id(reference) else Path(reference).resolve().name.removesuffix(".pth")
 
     @property

@@ -208,6 +208,13 @@ def refusal(command, **flags):
     return outcome.err.partition("error: ")[2]
 
 
+def exported(**flags):
+    """The KL that --verify measured."""
+    said = kindling("export", **{"output": "model.gguf", "quant": "f32", "verify": 1} | flags).err
+    assert "other token ids" not in said
+    return float(re.search(r"KL from float32 (\S+)", said)[1])
+
+
 def records(path, stage, **flags):
     """As `kindling inspect` understands them."""
     lines = kindling("inspect --json", data_path=path, **flags | ({"stage": stage} if stage else {})).out.splitlines()

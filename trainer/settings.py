@@ -59,7 +59,7 @@ class ModelSettings(Settings):
     TITLE = "Model"
 
     from_weight: str = setting(
-        "full_sft", "the model to start from: a stage name, folder, Hub id or .pth file; none for a new model"
+        "full_sft", "the model to start from: a stage name, folder, Hub id, .gguf or .pth file; none for a new model"
     )
     tokenizer: str | None = setting(
         None, "a tokenizer's folder, stage name or Hub id; by default a new model trains one on the data"

@@ -12,6 +12,7 @@ from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
 from ..model.config import ModelConfig
+from ..model.gguf.support import gguf_obstacle
 from ..model.hf.config import Config, HfConfig
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.lineage import Lineage, read_run
@@ -87,6 +88,11 @@ def build_model(
     if isinstance(config, HfConfig):
         report_family(model, config)
     log.info(f"Device: {runtime}")
+    if model.lineage.origin and config.task == "text" and (obstacle := gguf_obstacle(config, data.tokenizer)):
+        log.warning(
+            f"`kindling export` cannot make a GGUF file of this model: {obstacle}. It can write a folder with "
+            "--format transformers, which llama.cpp's own convert_hf_to_gguf.py may take."
+        )
     return model
 
 

@@ -11,13 +11,13 @@ from importlib import resources
 from pathlib import Path
 
 from ...device.errors import UserError
+from ..gguf.vocabulary import adds_bos
 from ..inference.sampling import Sampling
 from ..io.folder import SavedModel
 from ..text.messages import Message, Role
 from ..text.renderer import Renderer
 from ..text.replacement import with_default_template
 from ..text.tokenizer import END_OF_TURN
-from .gguf_vocabulary import adds_bos
 
 log = logging.getLogger(__name__)
 

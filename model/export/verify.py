@@ -5,21 +5,19 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-from ...device.choice import HOST
+from ..gguf.support import family_of, gguf_context
 from ..io.folder import SavedModel
-from ..io.weights import EMBEDDING, LM_HEAD, meta_model, to_hf_weights
 from ..text.messages import Message, with_default_system
 from ..text.renderer import Renderer
 from ..text.tokenizer import Tokenizer
 from .llama_cpp import LlamaServer
+from .reference import reference_log_probs
 
 TOP_K = 100  # llama.cpp reports this many probabilities. The rest count as one token, so the KL is a close lower bound.
 MAX_POSITIONS = 128  # The next-token distributions are compared along this many tokens of the story.
-HEAD_CHUNK = 16384  # This many rows of the output head are converted to float32 at a time.
+PAST_WINDOW = 16  # If the story fits in the sliding window, this many positions are compared beyond that as well.
+LONGEST_WINDOW = 1024  # It would take too long to get past a larger one.
+MAX_CONTEXT = LONGEST_WINDOW + 2 * MAX_POSITIONS
 
 STORY = (
     "Once upon a time there was a curious fox named Ada. One Monday, Ada found a red kite in the garden. It belonged "
@@ -54,6 +52,11 @@ class Comparison:
     kl: float  # KL(float32 model || llama.cpp), in nats per token.
 
 
+def server_context(saved: SavedModel) -> int:
+    """Return the context length to give the server that `compare` will use."""
+    return min(MAX_CONTEXT, gguf_context(saved.config)[0])
+
+
 def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
     """Compare the server's tokenizer, chat template and next-token distributions with the model's."""
     tokenizer = saved.tokenizer
@@ -71,13 +74,11 @@ def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
         prompt = tokenizer.start_of_text or [tokenizer.end_of_text]
         same_prompt = True
 
-    input_ids = prompt + tokenizer.encode(STORY, continuing=True)[:MAX_POSITIONS]
-    input_ids = input_ids[: saved.config.max_position_embeddings - 2]
-    first_position = min(len(prompt), len(input_ids)) - 1
+    input_ids, positions = _test_positions(saved, prompt)
     forced_token = tokenizer.encode("a")[0]
     top1_matches = 0
     kls = []
-    for position, log_probs in enumerate(_reference_log_probs(saved, input_ids, first_position), start=first_position):
+    for position, log_probs in zip(positions, reference_log_probs(saved, input_ids, positions), strict=True):
         top_ids, server_probs = _top_probs(server, input_ids[: position + 1], forced_token)
         if top_ids[0] == int(log_probs.argmax()):
             top1_matches += 1
@@ -106,33 +107,17 @@ def _tokenizer_test_texts(tokenizer: Tokenizer) -> list[str]:
     return texts
 
 
-@torch.no_grad()
-def _reference_log_probs(saved: SavedModel, input_ids: list[int], first_position: int) -> Tensor:
-    """Return the model's float32 next-token log-probabilities, from `first_position` on.
-
-    Hooks load each block just before it runs and free it afterward, so a model of any size fits in memory.
-    """
-    weights = saved.merged().weights
-    model = meta_model(saved.config)
-    prefixes = {module: f"{name}." for name, module in model.named_modules()}
-
-    def load(module: nn.Module, *_: object) -> None:
-        state = module.to_empty(device=HOST).state_dict(prefix=prefixes[module])
-        for name, target in to_hf_weights(state).items():
-            target.copy_(weights[name])
-
-    def unload(module: nn.Module, *_: object) -> None:
-        module.to_empty(device="meta")
-
-    for module in (*model.layers, model.norm):
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(unload)
-    embedding = weights[EMBEDDING]
-    model.embed_tokens.weight = nn.Parameter(embedding)
-    hidden = model(torch.tensor([input_ids])).hidden[0, first_position:]
-    head_chunks = weights.get(LM_HEAD, embedding).split(HEAD_CHUNK)
-    logits = torch.cat([F.linear(hidden, chunk.float()) for chunk in head_chunks], dim=1)
-    return logits.log_softmax(dim=-1)
+def _test_positions(saved: SavedModel, prompt: list[int]) -> tuple[list[int], list[int]]:
+    """Return the prompt with the story after it, and the positions at which to compare the next token."""
+    story = saved.tokenizer.encode(STORY, continuing=True)
+    room = server_context(saved) - 2
+    end = min(room, len(prompt) + min(len(story), MAX_POSITIONS))
+    positions = list(range(len(prompt) - 1 if len(prompt) < room else 0, end))
+    window = family_of(saved.config)[1].get("sliding_window") or 0
+    if end - PAST_WINDOW < window <= LONGEST_WINDOW and window + MAX_POSITIONS <= room:
+        end = window + MAX_POSITIONS
+        positions += range(max(positions[-1] + 1, end - PAST_WINDOW), end)
+    return (prompt + story * (end // len(story) + 1))[:end], positions
 
 
 def _top_probs(server: LlamaServer, input_ids: list[int], forced_token: int) -> tuple[list[int], list[float]]:

@@ -1,5 +1,6 @@
-"""Find the model that a user names: a stage under the save folder, any folder, a MiniMind .pth file, or a Hub id."""
+"""Find the model that a user names: a stage under the save folder, any folder, a GGUF or .pth file, or a Hub id."""
 
+import glob
 import logging
 from contextlib import suppress
 from dataclasses import replace
@@ -50,9 +51,13 @@ def open_model(reference: str, save_dir: Path, tokenizer: str | None = None, rev
     """
     path, hub_id = _locate(reference, save_dir, revision)
     given_tokenizer = open_tokenizer(tokenizer, save_dir) if tokenizer else None
-    if path.is_file():
+    if path.is_file() and not is_gguf(path.name):
         return _open_pth(path, given_tokenizer)
-    if (path / "config.json").is_file():
+    if path.is_file():
+        from ..gguf.reader import open_gguf
+
+        saved = open_gguf(path, hub_id)
+    elif (path / "config.json").is_file():
         saved = open_folder(path, hub_id)
     else:
         saved = _with_peft_adapter(_open_base(path, save_dir), path, hub_id or path.resolve().name)
@@ -78,6 +83,8 @@ def locate_config(reference: str, save_dir: Path) -> tuple[Path, str | None]:
 def with_adapter(base: SavedModel, reference: str, save_dir: Path) -> SavedModel:
     """Put the adapter `reference` on `base`, instead of on the base model that the adapter names."""
     path, hub_id = _locate(reference, save_dir)
+    if path.is_file() and is_gguf(path.name):
+        raise UserError(f"--lora_weight cannot read a GGUF file such as {reference}. Give the adapter's PEFT folder.")
     if path.is_file():
         _check_not_adapter(base, path)
         return replace(base, adapter=minimind.read_lora(path, base.config))
@@ -113,6 +120,10 @@ def newest_model(save_dir: Path) -> Path | None:
     return None
 
 
+def is_gguf(reference: str) -> bool:
+    return reference.lower().endswith(".gguf")
+
+
 def is_causal_lm(folder: Path) -> bool:
     """Return whether the model generates text, unlike a classifier. This also works for unsupported configs."""
     if not (folder / "config.json").is_file():
@@ -123,7 +134,7 @@ def is_causal_lm(folder: Path) -> bool:
 def _locate(
     reference: str, save_dir: Path, revision: str | None = None, weights: bool = True
 ) -> tuple[Path, str | None]:
-    """Return the model's folder or .pth file, and its Hub id if it has one. Local models come before the Hub."""
+    """Return the model's folder or file, and its Hub id if it has one. Local models come before the Hub."""
     for folder in (save_dir / reference, Path(reference).expanduser()):
         if folder.name == BEST and _saved_model_is_best(folder.parent):
             folder = folder.parent
@@ -136,10 +147,8 @@ def _locate(
             return folder, None
     if pth := minimind.find_pth(reference, save_dir):
         return pth, None
-    if reference.endswith(".gguf"):
-        raise UserError(
-            f"{reference} is a GGUF file, which is for llama.cpp. Give the model that it was exported from."
-        )
+    if is_gguf(reference):
+        return _locate_gguf(reference, save_dir, revision)
     available = (
         ", ".join(folder.name for folder in list_models(save_dir)) or "none yet; `kindling quickstart` makes one"
     )
@@ -155,6 +164,25 @@ def _locate(
     if not (folder / ADAPTER_CONFIG).is_file():
         read_config(folder, reference)  # Reject an unsupported model before downloading gigabytes of weights.
     return download(reference, MODEL_FILES, revision), reference
+
+
+def _locate_gguf(reference: str, save_dir: Path, revision: str | None) -> tuple[Path, str | None]:
+    """Return a GGUF file, which may be named as owner/name/file.gguf on the Hub."""
+    for path in (Path(reference).expanduser(), save_dir / reference):
+        if path.is_file():
+            return path, None
+    missing = f"There is no file {reference}, here or under {save_dir}."
+    *repository, file = reference.split("/", 2)
+    hub_id = "/".join(repository)
+    if not is_hub_id(hub_id):
+        raise ModelNotFound(f"{missing} Check the path. For a file on Hugging Face, give owner/name/file.gguf.")
+    try:
+        path = download(hub_id, [glob.escape(file)], revision) / file
+    except NotOnHub as error:
+        raise ModelNotFound(f"{missing} {error}") from None
+    if not path.is_file():
+        raise ModelNotFound(f"{missing} {hub_id} on Hugging Face has no {file}: check its list of files.")
+    return path, reference
 
 
 def _saved_model_is_best(folder: Path) -> bool:

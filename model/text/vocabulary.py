@@ -82,7 +82,8 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         for piece, index in vocabulary.items()
         if not (processor.is_byte(index) or processor.is_control(index) or processor.is_unknown(index) or piece in TAGS)
     ]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(learned), unk_token="<unk>", byte_fallback=True))
+    merges = sentencepiece_merges(learned)
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
     backend.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(["<unk>", *CONTROL_TOKENS, *TAGS])
@@ -90,7 +91,7 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(_definition(backend), roles, CHATML, model_file.getvalue())
 
 
-def _merges(pieces: list[str]) -> list[tuple[str, str]]:
+def sentencepiece_merges(pieces: list[str]) -> list[tuple[str, str]]:
     """Return BPE merges that act like SentencePiece, which joins any two neighbors that form a piece, best first."""
     known = set(pieces)
     splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))

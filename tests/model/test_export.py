@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from kindling.model import Sampling, generate, load
 from kindling.model.config import Yarn
-from kindling.model.export import gguf_file
 from kindling.model.export.llama_cpp import llama_server
 from kindling.model.export.ollama import go_template
 from kindling.model.export.verify import kl_divergence
+from kindling.model.gguf.families import Llama
 from kindling.model.io.lookup import open_model
 from kindling.model.text.renderer import Renderer
 from kindling.trainer.planning.presets import PRESETS
@@ -22,6 +22,7 @@ from support import (
     MOE,
     STOCK_SHAPES,
     exchange,
+    exported,
     kindling,
     logits,
     program,
@@ -39,13 +40,6 @@ from support import (
 @pytest.fixture
 def llama_cpp():
     program("llama-server")
-
-
-def exported(**flags):
-    """The KL that --verify measured."""
-    said = kindling("export", **{"output": "model.gguf", "quant": "f32", "verify": 1} | flags).err
-    assert "other token ids" not in said
-    return float(re.search(r"KL from float32 (\S+)", said)[1])
 
 
 def real_texts():
@@ -142,7 +136,7 @@ def test_an_adapter_runs_the_same_merged_and_apart(llama_cpp, files, tmp_path):
 def test_verify_catches_a_planted_fault_and_leaves_no_file(fault, message, llama_cpp, tmp_path, monkeypatch):
     stock_model("llama", tmp_path / "stock")
     if fault == "rope":
-        monkeypatch.setattr(gguf_file, "_permute_for_rope", lambda matrix, *_: matrix)
+        monkeypatch.setattr(Llama, "layouts", lambda *_: {})
     else:
         add = gguf.GGUFWriter.add_token_merges
         monkeypatch.setattr(gguf.GGUFWriter, "add_token_merges", lambda writer, merges: add(writer, merges[:-20]))
