@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..chat.conversation import Assistant
+from ..chat.json_schema import Schema, read_schema
+from ..chat.structured import reply_structure, text_grammar
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_turns
 from ..device.errors import UserError
 from ..device.settings import DeviceSettings, Settings
 from ..model.inference import generation
+from ..model.inference.completion import TokenOptions
 from ..model.inference.context import document_prompt
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message, with_default_system
+from ..model.text.renderer import Renderer
 from ..trainer import train as training
 from ..trainer.algorithm import Stage
 from . import export as exporting
@@ -45,19 +49,34 @@ def load(model: str | Path, **settings: Any) -> LanguageModel:
     return chosen.model.load(chosen.hardware.runtime())
 
 
-def generate(model: LanguageModel, text: str, **sampling: Any) -> str:
-    """Return the text that the model writes after `text`."""
+def generate(
+    model: LanguageModel, text: str, *, json_schema: Schema | str | Path | None = None, **sampling: Any
+) -> str:
+    """Return the text that the model writes after `text`. With `json_schema`, that is complete, valid JSON."""
     prompt = document_prompt(model, text)
-    return generation.generate(model, [prompt], from_values(Sampling, sampling, "generate"))[0].text
+    options = TokenOptions(text_grammar(model.tokenizer, _schema(json_schema)))
+    *_, completion = generation.stream(model, prompt, from_values(Sampling, sampling, "generate"), options)
+    if options.grammar and completion.finish == "length":
+        raise UserError(
+            f"The JSON was cut off after {len(completion.ids)} tokens. Raise max_new_tokens, or limit the schema."
+        )
+    return completion.text
 
 
 def chat(
     model: LanguageModel,
     messages: str | Sequence[Mapping[str, Any]],
     functions: Sequence[Callable[..., Any]] = (),
+    *,
+    json_schema: Schema | str | Path | None = None,
+    tool_choice: str = "auto",
     **settings: Any,
 ) -> Reply:
-    """Answer a question, or the last of some messages. `functions` are offered as tools, and are really run."""
+    """Answer a question, or the last of some messages. `functions` are offered as tools, and are really run.
+
+    The final reply follows `json_schema`, a schema or its file. `tool_choice` is "required" to make the first reply
+    call a tool, or the name of the tool that it must call.
+    """
     chosen = from_values(AssistantSettings, settings, "chat")
     if not model.lineage.chats:
         raise UserError('This model has not been tuned to chat. Use generate, or train("sft") on it first.')
@@ -74,7 +93,14 @@ def chat(
     else:
         history = with_default_system(history, system)
     toolbox = chosen.toolbox(model, functions)
-    assistant = Assistant(model, chosen.sampling, toolbox, chosen.open_thinking, chosen.max_turns)
+    if not isinstance(tool_choice, str) or tool_choice not in ("auto", "required", *toolbox.names):
+        raise UserError(f'tool_choice must be "auto", "required" or the name of a tool, not {tool_choice!r:.80}.')
+    schema = _schema(json_schema)
+    must_call = {"auto": False, "required": True}.get(tool_choice, tool_choice)
+    renderer = Renderer(model.tokenizer)
+    first = reply_structure(renderer, schema, toolbox.schemas, must_call)
+    later = reply_structure(renderer, schema, toolbox.schemas)
+    assistant = Assistant(model, chosen.sampling, toolbox, chosen.open_thinking, chosen.max_turns, first, later)
     (answer,) = assistant.answer_all([history])
     return Reply(answer.text, [*history, *answer.messages], answer.finished)
 
@@ -97,6 +123,10 @@ def export(model: str | Path, **settings: Any) -> Path:
     """Write a saved model as GGUF or as a transformers folder. Return the path that was written."""
     _show_progress()
     return exporting.export(from_values(exporting.ExportSettings, settings | {"load_from": model}, "export"))
+
+
+def _schema(given: Schema | str | Path | None) -> Schema | None:
+    return read_schema(given) if isinstance(given, str | Path) else given
 
 
 def _show_progress() -> None:

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ..chat.conversation import Assistant, Event
+from ..chat.json_schema import Schema, read_schema
+from ..chat.structured import reply_structure, text_grammar
 from ..device.errors import UserError
 from ..device.settings import DeviceSettings, Settings, setting
+from ..model.inference.completion import TokenOptions
 from ..model.inference.context import document_prompt
 from ..model.inference.generation import stream
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message, excerpt, with_default_system
+from ..model.text.renderer import Renderer
 from .cli.console import printable
 from .loading import AssistantSettings, SourceSettings
 
@@ -24,16 +28,18 @@ EVENT_PREFIXES = {"reasoning": "(thinking) ", "call": "(tool call) ", "result": 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(Settings):
     prompt: str | None = setting(None, "answer this prompt and exit; without it the chat is interactive")
+    json_schema: str | None = setting(None, "a file with a JSON Schema, which every reply then follows")
     model: SourceSettings = SourceSettings()
     assistant: AssistantSettings = AssistantSettings()
     hardware: DeviceSettings = DeviceSettings()
 
 
 def chat(settings: ChatSettings) -> None:
+    schema = None if settings.json_schema is None else read_schema(settings.json_schema)
     settings = replace(settings, model=settings.model.or_newest())
     model = settings.model.load(settings.hardware.runtime())
     history: list[Message] = []
-    respond = responder(model, settings, history)
+    respond = responder(model, settings, history, schema)
     if settings.prompt is not None:
         respond(settings.prompt)
         return
@@ -52,17 +58,23 @@ def chat(settings: ChatSettings) -> None:
             log.info("\nStopped. The question and its reply are left out of the conversation.")
 
 
-def responder(model: LanguageModel, settings: ChatSettings, history: list[Message]) -> Callable[[str], None]:
+def responder(
+    model: LanguageModel, settings: ChatSettings, history: list[Message], schema: Schema | None = None
+) -> Callable[[str], None]:
     """Return a function that prints the model's reply to a text. A chat model also adds both to `history`."""
     return (
-        _chat_responder(model, settings.assistant, history)
+        _chat_responder(model, settings.assistant, history, schema)
         if model.lineage.chats
-        else _completion_responder(model, settings)
+        else _completion_responder(model, settings, schema)
     )
 
 
-def _chat_responder(model: LanguageModel, settings: AssistantSettings, history: list[Message]) -> Callable[[str], None]:
-    assistant = Assistant(model, settings.sampling, settings.toolbox(model), settings.open_thinking, settings.max_turns)
+def _chat_responder(
+    model: LanguageModel, settings: AssistantSettings, history: list[Message], schema: Schema | None
+) -> Callable[[str], None]:
+    toolbox = settings.toolbox(model)
+    chosen = reply_structure(Renderer(model.tokenizer), schema, toolbox.schemas)
+    assistant = Assistant(model, settings.sampling, toolbox, settings.open_thinking, settings.max_turns, chosen, chosen)
     system = model.lineage.choose_system(settings.system)
     if system and settings.system is None:
         log.info(f"Using the model's system prompt: {excerpt(system)}")
@@ -76,18 +88,21 @@ def _chat_responder(model: LanguageModel, settings: AssistantSettings, history: 
     return respond
 
 
-def _completion_responder(model: LanguageModel, settings: ChatSettings) -> Callable[[str], None]:
+def _completion_responder(model: LanguageModel, settings: ChatSettings, schema: Schema | None) -> Callable[[str], None]:
     not_a_chat_model = f"{settings.model.load_from} has not been tuned to chat"
     for name in ("system", "open_thinking", "tools", "tools_file"):
         if getattr(settings.assistant, name):
             raise UserError(f"{not_a_chat_model}, so --{name} cannot apply. Run `kindling sft` on it first.")
     log.info(f"{not_a_chat_model}, so it continues your text.")
+    options = TokenOptions(text_grammar(model.tokenizer, schema))
 
-    def respond(text: str) -> None:
-        completions = stream(model, document_prompt(model, text), settings.assistant.sampling)
-        _print_events(Event("content", completion.latest) for completion in completions)
+    def events(text: str) -> Iterator[Event]:
+        for completion in stream(model, document_prompt(model, text), settings.assistant.sampling, options):
+            yield Event("content", completion.latest)
+            if options.grammar and completion.finish == "length":
+                yield Event("notice", "The reply was cut off inside its JSON. Raise --max_new_tokens.")
 
-    return respond
+    return lambda text: _print_events(events(text))
 
 
 def _print_events(events: Iterable[Event]) -> None:

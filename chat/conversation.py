@@ -14,6 +14,7 @@ from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message
 from ..model.text.renderer import Renderer
 from .reply import Reply, ReplyParser, parse_tool_call
+from .structured import Structure
 from .tools import Toolbox
 
 
@@ -33,6 +34,8 @@ class Assistant:
     toolbox: Toolbox = field(default_factory=Toolbox)
     thinking: bool | None = None  # None leaves it to the model's template.
     max_turns: int = 6  # The most replies to one question, which is one more than the rounds of tool calls.
+    first_structure: Structure | None = None  # What the first reply to a question must be. None leaves it free.
+    later_structure: Structure | None = None  # The same for the replies to tool results.
 
     def stream(self, messages: Sequence[Message]) -> "Answer":
         """Return an answer that is generated as it is iterated over."""
@@ -126,8 +129,12 @@ class Answer:
         earlier = self.completions[-1] if self.completions else None
         self._parsed = Reply()
         self._parser = ReplyParser.after(assistant.model.tokenizer, prompt, assistant.toolbox.schemas)
+        options = None
+        if structure := assistant.later_structure if earlier else assistant.first_structure:
+            self._parser, options = structure.prepare(self._renderer, prompt, assistant.thinking)
         draw = self._draw * assistant.max_turns + len(self.completions)
-        self.completions.append(self._decoder.add(prompt, assistant.sampling, draw=draw, after=earlier))
+        completion = self._decoder.add(prompt, assistant.sampling, draw=draw, after=earlier, options=options)
+        self.completions.append(completion)
         self.completion.keep_cache = True
 
     def _end_reply(self, reply: Reply) -> list[Event]:
@@ -185,8 +192,3 @@ def finish_all(decoder: Decoder, answers: Sequence[Answer]) -> None:
                 answer = answer_of.pop(completion)
                 answer.advance()
                 answer_of[answer.completion] = answer
-
-
-def opens_thinking(model: LanguageModel, prompt: list[int]) -> bool:
-    """Return whether the prompt ends in <think>, so that the reply begins with reasoning."""
-    return ReplyParser.after(model.tokenizer, prompt).thinking

@@ -2,8 +2,13 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from ...device.errors import UserError
 from ...device.settings import DeviceSettings, Settings, setting
 from ...model.inference.sampling import Sampling
 from ...model.text.messages import excerpt
@@ -22,6 +27,9 @@ class ServeSettings(Settings):
     api_key: str | None = setting(
         None, "the key that every route except /health requires; also read from KINDLING_API_KEY"
     )
+    cors_origins: tuple[str, ...] = setting(
+        (), "the sites whose pages may call the server, such as http://localhost:3000; * needs a key"
+    )
     max_batch: int = setting(16, "the maximum number of replies generated in one batch", least=1)
     max_queue: int = setting(64, "the maximum number of queued replies; further requests get status 429", least=0)
     system: str | None = setting(
@@ -35,11 +43,29 @@ class ServeSettings(Settings):
 
 def serve(settings: ServeSettings) -> None:
     api_key = settings.api_key or os.environ.get("KINDLING_API_KEY")
+    origins = _checked_origins(settings.cors_origins, api_key)
     with settings.address.listen(api_key, "--api_key") as listener:
         model = settings.model.open_with_system(settings.system).require("text").load(settings.hardware.runtime())
         if model.lineage.system:
             log.info(f"A request without a system message gets this one: {excerpt(model.lineage.system)}")
         with Engine(model, settings.max_batch, settings.max_queue) as engine:
             app = make_app(engine, settings.model.name, settings.sampling)
-            guarded = GuardMiddleware(app, local_only=not api_key, api_key=api_key)
+            guarded: ASGIApp = GuardMiddleware(app, local_only=not api_key, api_key=api_key)
+            if origins:  # This goes outside the guard, because a browser's preflight request carries no key.
+                guarded = CORSMiddleware(
+                    guarded, origins, allow_methods=["GET", "POST"], allow_headers=["*"], allow_private_network=True
+                )
             run_app(guarded, listener, lambda url: f"Serving {settings.model.name} on {model.runtime}, at {url}/v1")
+
+
+def _checked_origins(given: tuple[str, ...], api_key: str | None) -> list[str]:
+    """Return the origins as browsers write them."""
+    origins = [origin.lower().removesuffix("/") for origin in given]
+    for origin in origins:
+        if origin == "*" and not api_key:
+            raise UserError("--cors_origins * lets every site that you visit use the model, so it needs --api_key.")
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*@,\s]+", origin):
+            raise UserError(
+                f"--cors_origins takes a scheme, a host and no path, as in http://localhost:3000, not {origin!r}."
+            )
+    return origins

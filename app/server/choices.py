@@ -2,11 +2,14 @@
 
 import json
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...chat.reply import Reply, parse_reply
+from ...chat.reply import Reply
+from ...model.inference.log_probs import ScoredToken
+from ...model.text.tokenizer import Tokenizer
 from .engine import Update
+from .logprobs import TextLogProbs, chat_logprobs
 from .requests import PreparedRequest
 
 Json = dict[str, Any]
@@ -17,18 +20,24 @@ class TextChoice:
     """One choice of a /v1/completions response."""
 
     index: int
+    echo: str  # The prompt's text, if the response repeats it.
+    logprobs: TextLogProbs | None
     text: str = ""
     finish_reason: str | None = None
 
     def apply(self, update: Update) -> Json:
         """Record the update, and return the delta to stream."""
-        new_text = update.text[len(self.text) :]
-        self.text = update.text
+        whole = self.echo + update.text
+        delta: Json = {"text": whole[len(self.text) :]}
+        if self.logprobs:
+            delta["logprobs"] = self.logprobs.add(update.scored_prompt, update.scored)
+        self.text = whole
         self.finish_reason = update.finish_reason
-        return self.to_json() | {"text": new_text}
+        return self.to_json() | delta
 
     def to_json(self) -> Json:
-        return {"index": self.index, "text": self.text, "logprobs": None, "finish_reason": self.finish_reason}
+        logprobs = self.logprobs.whole if self.logprobs else None
+        return {"index": self.index, "text": self.text, "logprobs": logprobs, "finish_reason": self.finish_reason}
 
 
 @dataclass
@@ -37,14 +46,18 @@ class ChatChoice:
 
     index: int
     request: PreparedRequest
+    tokenizer: Tokenizer
     message: Json = field(default_factory=dict)  # Everything that has been streamed so far.
+    scored: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None
 
     def apply(self, update: Update) -> Json | None:
         """Record the update, and return the delta to stream, or None if there is nothing new."""
         request = self.request
         finished = bool(update.finish_reason)
-        reply = parse_reply(request.reply_prefix + update.text, finished, request.thinking, request.has_tools)
+        reply = request.parser.parse(update.text, finished)
+        if not request.parallel_calls:  # In some formats, the mark that stops the reply closes a list of calls.
+            reply = replace(reply, calls=reply.calls[:1])
         if not finished:
             reply = Reply(reply.reasoning, reply.content)  # Tool calls are held back until the reply is complete.
         message = reply.message()
@@ -64,13 +77,15 @@ class ChatChoice:
             self.message |= {"content": message["content"] or None, "tool_calls": calls}
             if self.finish_reason == "stop":
                 self.finish_reason = "tool_calls"
-        return self._wrap({"delta": delta}) if delta or finished else None
+        self.scored += update.scored
+        return self._wrap({"delta": delta}, update.scored) if delta or finished or update.scored else None
 
     def to_json(self) -> Json:
-        return self._wrap({"message": self.message})
+        return self._wrap({"message": self.message}, self.scored)
 
-    def _wrap(self, content: Json) -> Json:
-        return {"index": self.index, **content, "logprobs": None, "finish_reason": self.finish_reason}
+    def _wrap(self, content: Json, scored: list[ScoredToken]) -> Json:
+        logprobs = None if self.request.options.top_log_probs is None else chat_logprobs(self.tokenizer, scored)
+        return {"index": self.index, **content, "logprobs": logprobs, "finish_reason": self.finish_reason}
 
 
 def _tool_call(name: str, arguments: Json) -> Json:

@@ -4,13 +4,14 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Message, Send
 
 from ...dataset.layouts.fields import BadField
 from ...device.errors import UserError
@@ -19,7 +20,10 @@ from ...model.inference.sampling import Sampling
 from ..listening import error_body, error_response
 from .choices import ChatChoice, Json, TextChoice
 from .engine import Engine, GenerationFailed, Job, QueueFull
+from .logprobs import TextLogProbs
 from .requests import ChatRequest, PreparedRequest, TextRequest
+
+STALL_SECONDS = 60  # A streaming client that takes nothing for this long is dropped.
 
 
 def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
@@ -30,11 +34,14 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
     async def complete(http_request: Request, request_type: type[ChatRequest | TextRequest]) -> Response:
         engine.check_capacity(1)  # A full server rejects the request before it spends time on tokenizing.
         request = request_type.model_validate_json(await http_request.body())
+        if request.num_replies > engine.capacity:
+            raise UserError(
+                f"The request asks for {request.num_replies} replies. The server takes at most {engine.capacity}: "
+                "split the request, or raise --max_queue."
+            )
         prepared = await run_in_threadpool(request.prepare, engine.model)
         prompts = [prompt for prompt in prepared.prompts for _ in range(request.n)]
-        job = Job(prompts, request.sampling(defaults), prepared.stop)
-        if len(prompts) > engine.capacity:
-            raise UserError(f"The request asks for {len(prompts)} replies. The server takes at most {engine.capacity}.")
+        job = Job(prompts, request.sampling(defaults), prepared.stop, prepared.options, request.echo, request.generates)
         engine.submit(job)
 
         watcher = asyncio.create_task(_release_on_disconnect(http_request, engine, job))
@@ -44,7 +51,7 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
         builder = ResponseBuilder(engine, job, prepared, model_name, is_chat=request_type is ChatRequest)
         if request.stream:
             events = builder.stream(request.stream_options.include_usage)
-            return StreamingResponse(events, media_type="text/event-stream")
+            return EventStream(events, on_stall=lambda: engine.release(job))
         return JSONResponse(await builder.collect())
 
     @app.post("/v1/chat/completions")
@@ -74,6 +81,24 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
     return app
 
 
+class EventStream(StreamingResponse):
+    """Server-sent events, which end if the client stays connected but stops reading."""
+
+    def __init__(self, events: AsyncIterator[str], on_stall: Callable[[], None]) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._on_stall = on_stall
+
+    async def stream_response(self, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(STALL_SECONDS):
+                await send(message)
+
+        try:
+            await super().stream_response(send_in_time)
+        except TimeoutError:
+            self._on_stall()
+
+
 class ResponseBuilder:
     """Turns the updates of a submitted job into a response, either streamed or complete."""
 
@@ -81,9 +106,7 @@ class ResponseBuilder:
         self._engine = engine
         self._job = job
         self._is_chat = is_chat
-        self._choices = [
-            ChatChoice(index, prepared) if is_chat else TextChoice(index) for index in range(len(job.prompts))
-        ]
+        self._choices = [self._new_choice(index, prepared) for index in range(len(job.prompts))]
         self._prompt_tokens = sum(map(len, prepared.prompts))
         self._completion_tokens = 0
         id_prefix = "chatcmpl" if is_chat else "cmpl"
@@ -92,6 +115,16 @@ class ResponseBuilder:
             "created": int(time.time()),
             "model": model_name,
         }
+
+    def _new_choice(self, index: int, prepared: PreparedRequest) -> ChatChoice | TextChoice:
+        tokenizer = self._engine.model.tokenizer
+        if self._is_chat:
+            return ChatChoice(index, prepared, tokenizer)
+        choices_per_prompt = len(self._job.prompts) // len(prepared.prompts)
+        echo = prepared.echoes[index // choices_per_prompt] if prepared.echoes else ""
+        return TextChoice(
+            index, echo, None if prepared.options.top_log_probs is None else TextLogProbs(tokenizer, echo)
+        )
 
     async def collect(self) -> Json:
         """Wait until every choice has finished, and return the complete response."""
@@ -111,8 +144,8 @@ class ResponseBuilder:
                 yield _server_sent_event(chunk | {"choices": [delta]})
             if include_usage:
                 yield _server_sent_event(chunk | {"choices": [], "usage": self._usage()})
-        except GenerationFailed as error:  # Status 200 has already been sent, so the error goes into the stream.
-            yield _server_sent_event(error_body(500, str(error)))
+        except (GenerationFailed, UserError) as error:  # Status 200 has been sent, so the error goes into the stream.
+            yield _server_sent_event(error_body(400 if isinstance(error, UserError) else 500, str(error)))
         yield "data: [DONE]\n\n"
 
     async def _deltas(self) -> AsyncIterator[Json]:
@@ -148,7 +181,8 @@ def _handle_error(_: Request, error: Exception) -> Response:
         first = error.errors()[0]
         param = str(first["loc"][0])[:100] if first["loc"] else None
         problem = "is not a field that this server knows" if first["type"] == "extra_forbidden" else first["msg"]
-        message = f"{param or 'The request'}: {problem.removeprefix('Value error, ')}"
+        place = ".".join(map(str, first["loc"]))[:100] if param in ("response_format", "logit_bias") else param
+        message = f"{place or 'The request'}: {problem.removeprefix('Value error, ')}"
         return error_response(400, message, param=param)
     if isinstance(error, PromptTooLong):
         return error_response(400, str(error), "context_length_exceeded")

@@ -3,6 +3,7 @@
 llguidance is imported only when a grammar is used, since training has to run without it.
 """
 
+import re
 from copy import copy
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -69,19 +70,24 @@ class _TokenBytes:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.eos_token_id = tokenizer.stop_ids[0]
-        without_text = {token for token, data in enumerate(tokenizer.token_bytes) if not data}
+        without_text = {token for token, data in enumerate(tokenizer.output_bytes) if not data}
         special = without_text | set(tokenizer.stop_ids)
         self.special_token_ids = sorted(special)  # These never match a grammar's text.
         self.tokens = [
             tokenizer.tokens[token].encode() if token in special else data
-            for token, data in enumerate(tokenizer.token_bytes)
+            for token, data in enumerate(tokenizer.output_bytes)
         ]
-        self._single_bytes = {data[0]: token for token, data in enumerate(tokenizer.token_bytes) if len(data) == 1}
+        self._single_bytes = {data[0]: token for token, data in enumerate(tokenizer.output_bytes) if len(data) == 1}
+        # The marks of tool calls and reasoning are the only control tokens that a grammar's text can stand for.
+        self._marks = {mark: token for mark, token in tokenizer.control.items() if token not in special}
+        self._mark_pattern = re.compile(f"({'|'.join(map(re.escape, self._marks)) or '(?!)'})")
         self._tokenizer = copy(tokenizer)  # A copy, so that the cache does not keep its own key alive.
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokenize text that a grammar forces. Text that the tokenizer would normalize is spelled byte by byte."""
-        ids = self._tokenizer.encode(text.decode(errors="replace"), continuing=True)
+        ids = []
+        for piece in self._mark_pattern.split(text.decode(errors="replace")):
+            ids += [self._marks[piece]] if piece in self._marks else self._tokenizer.encode(piece, continuing=True)
         if b"".join(self.tokens[token] for token in ids) == text:
             return ids
         return [self._single_bytes[byte] for byte in text]

@@ -1,5 +1,7 @@
 """Check that a prompt fits in a model's context window."""
 
+import re
+
 from ...device.errors import UserError
 from ..io.folder import LanguageModel
 
@@ -35,4 +37,19 @@ def document_prompt(model: LanguageModel, text: str) -> list[int]:
     tokenizer = model.tokenizer
     check_length(model, text)
     input_ids = tokenizer.start_of_text + tokenizer.encode(text)
+    return input_ids or [tokenizer.end_of_text]
+
+
+def raw_prompt(model: LanguageModel, text: str) -> list[int]:
+    """Return the prompt for a text that a client may have rendered itself, in which control tokens are tokens."""
+    tokenizer = model.tokenizer
+    check_length(model, text)
+    longest_first = sorted(tokenizer.control, key=len, reverse=True)
+    first, *rest = re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
+    input_ids = tokenizer.encode(first)
+    for control, after in zip(rest[::2], rest[1::2], strict=True):
+        input_ids.append(tokenizer.control[control])
+        input_ids += tokenizer.encode(after, continuing=not tokenizer.spaces_after_control)
+    if input_ids[:1] != tokenizer.start_of_text:
+        input_ids = tokenizer.start_of_text + input_ids
     return input_ids or [tokenizer.end_of_text]

@@ -6,7 +6,7 @@ A reader returns the name and the arguments of each call in the text, and raises
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .messages import ToolSchema
@@ -127,11 +127,20 @@ def _member(schema: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def takes_text(schema: Mapping[str, Any]) -> bool:
+    """Return whether an argument that has no quotes is a string, as it stands."""
+    types = _types(schema)
+    return "'string'" in types and "'array'" not in types and "'object'" not in types
+
+
+def _types(schema: Mapping[str, Any]) -> str:
+    return str([schema.get("type"), schema.get("anyOf"), schema.get("oneOf")])
+
+
 def _typed(text: str, schema: dict[str, Any]) -> Any:
     """Return the value that `text` spells, in JSON or in Python, unless the schema asks for a string."""
-    types = str([schema.get("type"), schema.get("anyOf"), schema.get("oneOf")])
-    is_null = text in ("null", "None") and "'null'" in types
-    if "'string'" in types and "'array'" not in types and "'object'" not in types and not is_null:
+    is_null = text in ("null", "None") and "'null'" in _types(schema)
+    if takes_text(schema) and not is_null:
         return text
     for parse in (json.loads, ast.literal_eval):
         try:

@@ -132,7 +132,7 @@ class Dialect:
     @cached_property
     def supports_replies(self) -> bool:
         """Whether a reply ends with a stop token, and has no text but its content."""
-        return self._as_generated(ANSWER).strip() == "probe_answer"
+        return self.as_generated(ANSWER).strip() == "probe_answer"
 
     @cached_property
     def supports_system(self) -> bool:
@@ -144,7 +144,7 @@ class Dialect:
 
     @cached_property
     def supports_text_with_calls(self) -> bool:
-        return "probe_answer" in self._as_generated({**calling(1), "content": "probe_answer"}, TOOLS)
+        return "probe_answer" in self.as_generated({**calling(1), "content": "probe_answer"}, TOOLS)
 
     @cached_property
     def keeps_inline_reasoning(self) -> bool:
@@ -167,7 +167,7 @@ class Dialect:
         """Return the format that reads back the calls that the template writes. It must also list the tools."""
         if "probe_tool" not in self._probe([QUESTION], TOOLS):
             return None
-        if "a b" not in self._as_generated(calling(1), TOOLS):
+        if "a b" not in self.as_generated(calling(1), TOOLS):
             # The calls belong in the content. The template's instructions or the vocabulary show their format.
             writers = [form for form in reversed(CALL_FORMATS) if form.write]  # The commonest says least.
             named = [form for text in (self._source, self._added_tokens) for form in writers if form.start in text]
@@ -175,7 +175,7 @@ class Dialect:
         return next((form for form in CALL_FORMATS if self._round_trips(form, 1)), None)
 
     def _round_trips(self, form: CallFormat, count: int) -> bool:
-        content, blocks = form.split(self._as_generated(calling(count), TOOLS))
+        content, blocks = form.split(self.as_generated(calling(count), TOOLS))
         calls = [call for block in blocks for call in form.parse(block, TOOLS)]
         results = self._probe([QUESTION, calling(count), *[RESULT] * count], TOOLS).count("probe_result")
         return calls == [CALL] * count and not content.strip() and results == count
@@ -205,7 +205,7 @@ class Dialect:
         except UserError:
             return ""
 
-    def _as_generated(self, reply: Message, tools: Sequence[ToolSchema] = ()) -> str:
+    def as_generated(self, reply: Message, tools: Sequence[ToolSchema] = ()) -> str:
         """Return a reply's text as the decoder would give it, or nothing if the template cannot write it."""
         try:
             body = self.reply_body(reply, tools)

@@ -1,5 +1,6 @@
 """The openai client against the running server."""
 
+import asyncio
 import http.client
 import json
 import socket
@@ -7,22 +8,42 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import Literal
 
 import openai
 import pytest
+import torch
 import uvicorn
+from pydantic import BaseModel, Field
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from kindling.app.listening import MAX_BODY_BYTES, GuardMiddleware
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.model import Sampling, load
+from kindling.model.inference.constraints import Constraint, ConstraintFailed
 from kindling.model.inference.generation import Decoder
 from kindling.model.text.messages import CALCULATOR
 from kindling.model.text.renderer import Renderer
-from parrot import SPLIT_CHARACTERS, WITH_CALLS
+from parrot import MARKUP, SPLIT_CHARACTERS, WITH_CALLS
 from support import exchange, kindling, listening, refusal
 
 MAX_BATCH, MAX_QUEUE = 4, 2
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+
+
+class Pet(BaseModel):
+    kind: Literal["cat", "龍"]
+    legs: int = Field(ge=0, le=8)
+
+
+class Home(BaseModel):
+    pets: list[Pet] = Field(min_length=1, max_length=2)
+    rented: bool | None
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +54,11 @@ def client(parrot):
         Engine(load(parrot, "cpu"), MAX_BATCH, MAX_QUEUE) as engine,
     ):
         app = GuardMiddleware(make_app(engine, "parrot", Sampling(temperature=0, max_new_tokens=80)), local_only=True)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=0))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         with connect(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+            client.engine = engine
             yield client
         server.should_exit = True
         thread.join()
@@ -81,6 +103,10 @@ def said(client, question, **options):
     return ask(client, question, **options).choices[0].message.content
 
 
+def complete(client, prompt, **options):
+    return client.completions.create(model="parrot", prompt=prompt, **options)
+
+
 def raw(client, route, body=None, headers=None):
     with closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=60)) as connection:
         connection.request("GET" if body is None else "POST", route, body, headers or {})
@@ -88,11 +114,15 @@ def raw(client, route, body=None, headers=None):
         return response.status, json.loads(response.read())
 
 
-def wait_for_load(client, replies):
+def wait_until(condition):
     deadline = time.monotonic() + 30
-    while raw(client, "/health")[1]["replies"] != replies:
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def wait_for_load(client, replies):
+    wait_until(lambda: raw(client, "/health")[1]["replies"] == replies)
 
 
 def test_a_reply_comes_with_its_usage(client, parrot):
@@ -139,11 +169,117 @@ def test_the_clients_own_helper_assembles_a_streamed_call(client):
 
 
 def test_tool_choice_is_honored(client, parrot, prompts):
-    for choice in ("none", "required"):
-        ask(client, "ping", tools=[CALCULATOR], tool_choice=choice, max_tokens=1)
-    without, required = map(load(parrot).tokenizer.decode, prompts)
-    assert "calculate_math" not in without
-    assert required.endswith("<tool_call>\n")
+    ask(client, "ping", tools=[CALCULATOR], tool_choice="none", max_tokens=1)
+    assert "calculate_math" not in load(parrot).tokenizer.decode(prompts[0])
+    (required,) = ask(client, "multiply", tools=[CALCULATOR], tool_choice="required").choices
+    assert required.message.tool_calls[0].function.arguments == '{"expression": "6*7"}'
+
+    options = {"model": "", "messages": exchange("ping"), "max_tokens": 300}
+    options["tool_choice"] = {"type": "function", "function": {"name": "Home"}}
+    options["tools"] = [openai.pydantic_function_tool(Pet), openai.pydantic_function_tool(Home)]
+    with client.chat.completions.stream(**options) as stream:
+        (named,) = stream.get_final_completion().choices
+    (call,) = named.message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Home)
+    assert (named.finish_reason, named.message.content or "") == ("tool_calls", "")
+
+
+def test_the_clients_parse_gives_an_object_and_knows_when_it_was_cut_off(client):
+    options = {"model": "", "messages": exchange("think"), "response_format": Home, "max_tokens": 300}
+    assert isinstance(client.chat.completions.parse(**options).choices[0].message.parsed, Home)
+    message = client.chat.completions.parse(**options, reasoning_effort="low").choices[0].message
+    assert isinstance(message.parsed, Home)
+    assert message.reasoning_content == "Hmm."
+    for limit in ({"max_tokens": 5}, {"stop": "legs"}):
+        with pytest.raises(openai.LengthFinishReasonError):
+            client.chat.completions.parse(**options | limit)
+
+
+def test_json_object_gives_an_object(client, parrot):
+    closing_brace = load(parrot).tokenizer.encode("}")[0]
+    options = {"response_format": {"type": "json_object"}, "logit_bias": {closing_brace: 100}}
+    assert json.loads(said(client, "ping", **options)) == {}
+    assert json.loads(complete(client, "Once", extra_body=options).choices[0].text) == {}
+
+
+def test_a_schema_leaves_the_model_free_to_call_a_tool(client):
+    (choice,) = ask(client, "multiply", tools=[CALCULATOR], response_format=schema_format({"const": 42})).choices
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_constrained_and_free_requests_share_a_batch_and_a_failed_grammar_fails_alone(client, held, monkeypatch):
+    allowed_tokens = Constraint.allowed_tokens
+
+    def fail_inside_a_string(constraint):
+        if constraint._matcher.compute_ff_bytes() == b'"':
+            raise ConstraintFailed(constraint, "too complex")
+        return allowed_tokens(constraint)
+
+    monkeypatch.setattr(Constraint, "allowed_tokens", fail_inside_a_string)
+    with ThreadPoolExecutor(3) as pool:
+        free = pool.submit(said, client, "markup")
+        good, bad = (pool.submit(said, client, "ping", response_format=schema_format({"const": c})) for c in (123, "1"))
+        wait_for_load(client, 3)
+        held.set()
+        assert (free.result(), good.result()) == (MARKUP, "123")
+        assert isinstance(bad.exception(), openai.BadRequestError)
+    assert max(held.sizes) == 3
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 3])
+def test_echoed_log_probabilities_equal_those_of_transformers(client, parrot, max_tokens, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr("kindling.device.runtime.Runtime.logits_chunk", lambda *_: 4)
+    tokenizer = load(parrot).tokenizer
+    prompt = Renderer(tokenizer).prompt(exchange("count"))
+    options = {"echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    whole, start = complete(client, [prompt, prompt[:9]], **options).choices
+    ids = prompt + tokenizer.encode("one two END three")[:max_tokens]
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(parrot)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    first, *rest = whole.logprobs.token_logprobs
+    assert first is None
+    assert rest == pytest.approx(expected[range(len(rest)), ids[1:]].tolist(), abs=1e-3)
+    assert start.logprobs.token_logprobs[1:9] == pytest.approx(rest[:8], abs=1e-3)
+    best_two = [list(top.values())[:2] for top in whole.logprobs.top_logprobs[1:]]
+    torch.testing.assert_close(torch.tensor(best_two), expected.topk(2).values, atol=1e-3, rtol=0)
+    assert "".join(whole.logprobs.tokens) == whole.text
+    assert all(map(whole.text.startswith, whole.logprobs.tokens, whole.logprobs.text_offset))
+
+    chunks = [chunk.choices[0] for chunk in complete(client, prompt, **options, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == whole.text
+    assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset] == whole.logprobs.text_offset
+
+
+def test_chat_log_probabilities_cover_every_byte_and_ignore_the_temperature(client):
+    options = {"logprobs": True, "top_logprobs": 3}
+    tokens = ask(client, "dragon", **options).choices[0].logprobs.content
+    assert bytes(byte for token in tokens for byte in token.bytes).decode() == SPLIT_CHARACTERS
+    assert all(len(token.top_logprobs) == 3 and token.top_logprobs[0].logprob == token.logprob for token in tokens)
+    chunks = ask(client, "dragon", **options, stream=True, temperature=5, extra_body={"min_p": 1})
+    assert [token for chunk in chunks for token in chunk.choices[0].logprobs.content] == tokens
+
+
+def test_a_raw_prompts_control_tokens_are_tokens(client, parrot):
+    rendered = Renderer(load(parrot).tokenizer).text(exchange("ping"), add_generation_prompt=True)
+    response = complete(client, rendered)
+    assert (response.choices[0].text, response.usage) == ("pong", ask(client, "ping").usage)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"reasoning_effort": "none"}, {"modalities": ["text"]}, {"top_k": -1}, {"min_p": 0}, {"logprobs": 0}]
+)
+def test_a_field_that_turns_something_off_is_served(client, fields):
+    assert said(client, "ping", extra_body=fields) == "pong"
+
+
+def test_penalties_reach_the_sampler(client):
+    def text(**penalty):
+        return complete(client, "Once", temperature=2, top_p=1, seed=0, logit_bias=no_end, **penalty).choices[0].text
+
+    no_end = dict.fromkeys(range(8), -100)
+    assert len({text(), text(presence_penalty=-2), text(frequency_penalty=-2)}) == 3
 
 
 @pytest.mark.parametrize("switch", [{}, {"open_thinking": True}])
@@ -152,7 +288,6 @@ def test_reasoning_comes_apart_from_the_content(client, switch):
     assert (message.reasoning_content, message.content) == ("Hmm.", "Done.")
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 def test_a_seed_repeats_its_choices_and_they_differ_from_each_other(client):
     def texts(seed):
         options = {"seed": seed, "n": 3, "temperature": 5, "max_tokens": 8}
@@ -196,6 +331,23 @@ def test_a_client_that_leaves_frees_its_place(client, held, stream):
     assert len(held.sizes) <= steps + 1
 
 
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_streaming_client_that_stops_reading_frees_its_place(client, held, finishes, monkeypatch):
+    async def never_drained(*_):
+        await asyncio.Event().wait()
+
+    # uvicorn waits here once the socket's buffers are full.
+    monkeypatch.setattr(FlowControl, "drain", never_drained)
+    monkeypatch.setattr(FlowControl, "write_paused", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr("kindling.app.server.routes.STALL_SECONDS", 600 if finishes else 0.5)
+    with closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps({"messages": exchange("markup"), "stream": True}))
+        wait_until(lambda: client.engine.num_replies == 1)
+        if finishes:
+            held.set()
+        wait_until(lambda: client.engine.num_replies == 0)
+
+
 def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
     prefill = Decoder._prefill
 
@@ -225,7 +377,21 @@ def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"temperature": -1}, "temperature"),
         ({"n": 7}, "at most 6"),
-        ({"presence_penalty": 1}, "presence_penalty is not supported"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"modalities": ["audio"]}, "modalities is not supported"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logit_bias": {"512": 1}}, "ids are 0 to 511"),
+        ({"response_format": {"type": "json_schema"}}, "needs a json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format.json_schema.schema"),
+        ({"response_format": schema_format({"items": {"not": {}}})}, r"json_schema.schema.items is invalid"),
+        (
+            {
+                "tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "text"}}}}],
+                "tool_choice": "required",
+            },
+            r"tools\[0\].function.parameters.properties.a is invalid",
+        ),
         ({"temprature": 1}, "temprature"),
         ({"tool_choice": "required"}, "tool_choice"),
     ],
@@ -234,6 +400,21 @@ def test_a_bad_request_gets_a_400_in_openais_shape(client, fields, message):
     with pytest.raises(openai.BadRequestError, match=message) as caught:
         ask(client, "ping", extra_body=fields)
     assert caught.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([5, -1], "token id -1"),
+        ([[5], []], "empty"),
+        ([5, "a"], "must be a text"),
+        ([], "prompt"),
+        (["a"] * 7, "at most 6"),
+    ],
+)
+def test_a_bad_prompt_gets_a_400(client, prompt, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        complete(client, prompt)
 
 
 def test_what_is_not_a_request_is_refused_too(client):
@@ -255,6 +436,27 @@ def test_a_key_guards_every_route_but_health(parrot):
             ask(stranger, "ping")
         assert said(connect(address, "sesame"), "ping", temperature=0) == "pong"
         assert "Try another --port" in refusal("serve", load_from=parrot, port=stranger.base_url.port)
+
+
+def test_only_named_origins_are_let_in_and_twenty_prompts_are_served(parrot):
+    assert "needs --api_key" in refusal("serve", load_from=parrot, cors_origins=["*"])
+    assert "a scheme" in refusal("serve", load_from=parrot, cors_origins=["localhost:3000"])
+    ours, other = "http://localhost:3000", "http://localhost:3001"
+    with listening("serve", load_from=parrot, api_key="sesame", cors_origins=[f"{ours}/"]) as address:
+        client = connect(address, "sesame")
+
+        def answer(method, origin):
+            headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            headers["Access-Control-Request-Headers"] = "authorization"
+            with closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port)) as connection:
+                connection.request(method, "/v1/models", headers=headers)
+                response = connection.getresponse()
+                return response.status, response.getheader("Access-Control-Allow-Origin")
+
+        assert [answer("OPTIONS", ours), answer("GET", ours)] == [(200, ours), (401, ours)]
+        assert [answer("OPTIONS", other), answer("GET", other)] == [(400, None), (401, None)]
+        choices = complete(client, [str(number) for number in range(20)], max_tokens=0, echo=True).choices
+        assert [choice.text for choice in choices] == [str(number) for number in range(20)]
 
 
 def test_the_serving_benchmark_compares_one_client_with_eight(parrot):

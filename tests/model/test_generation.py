@@ -7,13 +7,15 @@ from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate
 from kindling.model.config import Yarn
 from kindling.model.inference import generation, prefill
-from kindling.model.inference.context import PromptTooLong
+from kindling.model.inference.completion import TokenOptions
+from kindling.model.inference.context import PromptTooLong, raw_prompt
 from kindling.model.inference.generation import Decoder, stream
 from kindling.model.inference.sampling import distribution, next_tokens, penalize_repeats
 from kindling.model.inference.streaming import TextStream
+from kindling.model.text.renderer import Renderer
 from kindling.model.transformer import Block
 from simulated import simulate
-from support import MOE, logits, random_ids, random_model, with_capabilities
+from support import MOE, exchange, logits, random_ids, random_model, with_capabilities
 
 GREEDY = Sampling(temperature=0, max_new_tokens=12)
 PROMPTS = [random_ids(1, 40)[0, start:stop].tolist() for start, stop in ((0, 1), (3, 9), (3, 9), (5, 38))]
@@ -100,6 +102,34 @@ def test_draws_follow_the_distribution_and_never_land_on_an_excluded_token():
 
 def test_the_repetition_penalty_lowers_logits_of_either_sign():
     assert penalize_repeats(torch.tensor([[2.0, -2.0, 2.0]]), torch.tensor([[0, 1, 0]]), 2).tolist() == [[1, -4, 2]]
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_min_p_leaves_out_what_is_far_less_likely_than_the_best(top_k):
+    rows, draws = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().expand(80, -1), (torch.arange(80) + 0.5) / 80
+    tokens = next_tokens(rows, Sampling(temperature=1, top_p=1, top_k=top_k, min_p=0.5), draws)
+    assert tokens.bincount().tolist() == [50, 30]
+
+
+def test_penalties_and_biases_follow_openais_formula():
+    model, prompt, bias = random_model(), [7, 8, 9], {20: 1.5}
+    decoder = Decoder(model)
+    sampling = Sampling(temperature=0, max_new_tokens=30, presence_penalty=-0.5, frequency_penalty=0.3)
+    completion = decoder.add(prompt, sampling, options=TokenOptions(logit_bias=bias))
+    while decoder.busy:
+        decoder.step()
+    for step, row in enumerate(logits(model, [prompt + completion.ids])[0, 2:-1]):
+        counts = torch.tensor(completion.ids[:step], dtype=torch.long).bincount(minlength=512)
+        row[20] += 1.5
+        assert completion.ids[step] == (row + 0.5 * (counts > 0) - 0.3 * counts).argmax()
+    assert 1 < len(set(completion.ids)) < len(completion.ids)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
+def test_a_raw_prompt_has_the_ids_that_the_renderer_gives(kind):
+    model = random_model(kind)
+    renderer, messages = Renderer(model.tokenizer), exchange("Hi there", " 你好", "Go on")
+    assert raw_prompt(model, renderer.text(messages)) == renderer.encode_chat(messages)
 
 
 def test_a_character_split_over_tokens_is_released_whole():

@@ -1,0 +1,142 @@
+"""Check a user's JSON Schema, and write it as a rule of llguidance's grammars. A refusal names the faulty place."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..dataset.files.charsets import read_text
+from ..device.errors import UserError
+
+Schema = Mapping[str, Any]
+
+MAX_SCHEMA_BYTES = 100_000
+MAX_SCHEMA_DEPTH = 64  # Of JSON objects and arrays, so a nested `properties` counts twice.
+# Between two tokens of JSON there may be one space, or one indented line break. Given more, small models never stop.
+WHITESPACE = r"( |\n[ \t]{0,24})"
+
+# The keywords that hold other schemas: one or a list of them, or several by name.
+NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+NESTING_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def read_schema(path: str | Path) -> Schema:
+    """Return the checked schema in a file."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(f"There is no file {str(path)[:200]}. Give the path of a file that holds a JSON Schema.")
+    if file.stat().st_size > 10 * MAX_SCHEMA_BYTES:  # Indentation does not count toward the limit.
+        raise _too_large(str(file))
+    try:
+        schema: Schema = json.loads(read_text(file))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from None
+    schema_rule(schema, f"{file}: schema")
+    return schema
+
+
+def schema_rule(schema: Schema, place: str) -> str:
+    """Return the grammar's expression for JSON that follows the schema. `place` is the schema's name in messages."""
+    if not isinstance(schema, Mapping):
+        raise UserError(f'{place} must be a JSON Schema, which is an object such as {{"type": "object"}}.')
+    check_size(schema, place)
+    if "x-guidance" in schema:  # Its options could turn checks off.
+        raise UserError(f"{place}.x-guidance is not supported. Leave it out.")
+    for inner_place, inner in _subschemas(schema, place):
+        if not str(inner.get("$ref", "#")).startswith("#"):
+            raise UserError(f"{inner_place}.$ref points outside the schema, and nothing is fetched. Put it in $defs.")
+    if error := _compile_error(schema):
+        raise UserError(f"{_locate(schema, place, error)} is invalid or not supported: {error[:300]}")
+    return json_rule(schema)
+
+
+def json_rule(schema: Schema) -> str:
+    """Return the grammar's expression for a schema that has been checked."""
+    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}})
+
+
+def literal(text: str) -> str:
+    """Return the grammar's expression for exactly this text."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def check_size(value: Any, place: str) -> None:
+    """Raise `UserError` unless the value is JSON within the limits on a schema's depth and size."""
+    too_deep = UserError(f"{place} is nested more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{place} is not JSON: {error}") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise _too_large(place)
+    if _depth(value) > MAX_SCHEMA_DEPTH:
+        raise too_deep
+
+
+def _too_large(place: str) -> UserError:
+    return UserError(f"{place} is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes. Give a smaller schema.")
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, dict | list | tuple)]:
+        depth += 1
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _compile_error(schema: Schema) -> str:
+    """Return llguidance's reason for refusing a schema, on one line, or "" if it has none."""
+    from llguidance import LLMatcher
+
+    error = LLMatcher.validate_grammar(f"start: {json_rule(schema)}")
+    reason = error.partition("\n   1 | ")[0].rpartition("failed to compile JSON schema: ")[2]
+    if reason.startswith("oneOf constraints"):  # Its advice names an option that is not offered here.
+        return "oneOf needs alternatives that plainly exclude each other. Use anyOf."
+    return " ".join(reason.split())
+
+
+def _locate(schema: Schema, place: str, error: str) -> str:
+    """Return the place of the subschema that causes `error`, since llguidance does not say which one does."""
+    unsatisfiable = "Unsatisfiable"
+    for inner_place, inner in reversed(list(_subschemas(schema, place))):  # Each comes before those that hold it.
+        if "$ref" in inner and f"'{str(inner['$ref']).removeprefix('#')}'" in error:
+            return f"{inner_place}.$ref"
+        alone = _compile_error(_without_subschemas(inner))
+        if alone == error or (alone.startswith(unsatisfiable) and error.startswith(unsatisfiable)):
+            return inner_place
+    return place
+
+
+def _subschemas(schema: Schema, place: str) -> Iterator[tuple[str, Schema]]:
+    """Yield the schema and every schema inside it, each with its place."""
+    yield place, schema
+    for keyword, value in schema.items():
+        children = {}
+        if keyword in NESTING_BY_NAME and isinstance(value, dict):
+            children = {f".{str(name)[:50]}": child for name, child in value.items()}
+        elif keyword in NESTING:
+            children = {f"[{at}]": child for at, child in enumerate(value)} if isinstance(value, list) else {"": value}
+        for step, child in children.items():
+            if isinstance(child, dict):
+                yield from _subschemas(child, f"{place}.{keyword}{step}")
+
+
+def _without_subschemas(schema: Schema) -> Schema:
+    """Return a schema's own keywords. It refers to nothing, and the schemas inside it allow everything."""
+
+    def emptied(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(emptied, value))
+        return {} if isinstance(value, dict) else value
+
+    own = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+    for keyword, value in own.items():
+        if keyword in NESTING_BY_NAME and isinstance(value, dict):
+            own[keyword] = {name: emptied(child) for name, child in value.items()}
+        elif keyword in NESTING:
+            own[keyword] = emptied(value)
+    return own
