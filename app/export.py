@@ -83,6 +83,8 @@ class ExportSettings(Settings):
 
     def check_flags(self) -> None:
         """Raise `UserError` if the flags conflict, or need a llama.cpp program that is not installed."""
+        if self.model.quantize:
+            raise UserError("--quantize is for running a model. To export it in 8 bits, give --quant q8_0.")
         if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
             flag = "--verify" if self.verify else f"--quant {self.quant}"
             raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")

@@ -12,6 +12,7 @@ from ..device.runtime import Runtime
 from ..device.settings import Settings, setting
 from ..model.config import ModelConfig, Task, Yarn
 from ..model.inference.sampling import Sampling
+from ..model.int8.build import QUANTIZATIONS
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.hub import is_hub_id
 from ..model.io.lineage import read_run
@@ -33,6 +34,9 @@ class LookupSettings(Settings):
     save_dir: str = setting("out", "the folder in which stage names are looked up")
     inference_rope_scaling: bool = setting(
         False, f"extend the context to {YARN_FACTOR} times its trained length, with YaRN"
+    )
+    quantize: str | None = setting(
+        None, "run the model with 8-bit weights, which take about a byte each", choices=QUANTIZATIONS
     )
 
 
@@ -72,6 +76,7 @@ class SourceSettings(LookupSettings):
         saved = open_model(self.load_from, self.root, self.tokenizer)
         if self._adapter:
             saved = with_adapter(saved, self._adapter, self.root)
+        saved = replace(saved, quantize=self.quantize)
         return _with_yarn(saved) if self.inference_rope_scaling else saved
 
     def open_with_system(self, given: str | None) -> SavedModel:

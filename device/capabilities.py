@@ -47,6 +47,7 @@ class Capabilities:
     foreach: bool = False  # Whether one kernel can work on a list of tensors.
     grouped_matmul: bool = False  # Whether one kernel multiplies by every expert, without waiting for the host.
     slow_vector_products: bool = False  # Whether a matrix times a single row runs on one core.
+    int8_kernel: Literal["blocks", "rows"] | None = None  # The layout of 8-bit weights that it has a product for.
 
     # Launching work.
     graphs: bool = False  # CUDA graphs.
@@ -103,7 +104,16 @@ def _detect_cpu(device: torch.device) -> Capabilities:
     return Capabilities(
         native_bfloat16=torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported(),
         slow_vector_products=torch.backends.mkl.is_available() and "AuthenticAMD" in vendor,
+        int8_kernel=_cpu_int8_kernel(),
     )
+
+
+def _cpu_int8_kernel() -> Literal["blocks", "rows"] | None:
+    """On x86, FBGEMM's embedding bags are vectorized. On Arm, torch's own 8-bit product is."""
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if has_avx2 and "fbgemm" in torch.backends.quantized.supported_engines:
+        return "blocks"
+    return "rows" if platform.machine().lower() in ("arm64", "aarch64") else None
 
 
 def _detect_cuda(device: torch.device) -> Capabilities:
@@ -131,6 +141,7 @@ def _detect_cuda(device: torch.device) -> Capabilities:
         foreach=True,
         # On other cards, `grouped_mm` is a loop that waits for the device in every call.
         grouped_matmul=is_nvidia and properties.major in (9, 10) and sys.platform != "win32",
+        int8_kernel="rows" if has_kernel("_weight_int8pack_mm", "CUDA") else None,
         graphs=True,
         async_copies=True,
         compile_pays_after=120,
@@ -149,6 +160,7 @@ def _detect_mps(device: torch.device) -> Capabilities:
         fused_attention=tuple(dtype for dtype in ALL_DTYPES if has_fused_attention(device, dtype)),
         fused_norm=True,
         fused_norm_backward=has_kernel("_fused_rms_norm_backward", "MPS"),
+        int8_kernel="rows",
         out_of_memory="swaps",
         micro_batch_tokens=8192,
         working_set=1 << 25,
@@ -169,6 +181,7 @@ def _detect_xpu(device: torch.device) -> Capabilities:
         fused_attention=tuple(dtype for dtype in ALL_DTYPES if has_fused_attention(device, dtype)),
         fused_norm=fused_norm,
         fused_norm_backward=fused_norm,
+        int8_kernel="rows" if has_kernel("_weight_int8pack_mm", "XPU") else None,
         foreach=True,
     )
 

@@ -7,6 +7,7 @@ from .capabilities import Capabilities
 from .errors import UserError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+AS_ASKED = "as asked"  # The reason for a type that Kindling did not choose.
 
 # Below this width a CPU spends more on casting than its bfloat16 instructions save.
 NARROWEST_FOR_CPU_BFLOAT16 = 128
@@ -38,7 +39,7 @@ def choose_dtype(request: str, device: Capabilities, training_width: int | None)
             raise UserError(f"Unknown --dtype {request!r}. Choose auto, {', '.join(DTYPES)}.")
         if obstacle := dtype_obstacle(DTYPES[request], device, training=training_width is not None):
             raise UserError(f"--dtype {request} cannot work here: {obstacle}. Leave --dtype out.")
-        return DTYPES[request], "as asked"
+        return DTYPES[request], AS_ASKED
     if not device.native_bfloat16:  # Emulating it is up to 80 times slower than float32.
         return torch.float16 if device.native_float16 else torch.float32, "no native bfloat16"
     if device.accelerator:

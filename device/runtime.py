@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .capabilities import Capabilities, capabilities
 from .choice import choose_device
-from .precision import choose_dtype, dtype_name
+from .precision import AS_ASKED, choose_dtype, dtype_name
 from .text import plural
 
 
@@ -21,7 +21,7 @@ class Runtime:
 
     device: torch.device
     dtype: torch.dtype = torch.float32
-    dtype_reason: str = "as asked"
+    dtype_reason: str = AS_ASKED
 
     @classmethod
     def choose(cls, device: str = "auto", dtype: str = "auto", training_width: int | None = None) -> "Runtime":
@@ -68,6 +68,11 @@ class Runtime:
     def matmul_dtype(self) -> torch.dtype:
         """The type for products that tolerate rounding but need float32's range, such as Muon's."""
         return torch.bfloat16 if self.dtype == torch.bfloat16 and self.capabilities.native_bfloat16 else torch.float32
+
+    @property
+    def prompt_dtype(self) -> torch.dtype:
+        """The type in which 8-bit weights meet a long prompt: bfloat16 where it is native, unless --dtype was given."""
+        return torch.bfloat16 if self.capabilities.native_bfloat16 and self.dtype_reason != AS_ASKED else self.dtype
 
     @property
     def row_multiple(self) -> int:

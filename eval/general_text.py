@@ -11,9 +11,13 @@ from ..model.forward import completion_log_probs, forward_in_batches
 from ..model.io.folder import LanguageModel
 
 
+def general_paragraphs() -> list[str]:
+    return files(__package__).joinpath("general_text.txt").read_text(encoding="utf-8").splitlines()
+
+
 def general_bits_per_byte(model: LanguageModel) -> float:
     """Return the model's bits per byte on the paragraphs, each read as a document of its own."""
-    paragraphs = files(__package__).joinpath("general_text.txt").read_text(encoding="utf-8").splitlines()
+    paragraphs = general_paragraphs()
     tokenizer = model.tokenizer
     start = tokenizer.start_of_text or [tokenizer.end_of_text]
     groups = [next_token_group(start, [LabeledCompletion(ids, ids)]) for ids in tokenizer.encode_batch(paragraphs)]

@@ -1,11 +1,14 @@
 """Linear layers, computed in the way that is fastest on the device."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.capabilities import capabilities
 from ..device.kernels.matmul import linear
+from .int8.linear import Int8Linear
 
 FEWEST_TOKENS_TO_FUSE = 512  # With fewer, as in decoding, joining the weights would cost more than it saves.
 
@@ -15,11 +18,17 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-def project(x: Tensor, *layers: nn.Linear) -> list[Tensor]:
+def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+    """Return each layer's output for `x`. Layers that were fused when they were quantized take one product."""
+    first = layers[0]
+    return first.fused(x) if isinstance(first, Int8Linear) and first.fused else [layer(x) for layer in layers]
+
+
+def project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
     """Return each layer's output for `x`. An accelerator fuses plain layers into one kernel launch."""
     can_fuse = x.shape[0] >= FEWEST_TOKENS_TO_FUSE and all(type(layer) is Linear for layer in layers)
     if not (can_fuse and capabilities(x.device).accelerator):
-        return [layer(x) for layer in layers]
+        return apply_each(x, *layers)
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     outputs = F.linear(x, weight, bias).split([layer.out_features for layer in layers], dim=-1)

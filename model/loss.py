@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..device.kernels.matmul import add_product, sliced_matmul
 from ..device.precision import compute_dtype
+from .int8.weight import Int8Weight
 
 IGNORED = -100  # The label of a position that is not trained on.
 
@@ -22,12 +23,16 @@ IGNORED = -100  # The label of a position that is not trained on.
 def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
     """Return hidden @ head.T in float32, from `hidden` [..., width] and `head` [vocabulary, width]."""
     dtype = compute_dtype(hidden)
+    if isinstance(head, Int8Weight):
+        return head.linear(hidden.to(dtype)).float()
     logits: Tensor = _LogitsFunction.apply(hidden.reshape(-1, head.size(1)).to(dtype), head.to(dtype))
     return logits.float().view(*hidden.shape[:-1], len(head))
 
 
 def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     """Return the sum of -log softmax(hidden @ head.T)[label] over `hidden` [tokens, width], `chunk` at a time."""
+    if isinstance(head, Int8Weight):
+        return -label_log_probs(hidden, head, labels, chunk).sum()
     dtype = compute_dtype(hidden)
     with torch.amp.autocast(hidden.device.type, enabled=False):
         total: Tensor = _CrossEntropyFunction.apply(hidden.to(dtype), head, labels, chunk, torch.is_grad_enabled())

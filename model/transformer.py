@@ -19,7 +19,7 @@ from .backbone import Backbone, Output, ParameterKind, score_head
 from .config import ModelConfig
 from .experts import Experts
 from .inference.cache import CacheShape, KVCache
-from .linear import Linear, project
+from .linear import Linear, apply_each, project
 from .norm import RMSNorm
 from .rope import Rope, Rotate
 from .swiglu import swiglu
@@ -60,7 +60,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         """Return the output, and None where `Experts` returns its router's probabilities."""
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x))), None
+        gate, up = apply_each(x, self.gate_proj, self.up_proj)
+        return self.down_proj(swiglu(gate, up)), None
 
 
 class Block(nn.Module):

@@ -29,6 +29,7 @@ WORKLOADS: dict[str, list[Callable[[WorkloadBuilder], Workload]]] = {
     "dpo": [WorkloadBuilder.dpo],
     "grpo": [WorkloadBuilder.grpo],
     "decode": [WorkloadBuilder.decoding],
+    "int8": [WorkloadBuilder.int8_decoding],
     "moe": [WorkloadBuilder.moe],
 }
 
@@ -46,6 +47,7 @@ def bench_speed(names: Sequence[str], settings: BenchSettings) -> Report:
                 workload_rows, peak_rate = _run_workload(workload, runtime, settings.rounds)
                 rows += workload_rows
                 figures[workload.title] = _headline_figure(workload_rows)
+                figures |= workload.figures
                 summaries.append(_describe(workload, workload_rows, peak_rate))
                 log.info(summaries[-1])
     if len(names) > 1:
@@ -108,7 +110,7 @@ def _describe(workload: Workload, rows: list[dict[str, Any]], peak_rate: float) 
         text += f"; {ours['overall'] / baseline['overall']:.2f} times the speed of {baseline['by']}"
         if ours["peak_MB"] and baseline["peak_MB"]:
             text += f", with {ours['peak_MB'] / baseline['peak_MB']:.2f} times its memory"
-    return text
+    return text + "".join(f"; {name} {value:.3g}" for name, value in workload.figures.items())
 
 
 def _time_help() -> str:

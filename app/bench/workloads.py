@@ -22,6 +22,7 @@ from ...model.text.renderer import Renderer
 from ...trainer.planning.plan import choose_compile
 from ...trainer.planning.presets import PRESETS, VOCAB_SIZE, with_experts
 from .limits import matmul_flops, memory_bandwidth
+from .quantization import compare_with_float32
 from .sample import MAX_RECORDS, SEQ_LEN, BenchDataset, write_dataset, write_labeled_dataset
 from .settings import BenchSettings
 from .workers.protocol import Worker
@@ -50,6 +51,7 @@ class Workload:
     workers: dict[str, Worker | None]  # Kindling comes first, then the baselines. None means not installed.
     cost: float  # The FLOPs that one unit of work needs, or the bytes that it has to read.
     measure_peak: Callable[[Runtime], float] = field(default=matmul_flops)  # The machine's FLOP/s or bytes/s.
+    figures: dict[str, float] = field(default_factory=dict)  # What is measured besides speed.
 
 
 @dataclass
@@ -151,7 +153,12 @@ class WorkloadBuilder:
         cost = _flops_per_token(self._model.config, per_weight) + prompt_cost / (NUM_GENERATIONS * REPLY_TOKENS)
         return Workload(f"GRPO, {NUM_GENERATIONS} x {REPLY_TOKENS} tokens", "sampled tokens", workers, cost)
 
-    def decoding(self) -> Workload:
+    def int8_decoding(self) -> Workload:
+        """llama.cpp runs q8_0. transformers has no 8-bit weights of its own, so it runs floats."""
+        figures = compare_with_float32(self._model, self.settings.hardware.runtime())
+        return replace(self.decoding(quantize="int8"), figures=figures)
+
+    def decoding(self, quantize: str | None = None) -> Workload:
         """Decoding reads every active weight for each token, so it is compared with the memory bandwidth."""
         prompt = Renderer(self._model.tokenizer).prompt(
             [{"role": "user", "content": "Write a long story about the sea."}]
@@ -163,14 +170,17 @@ class WorkloadBuilder:
             "max_new_tokens": 2 * REPLY_TOKENS,
             "device": str(self.runtime.device),
             "dtype": dtype_name(dtype),
+            "quantize": quantize,
         }
         workers: dict[str, Worker | None] = {
             name: Worker("decoding", arguments | {"engine": name}) for name in ("Kindling", "transformers", "llama.cpp")
         }
         if not which("llama-server"):
             workers["llama.cpp"] = None
-        cost = self._model.config.parameters(active=True) * dtype.itemsize
-        return Workload(f"decoding, batch 1, {dtype_name(dtype)}", "tokens", workers, cost, memory_bandwidth)
+        cost = self._model.config.parameters(active=True) * (1 if quantize else dtype.itemsize)
+        return Workload(
+            f"decoding, batch 1, {quantize or dtype_name(dtype)}", "tokens", workers, cost, memory_bandwidth
+        )
 
     @cached_property
     def _model(self) -> SavedModel:

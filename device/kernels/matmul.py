@@ -17,7 +17,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     as reading it. Thin strips of the weight are multiplied where they lie.
     """
     rows = inputs.shape[0]
-    if rows > FEW_ROWS or torch.is_grad_enabled():
+    if rows > FEW_ROWS or torch.is_grad_enabled() or not isinstance(weight, Tensor):  # An 8-bit one has a kernel.
         return F.linear(inputs, weight, bias)
     if inputs.dim() != 2:
         return linear(inputs.reshape(-1, inputs.size(-1)), weight, bias).view(*inputs.shape[:-1], -1)

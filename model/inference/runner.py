@@ -153,6 +153,10 @@ class ModelRunner:
 
 
 def new_runner(model: LanguageModel, float32_logits: bool, use_graphs: bool) -> ModelRunner:
+    from ..int8.runner import SingleTokenRunner, has_single_token_path
+
+    if has_single_token_path(model):
+        return SingleTokenRunner(model, float32_logits)
     if not isinstance(model.transformer.config, HfConfig):
         return ModelRunner(model, float32_logits, use_graphs)
     from ..hf.runner import hf_runner

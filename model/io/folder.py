@@ -13,6 +13,7 @@ from ..config import TASK_NAMES, Task
 from ..frozen import build_frozen
 from ..hf.config import Config, HfConfig
 from ..inference.prefix_cache import PrefixCache
+from ..int8.build import build_int8
 from ..lora import Adapter, attach, merge
 from ..text.tokenizer import Tokenizer
 from .adapter_folder import BaseModelRef, fingerprint, write_adapter
@@ -42,6 +43,7 @@ class LanguageModel:
     lineage: Lineage = field(default_factory=Lineage)
     lora: tuple[Adapter, BaseModelRef] | None = None  # The attached adapter and its base model.
     prefix_cache: PrefixCache | None = None  # Chat and the server keep earlier conversations' KV cache here.
+    quantize: str | None = None  # "int8" if its matrices are held in 8 bits.
 
     @property
     def context(self) -> int:
@@ -53,6 +55,8 @@ class LanguageModel:
 
         For a model that is sharded across ranks, pass the gathered state dict as `state`.
         """
+        if self.quantize:
+            raise UserError("A model that was loaded in 8 bits cannot be saved. Use `kindling export` on its source.")
         config = self.transformer.config
         self.tokenizer.save(folder)
         if self.lora:
@@ -75,6 +79,7 @@ class SavedModel:
     lineage: Lineage
     base: BaseModelRef  # Says where `weights` come from.
     adapter: Adapter | None = None
+    quantize: str | None = None  # With "int8", `load` merges the adapter and holds the matrices in 8 bits.
 
     def __post_init__(self) -> None:
         if len(self.tokenizer) > self.config.vocab_size:
@@ -111,6 +116,9 @@ class SavedModel:
 
     def load(self, runtime: Runtime, dtype: torch.dtype | None = None) -> LanguageModel:
         """Load the weights onto the device, in the runtime's dtype by default. Training asks for float32."""
+        if self.quantize:
+            merged = self.merged()
+            return merged._language_model(build_int8(self.config, merged.weights, runtime), runtime)
         transformer = build_model(self.config, self.weights, runtime.device, dtype or runtime.dtype)
         return self._language_model(transformer, runtime)
 
@@ -126,7 +134,7 @@ class SavedModel:
         lora = None
         if self.adapter:
             lora = (attach(transformer, self.adapter), self.fingerprinted_base())
-        model = LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage, lora)
+        model = LanguageModel(transformer.eval(), self.tokenizer, runtime, self.lineage, lora, quantize=self.quantize)
         if isinstance(self.config, HfConfig):
             from ..hf.probe import measure_fast_paths
 

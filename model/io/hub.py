@@ -43,17 +43,17 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
             f"Hugging Face has no {kind} {name}. Check the name; for a private one, run: hf auth login"
         ) from None
     except errors.HfHubHTTPError as error:
-        raise _refusal(name, error.response.status_code) from None
+        raise refusal(name, error.response.status_code) from None
     except errors.LocalEntryNotFoundError as error:
         if isinstance(error.__cause__, errors.HfHubHTTPError):  # The Hub did answer, and the cache had no copy.
-            raise _refusal(name, error.__cause__.response.status_code) from None
+            raise refusal(name, error.__cause__.response.status_code) from None
         raise UserError(
             f"{name} is not downloaded yet, and Hugging Face cannot be reached. Connect, or give a folder."
         ) from None
     return Path(folder)
 
 
-def _refusal(name: str, status: int) -> UserError:
+def refusal(name: str, status: int) -> UserError:
     if status in (401, 403):
         remedy = "Your token, or a proxy, does not allow it. Check with: hf auth whoami"
     elif status == 429 or status >= 500:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...device.errors import UserError
 from ...device.runtime import Runtime
+from ..int8.build import QUANTIZATIONS
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_files import TOKENIZER_FILES
 from . import minimind, mlx_adapter
@@ -37,11 +38,17 @@ class ModelNotFound(UserError):
 
 
 def load(
-    reference: str | Path, device: str = "auto", dtype: str = "auto", save_dir: str | Path = "out"
+    reference: str | Path,
+    device: str = "auto",
+    dtype: str = "auto",
+    save_dir: str | Path = "out",
+    quantize: str | None = None,
 ) -> LanguageModel:
     """Load a model for generation, given a stage name, a folder, a Hub id or a .pth file."""
+    if quantize not in (None, *QUANTIZATIONS):
+        raise UserError(f"quantize must be one of {', '.join(QUANTIZATIONS)}, not {quantize!r}.")
     runtime = Runtime.choose(device, dtype)
-    return open_model(str(reference), Path(save_dir)).load(runtime)
+    return replace(open_model(str(reference), Path(save_dir)), quantize=quantize).load(runtime)
 
 
 def open_model(reference: str, save_dir: Path, tokenizer: str | None = None, revision: str | None = None) -> SavedModel:

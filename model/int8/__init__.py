@@ -1,0 +1,1 @@
+"""Run a model with its matrices in 8 bits, for `--quantize int8`."""
