@@ -146,7 +146,7 @@ def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
     """Open and check a transformers folder. Give `hub_id` if the folder is a download from the Hub."""
     run = read_run(folder)
     config = read_config(folder, hub_id)
-    tokenizer = Tokenizer.load(folder)
+    tokenizer = _without_spare_tokens(Tokenizer.load(folder), config.vocab_size)
     check_tokenizer(folder, tokenizer)
     weights = check_weights(config, read_plain_weights(folder), hub_id or folder)
     base = BaseModelRef(hub_id, revision=folder.name) if hub_id else BaseModelRef(str(folder.resolve()))
@@ -155,6 +155,21 @@ def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
     else:
         lineage = Lineage(origin=hub_id or folder.resolve().name, chats=bool(tokenizer.template))
     return SavedModel(folder, config, weights, tokenizer, lineage, base)
+
+
+def _without_spare_tokens(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
+    """Drop the control tokens that the model has no embedding for and never meets, such as Gemma 3's for images."""
+    spare = {
+        token
+        for token, index in tokenizer.control.items()
+        if index >= vocab_size and index not in tokenizer.stop_ids and token not in (tokenizer.template or "")
+    }
+    spare.discard(tokenizer.roles.get("bos_token", ""))
+    if not spare:
+        return tokenizer
+    added = [token for token in tokenizer.definition["added_tokens"] if token["content"] not in spare]
+    roles = {role: token for role, token in tokenizer.roles.items() if token not in spare}
+    return replace(tokenizer, definition=tokenizer.definition | {"added_tokens": added}, roles=roles)
 
 
 def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
