@@ -6,6 +6,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from ..gguf.support import family_of, gguf_context
+from ..gguf.vocabulary import adds_space_prefix
 from ..io.folder import SavedModel
 from ..text.messages import Message, with_default_system
 from ..text.renderer import Renderer
@@ -61,7 +62,11 @@ def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
     """Compare the server's tokenizer, chat template and next-token distributions with the model's."""
     tokenizer = saved.tokenizer
     texts = _tokenizer_test_texts(tokenizer)
-    mismatched_texts = [text for text in texts if server.tokenize(text) != tokenizer.encode(text)]
+    # llama.cpp puts its space even before a text that begins with one, where some tokenizers leave it out.
+    prefix = " " if adds_space_prefix(tokenizer, saved.lineage.chats) else ""
+    mismatched_texts = [
+        text for text in texts if server.tokenize(text) != tokenizer.encode(prefix + text, continuing=True)
+    ]
 
     if saved.lineage.chats:
         question: list[Message] = [{"role": "user", "content": "Tell me a story about a fox."}]

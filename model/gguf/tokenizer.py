@@ -15,6 +15,8 @@ from .pre_tokenizers import PRE_TOKENIZERS
 from .vocabulary import NEVER_STRIPPING, PHI_3_NAME
 
 ROLE_KEYS = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
+# Some files mark the end of a turn as an ordinary added token. Gemma's </s> is one, since it is an HTML tag.
+ALWAYS_CONTROL = set(STOP_TOKENS) - {"</s>"}
 SENTENCEPIECE_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True}
 
 
@@ -47,7 +49,7 @@ def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
     definition = json.loads(backend.to_str())
     for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
         is_added = token_type == TokenType.USER_DEFINED
-        is_control = token_type == TokenType.CONTROL or token in control or (is_added and token in STOP_TOKENS)
+        is_control = token_type == TokenType.CONTROL or token in control or (is_added and token in ALWAYS_CONTROL)
         if is_control or is_added:
             options = {"special": is_control, "rstrip": strips and token not in NEVER_STRIPPING}
             definition["added_tokens"].append({"id": index, "content": token, **ADDED_TOKEN_DEFAULTS, **options})

@@ -26,7 +26,12 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, vocab_size: int, is
         merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer.definition["model"]["merges"]
     ]
     add_bos = adds_bos(tokenizer, is_chat_model)
-    adds_space = tokenizer.encode("a") != tokenizer.encode("a", continuing=True)
+    adds_space = adds_space_prefix(tokenizer, is_chat_model)
+    if _has_leading_space(tokenizer) and not adds_space:
+        log.warning(
+            "This tokenizer adds a space before plain text, but none after a control token. llama.cpp adds both or "
+            "neither. The file has neither, which suits conversations: begin any other prompt with a space."
+        )
     if tokenizer.is_byte_level:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(str(pre_tokenizer_name(tokenizer)))
@@ -75,6 +80,15 @@ def adds_bos(tokenizer: Tokenizer, is_chat_model: bool) -> bool:
     if not is_chat_model:
         return True
     return Renderer(tokenizer).prompt([{"role": "user", "content": "?"}])[:1] == tokenizer.start_of_text
+
+
+def adds_space_prefix(tokenizer: Tokenizer, is_chat_model: bool) -> bool:
+    """Return whether llama.cpp should put a space before the prompt, and after each control token in it."""
+    return _has_leading_space(tokenizer) and (tokenizer.spaces_after_control or not is_chat_model)
+
+
+def _has_leading_space(tokenizer: Tokenizer) -> bool:
+    return tokenizer.encode("a") != tokenizer.encode("a", continuing=True)
 
 
 def name_for_tokenizer(name: str, tokenizer: Tokenizer) -> str:
