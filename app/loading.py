@@ -11,6 +11,7 @@ from ..device.errors import UserError
 from ..device.runtime import Runtime
 from ..device.settings import Settings, setting
 from ..model.config import ModelConfig, Task, Yarn
+from ..model.inference.prefix_cache import PrefixCache
 from ..model.inference.sampling import Sampling
 from ..model.int8.build import QUANTIZATIONS
 from ..model.io.folder import LanguageModel, SavedModel
@@ -97,6 +98,20 @@ class SourceSettings(LookupSettings):
 
     def load(self, runtime: Runtime, task: Task = "text") -> LanguageModel:
         return self.open().require(task).load(runtime)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixCacheSettings(Settings):
+    TITLE = "Model"
+
+    prefix_cache_mb: float = setting(
+        1000.0, "the memory for the KV cache of earlier prompts, which are then not read again; 0 keeps none", least=0
+    )
+
+    def attach(self, model: LanguageModel) -> LanguageModel:
+        """Return the model with a prefix cache of its own."""
+        max_bytes = int(1e6 * self.prefix_cache_mb)
+        return replace(model, prefix_cache=PrefixCache(max_bytes) if max_bytes else None)
 
 
 @dataclass(frozen=True, kw_only=True)

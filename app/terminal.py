@@ -18,7 +18,7 @@ from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message, excerpt, with_default_system
 from ..model.text.renderer import Renderer
 from .cli.console import printable
-from .loading import AssistantSettings, SourceSettings
+from .loading import AssistantSettings, PrefixCacheSettings, SourceSettings
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class ChatSettings(Settings):
     prompt: str | None = setting(None, "answer this prompt and exit; without it the chat is interactive")
     json_schema: str | None = setting(None, "a file with a JSON Schema, which every reply then follows")
     model: SourceSettings = SourceSettings()
+    prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
     assistant: AssistantSettings = AssistantSettings()
     hardware: DeviceSettings = DeviceSettings()
 
@@ -37,7 +38,7 @@ class ChatSettings(Settings):
 def chat(settings: ChatSettings) -> None:
     schema = None if settings.json_schema is None else read_schema(settings.json_schema)
     settings = replace(settings, model=settings.model.or_newest())
-    model = settings.model.load(settings.hardware.runtime())
+    model = settings.prefix_cache.attach(settings.model.load(settings.hardware.runtime()))
     history: list[Message] = []
     respond = responder(model, settings, history, schema)
     if settings.prompt is not None:

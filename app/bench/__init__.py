@@ -14,7 +14,8 @@ from .kernels import bench_kernels
 from .plot import draw_speeds
 from .pretrain import bench_pretrain
 from .report import Report
-from .serve import bench_serve
+from .serving.throughput import bench_serve
+from .serving.turns import bench_turns
 from .settings import SPEED_BENCHMARKS, BenchSettings
 from .speed import bench_speed
 
@@ -26,6 +27,7 @@ BENCHMARKS: dict[str, Callable[[BenchSettings], Report]] = {
     "kernels": bench_kernels,
     "pretrain": bench_pretrain,
     "serve": bench_serve,
+    "turns": bench_turns,
     "data": bench_data,
 }
 

@@ -17,6 +17,7 @@ BENCHMARK_FLAGS = {
     "kernels": DEVICE_FLAGS,
     "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, "minutes", "preset", "peer_batch_size", "peer_learning_rate"),
     "serve": (*DEVICE_FLAGS, "load_from", "requests"),
+    "turns": (*DEVICE_FLAGS, "load_from"),
     "data": (*DATA_FLAGS, "megabytes"),
 }
 

@@ -41,6 +41,7 @@ class Update(NamedTuple):
     finish_reason: str | None
     scored: list[ScoredToken]  # The tokens since the last update, if the request asks for log-probabilities.
     scored_prompt: list[ScoredToken]  # The prompt's tokens, in the first update of a request that echoes them.
+    cached_tokens: int = 0  # How many of the prompt's tokens did not have to be computed.
 
 
 @dataclass(eq=False)
@@ -99,7 +100,8 @@ class Choice:
         scored = completion.scored[-1:]
         if completion.latest or completion.finish or scored:
             tokens = len(completion.ids)
-            self.job.send(Update(self.index, completion.text, tokens, completion.finish, scored, self.scored_prompt))
+            update = Update(self.index, completion.text, tokens, completion.finish, scored, self.scored_prompt)
+            self.job.send(update._replace(cached_tokens=completion.reused))
             self.scored_prompt = []
 
 
@@ -207,17 +209,21 @@ class Engine:
         self._decoder.shrink()
 
     def _step(self) -> None:
-        """Prefill one waiting prompt, or else decode one token for the whole batch.
+        """Admit one waiting prompt, or prefill a chunk of one, or else decode one token for the whole batch.
 
-        Prompts are prefilled one at a time, so that one that runs out of memory fails alone.
+        Prompts are taken one at a time, so that one that runs out of memory fails alone.
         """
         decoder = self._decoder
-        batch = [decoder.waiting[0]] if decoder.can_admit else list(decoder.running)
+        alone = decoder.waiting[0] if decoder.can_admit else decoder.due_for_prefill
+        batch = [alone] if alone else list(decoder.running)
         try:
             if decoder.can_admit:
                 decoder.admit()
                 return
-            decoder.step()
+            if alone:
+                decoder.prefill_chunk(alone)
+                return
+            batch = decoder.decode()
         except ConstraintFailed as error:  # The step has changed nothing, so the others take it again.
             failed = next(completion for completion in batch if completion.constraint is error.constraint)
             self._abort(self._owners[failed].job, error)

@@ -106,8 +106,10 @@ class ResponseBuilder:
         self._engine = engine
         self._job = job
         self._is_chat = is_chat
+        self._choices_per_prompt = len(job.prompts) // len(prepared.prompts)
         self._choices = [self._new_choice(index, prepared) for index in range(len(job.prompts))]
         self._prompt_tokens = sum(map(len, prepared.prompts))
+        self._cached_tokens = [len(prompt) for prompt in prepared.prompts]  # The least of each prompt's choices.
         self._completion_tokens = 0
         id_prefix = "chatcmpl" if is_chat else "cmpl"
         self._common_fields = {
@@ -120,8 +122,7 @@ class ResponseBuilder:
         tokenizer = self._engine.model.tokenizer
         if self._is_chat:
             return ChatChoice(index, prepared, tokenizer)
-        choices_per_prompt = len(self._job.prompts) // len(prepared.prompts)
-        echo = prepared.echoes[index // choices_per_prompt] if prepared.echoes else ""
+        echo = prepared.echoes[index // self._choices_per_prompt] if prepared.echoes else ""
         return TextChoice(
             index, echo, None if prepared.options.top_log_probs is None else TextLogProbs(tokenizer, echo)
         )
@@ -153,6 +154,8 @@ class ResponseBuilder:
             async for update in self._job.updates():
                 if update.finish_reason:
                     self._completion_tokens += update.num_tokens
+                    prompt = update.choice_index // self._choices_per_prompt
+                    self._cached_tokens[prompt] = min(self._cached_tokens[prompt], update.cached_tokens)
                 if delta := self._choices[update.choice_index].apply(update):
                     yield delta
         finally:
@@ -163,6 +166,7 @@ class ResponseBuilder:
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
         }
 
 

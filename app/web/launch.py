@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...device.settings import DeviceSettings, Settings, setting
 from ..listening import AddressSettings, GuardMiddleware, run_app
-from ..loading import AssistantSettings, SourceSettings
+from ..loading import AssistantSettings, PrefixCacheSettings, SourceSettings
 from .model_cache import ModelCache
 from .page import STYLE, make_page
 
@@ -25,6 +25,7 @@ class WebSettings(Settings):
     )
     address: AddressSettings = AddressSettings(port=7860)
     model: SourceSettings = SourceSettings()
+    prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
     assistant: AssistantSettings = AssistantSettings()
     hardware: DeviceSettings = DeviceSettings()
 
@@ -36,7 +37,7 @@ def web(settings: WebSettings) -> None:
         return secrets.compare_digest(given.encode(errors="replace"), str(password).encode())
 
     with settings.address.listen(password, "--password") as listener:
-        models = ModelCache(settings.model, settings.assistant, settings.hardware)
+        models = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
             make_page(models, settings.assistant.sampling),

@@ -16,7 +16,7 @@ from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
 from ...model.io.lookup import PUBLIC_MODEL, is_causal_lm, list_models, open_model
 from ...model.io.replacement import CONFIG_FILES
-from ..loading import AssistantSettings, SourceSettings
+from ..loading import AssistantSettings, PrefixCacheSettings, SourceSettings
 
 MAX_LOADED_MODELS = 2  # The Compare tab needs two.
 
@@ -24,10 +24,17 @@ MAX_LOADED_MODELS = 2  # The Compare tab needs two.
 class ModelCache:
     """An LRU cache of loaded models. It loads only the models that it lists, whatever name a browser sends."""
 
-    def __init__(self, source: SourceSettings, chat: AssistantSettings, hardware: DeviceSettings) -> None:
+    def __init__(
+        self,
+        source: SourceSettings,
+        chat: AssistantSettings,
+        hardware: DeviceSettings,
+        prefix_cache: PrefixCacheSettings,
+    ) -> None:
         self.source = source
         self.chat = chat
         self.hardware = hardware
+        self.prefix_cache = prefix_cache
         self.runtime = hardware.runtime()
         self._requested: dict[str, SourceSettings] = {}  # Models that the user named, which may be outside --save_dir.
         self._loaded: OrderedDict[tuple[str, float], tuple[LanguageModel, Toolbox]] = OrderedDict()
@@ -83,7 +90,7 @@ class ModelCache:
             if key not in self._loaded:
                 while len(self._loaded) >= MAX_LOADED_MODELS:
                     self._loaded.popitem(last=False)
-                model = settings.load(self.runtime)
+                model = self.prefix_cache.attach(settings.load(self.runtime))
                 self._loaded[key] = (model, self.chat.toolbox(model))
             self._loaded.move_to_end(key)
             return self._loaded[key]

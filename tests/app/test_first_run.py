@@ -1,6 +1,7 @@
 import io
 import json
 
+from kindling.model.inference.runner import ModelRunner
 from support import TINY, interrupted, kindling, read_run, refusal, stories
 
 
@@ -52,6 +53,17 @@ def test_the_terminal_chat_remembers_until_reset(tuned, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n/reset\nthree\n/exit\nfour\n"))
     kindling("chat", load_from=tuned, max_new_tokens=4)
     assert turns == [1, 3, 1]
+
+
+def test_the_terminal_reads_each_turn_once_unless_the_prefix_cache_is_off(parrot, monkeypatch):
+    prefill, starts = ModelRunner.prefill, []
+    monkeypatch.setattr(ModelRunner, "prefill", lambda self, *args: starts.extend(args[2]) or prefill(self, *args))
+    replies = []
+    for megabytes in (1, 0):
+        monkeypatch.setattr("sys.stdin", io.StringIO("ping\ndragon\n"))
+        replies.append(kindling("chat", load_from=parrot, prefix_cache_mb=megabytes, temperature=0).out)
+    assert [start > 0 for start in starts] == [False, True, False, False]
+    assert replies[0] == replies[1]
 
 
 def test_a_pretrained_model_continues_text(pretrained):

@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field
 from uvicorn.protocols.http.flow_control import FlowControl
 
 from kindling.app.listening import MAX_BODY_BYTES, GuardMiddleware
+from kindling.app.loading import PrefixCacheSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.model import Sampling, load
@@ -51,7 +52,7 @@ def client(parrot):
     """The server runs in this process, so that a test can watch its decoder or hold it still."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        Engine(load(parrot, "cpu"), MAX_BATCH, MAX_QUEUE) as engine,
+        Engine(PrefixCacheSettings().attach(load(parrot, "cpu")), MAX_BATCH, MAX_QUEUE) as engine,
     ):
         app = GuardMiddleware(make_app(engine, "parrot", Sampling(temperature=0, max_new_tokens=80)), local_only=True)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=0))
@@ -67,7 +68,7 @@ def client(parrot):
 @pytest.fixture
 def held(monkeypatch):
     """Decoding waits until this is set. `sizes` gains the size of each batch."""
-    gate, step = threading.Event(), Decoder.step
+    gate, step = threading.Event(), Decoder.decode
     gate.sizes = []
 
     def gated(decoder):
@@ -75,7 +76,7 @@ def held(monkeypatch):
         gate.sizes.append(len(decoder.running))
         return step(decoder)
 
-    monkeypatch.setattr(Decoder, "step", gated)
+    monkeypatch.setattr(Decoder, "decode", gated)
     yield gate
     gate.set()
 
@@ -264,7 +265,7 @@ def test_chat_log_probabilities_cover_every_byte_and_ignore_the_temperature(clie
 def test_a_raw_prompts_control_tokens_are_tokens(client, parrot):
     rendered = Renderer(load(parrot).tokenizer).text(exchange("ping"), add_generation_prompt=True)
     response = complete(client, rendered)
-    assert (response.choices[0].text, response.usage) == ("pong", ask(client, "ping").usage)
+    assert (response.choices[0].text, response.usage.total_tokens) == ("pong", ask(client, "ping").usage.total_tokens)
 
 
 @pytest.mark.parametrize(
@@ -348,15 +349,42 @@ def test_a_streaming_client_that_stops_reading_frees_its_place(client, held, fin
         wait_until(lambda: client.engine.num_replies == 0)
 
 
+def test_usage_counts_the_tokens_that_an_earlier_request_left_in_the_cache(client):
+    system = [{"role": "system", "content": "Nobody has sent this before."}]
+    first = ask(client, system + exchange("ping"), n=2)
+    history = system + exchange("ping", first.choices[0].message.content, "dragon")
+    *_, second = ask(client, history, stream=True, stream_options={"include_usage": True})
+    assert first.usage.prompt_tokens_details.cached_tokens < 10
+    assert first.usage.prompt_tokens < second.usage.prompt_tokens_details.cached_tokens < second.usage.prompt_tokens
+
+
+def test_a_reply_goes_on_while_a_long_prompt_is_read(client, held, monkeypatch):
+    prefill, unread_by_step = Decoder.prefill_chunk, {}
+
+    def record(decoder, completion):
+        unread_by_step[len(held.sizes)] = completion.unread
+        prefill(decoder, completion)
+
+    with ThreadPoolExecutor(2) as pool:
+        flowing = pool.submit(said, client, "markup")
+        wait_for_load(client, 1)
+        monkeypatch.setattr(Decoder, "prefill_chunk", record)
+        long = pool.submit(said, client, "8" * 400, max_tokens=1)
+        wait_for_load(client, 2)
+        held.set()
+        assert flowing.result() == MARKUP and not long.exception()
+    assert len(unread_by_step) >= 5
+
+
 def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
-    prefill = Decoder._prefill
+    prefill = Decoder.prefill_chunk
 
-    def fail_when_long(decoder):
-        if len(decoder.running[-1].prompt) > 100:
+    def fail_when_long(decoder, completion):
+        if len(completion.prompt) > 100:
             raise RuntimeError("out of memory")
-        prefill(decoder)
+        prefill(decoder, completion)
 
-    monkeypatch.setattr(Decoder, "_prefill", fail_when_long)
+    monkeypatch.setattr(Decoder, "prefill_chunk", fail_when_long)
     with ThreadPoolExecutor(2) as pool:
         good = pool.submit(said, client, "dragon")
         wait_for_load(client, 1)
@@ -462,4 +490,11 @@ def test_only_named_origins_are_let_in_and_twenty_prompts_are_served(parrot):
 def test_the_serving_benchmark_compares_one_client_with_eight(parrot):
     report = json.loads(kindling("bench serve --json", load_from=parrot, requests=10).out)
     assert [row["clients"] for row in report["rows"]] == [1, 8]
+    assert report["figures"]["same_text"] == 1
+
+
+def test_the_benchmark_of_turns_finds_the_same_text_with_and_without_the_cache(parrot):
+    report = json.loads(kindling("bench turns --json", load_from=parrot).out)
+    first, second, _ = report["rows"]
+    assert first["cached_tokens"] < 10 < 1500 < second["cached_tokens"]
     assert report["figures"]["same_text"] == 1

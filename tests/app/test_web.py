@@ -1,5 +1,6 @@
 """Chromium against the running page."""
 
+import os
 import shutil
 
 import pytest
@@ -124,7 +125,10 @@ def test_markup_from_a_model_or_a_person_stays_text(visit, address):
 def test_a_models_own_system_prompt_is_used_unless_the_panel_says_otherwise(parrot, files):
     kindling("lora", from_weight=parrot, data_path=files / "chats.jsonl", system=MARKUP, max_steps=1)
     settings = WebSettings.from_flat({})
-    controls = Controls(ModelCache(settings.model, settings.assistant, settings.hardware), Sampling(max_new_tokens=1))
+    controls = Controls(
+        ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache),
+        Sampling(max_new_tokens=1),
+    )
     defaults = {component: component.value for component in controls.inputs}
     box, checkbox = (
         next(component for component in defaults if component.label.startswith(label))
@@ -180,8 +184,23 @@ def test_a_password_comes_first_and_with_no_model_the_page_offers_two(visit):
 
 def test_only_listed_models_are_loaded(models, tuned):
     settings = WebSettings.from_flat({"save_dir": str(models)})
-    cache = ModelCache(settings.model, settings.assistant, settings.hardware)
+    cache = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
     assert cache.names() == ["parrot", "<b>older"]
     for name in (str(tuned), f"../{models.name}/parrot", "someone/name"):
         with pytest.raises(UserError, match="listed"):
             cache.assistant(name, Sampling(), thinking=False, tools=True)
+
+
+def test_a_prefix_cache_lasts_between_turns_and_ends_with_its_model(parrot, tmp_path):
+    folder = shutil.copytree(parrot, tmp_path / "out/parrot")
+    settings = WebSettings.from_flat({})
+    cache = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
+
+    def reused():
+        answer = cache.assistant("parrot", Sampling(max_new_tokens=2), False, False).stream(exchange("ping"))
+        list(answer)
+        return answer.completion.reused
+
+    assert reused() == 0 < reused()
+    os.utime(folder / "config.json", (1, 1))  # The model has been replaced.
+    assert reused() == 0

@@ -1,0 +1,1 @@
+"""The benchmarks that run `kindling serve`, and measure it from outside."""
