@@ -1,5 +1,6 @@
 """The `kindling export` command. It writes a complete and checked export, or nothing."""
 
+import glob
 import logging
 import re
 import shlex
@@ -22,6 +23,7 @@ from ..model.io.folder import SavedModel
 from ..model.io.lineage import read_run
 from ..model.io.replacement import commit_replacement, staging_folder
 from ..model.io.storage import atomic_write, remove, remove_leftovers, temporary_path
+from ..model.io.upload import FOLDER_PATTERNS, Repository
 from ..trainer.run.dependents import describe_dependent
 from .loading import SourceSettings
 
@@ -64,6 +66,8 @@ class ExportSettings(Settings):
         least=0,
     )
     overwrite: bool = setting(False, "replace an existing export")
+    push_to_hub: str | None = setting(None, "also upload the export to this Hugging Face repository, as owner/name")
+    private: bool = setting(True, "with --push_to_hub: keep the repository private; 0 publishes it")
     model: SourceSettings = SourceSettings()
 
     @property
@@ -83,6 +87,8 @@ class ExportSettings(Settings):
 
     def check_flags(self) -> None:
         """Raise `UserError` if the flags conflict, or need a llama.cpp program that is not installed."""
+        if "private" in self.given() and self.push_to_hub is None:
+            raise UserError("--private is for --push_to_hub. Give that too, or leave --private out.")
         if self.model.quantize:
             raise UserError("--quantize is for running a model. To export it in 8 bits, give --quant q8_0.")
         if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
@@ -109,11 +115,26 @@ def export(settings: ExportSettings) -> Path:
         saved = saved.merged()
     name = settings.model.name.rpartition("/")[2]
     output = settings.target(quant)
-    if settings.as_folder:
-        _export_folder(settings, saved, name, quant, output)
-    else:
-        _export_gguf(settings, saved, name, quant, output)
+    repository = None
+    if settings.push_to_hub is not None:
+        replaces = (
+            FOLDER_PATTERNS if settings.as_folder else [glob.escape(path.name) for path in _gguf_paths(saved, output)]
+        )
+        repository = Repository(settings.push_to_hub, settings.private, settings.overwrite, replaces)
+        repository.check()  # A wrong name or token is reported before the export's minutes are spent.
+    write = _export_folder if settings.as_folder else _export_gguf
+    files = write(settings, saved, name, quant, output)
+    if repository:
+        _push(repository, files, output)
     return output
+
+
+def _push(repository: Repository, files: list[Path], output: Path) -> None:
+    try:
+        address = repository.upload(files)
+    except UserError as error:
+        raise UserError(f"{error} The export is in {output}, and a second try needs --overwrite.") from None
+    log.info(f"Uploaded to {address}, which is {'private' if repository.private else 'public'}.")
 
 
 def _default_float_type(saved: SavedModel) -> str:
@@ -124,8 +145,8 @@ def _default_float_type(saved: SavedModel) -> str:
     return next((name for name, dtype in FLOATS.items() if dtype == stored_dtype), "f32")
 
 
-def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> None:
-    """Write a transformers folder. When it replaces an earlier export, the user's own files there are kept."""
+def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> list[Path]:
+    """Write a transformers folder, and return its files. The user's own files in an earlier export are kept."""
     output = output.resolve()
     run = read_run(output)
     is_empty = not output.is_file() and not any(output.glob("[!.]*"))
@@ -146,12 +167,19 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
     remove_leftovers(staging)
     with atomic_write(staging) as temporary:
         write_folder(temporary, saved, name, FLOATS[quant])
+    files = [output / path.name for path in staging.iterdir()]
     commit_replacement(output)
     log.info(f"Saved {output}, in {quant}")
+    return files
 
 
-def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> None:
-    """Write a GGUF file and its Modelfile. An unmerged adapter goes to `output`, and its base beside it."""
+def _gguf_paths(saved: SavedModel, output: Path) -> list[Path]:
+    """Return the model's GGUF file, and then its unmerged adapter's if it has one."""
+    return [output.with_name(f"{output.stem}-base.gguf"), output] if saved.adapter else [output]
+
+
+def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> list[Path]:
+    """Write and return a GGUF file and its Modelfile. An unmerged adapter goes to `output`, and its base beside it."""
     from ..model.export import ollama
     from ..model.gguf import writer
 
@@ -161,7 +189,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         raise UserError(
             f"--output {output} must name a file, such as model.gguf, without quotes or control characters."
         )
-    model_path = output.with_name(f"{output.stem}-base.gguf") if saved.adapter else output
+    model_path = _gguf_paths(saved, output)[0]
     adapter_path = output if saved.adapter else None
     modelfile_path = ollama.modelfile_path(output)
     sampling = Sampling() if settings.temperature is None else Sampling(temperature=settings.temperature)
@@ -226,6 +254,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         f"  {shlex.join(llama_cli)}\n"
         f"  {shlex.join(['ollama', 'create', ollama_name, '-f', str(modelfile_path)])} && ollama run {ollama_name}"
     )
+    return [*_gguf_paths(saved, output), modelfile_path]
 
 
 def _check_comparison(comparison: Comparison, quant: str) -> None:

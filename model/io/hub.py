@@ -36,7 +36,8 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
         )
     except errors.GatedRepoError:
         raise UserError(
-            f"{name} is gated. Accept its terms on its Hugging Face page, then run: hf auth login"
+            f"{name} is gated. Accept its terms on its Hugging Face page, and wait if its owner must approve. "
+            "Then log in to that account with: hf auth login"
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise NotOnHub(

@@ -139,6 +139,7 @@ def test_a_pth_file_runs_no_code_and_is_checked_key_by_key(files, tmp_path):
     ("code", "message"), [("GatedRepo", "is gated"), ("RepoNotFound", "has no model"), (None, "cannot be reached")]
 )
 def test_a_hub_model_that_cannot_be_had_is_refused(code, message, hub):
+    hub.files = {"config.json": b"{}"}
     hub.refuse(code)
     process = spawn("chat", load_from="someone/model", prompt="a")
     said = process.communicate()[1]
