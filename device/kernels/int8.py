@@ -76,7 +76,7 @@ class BlockMatrix(Int8Matrix):
     computes, and torch has no faster kernel that multiplies bytes by floats: it nearly reaches the memory's bandwidth.
     """
 
-    kernel_rows = 5
+    kernel_rows = 7
 
     def __init__(self, blocks: Tensor, outputs: int, runtime: Runtime) -> None:
         """`blocks` is [strips, inputs, 72] bytes: 64 weights, and then their scale and minimum in float32."""
