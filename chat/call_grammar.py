@@ -23,6 +23,8 @@ DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *DEFINITIONS}
 UNTRANSLATED = {"allOf", "prefixItems", "patternProperties", "minProperties", "maxProperties"}
 UNIONS = ("$ref", "anyOf", "oneOf")
+# What the parts of a schema's pattern become in a grammar, whose own classes would take all of Unicode.
+IN_LARK = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
 
 
 class CallLayout(NamedTuple):
@@ -174,7 +176,8 @@ class _Translator:
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
             readable = [value for value in values if has_quotes or isinstance(value, str | None)]
-            return [literal(self._spell(value) + self._layout.after_value) for value in readable]
+            spelled = [literal(self._spell(value) + self._layout.after_value) for value in readable]
+            return [self._add("ENUM", _any_of(spelled))]  # One terminal, since the parser limits its alternatives.
         types = schema.get("type", TYPES)
         types = [types] if isinstance(types, str) else types
         return [self._typed(schema, kind, place) for kind in types if has_quotes or kind in ("string", "null")]
@@ -185,6 +188,7 @@ class _Translator:
         if kind == "string":
             return self._string(schema, place)
         if kind == "array":
+            _refuse({"items"} if isinstance(schema.get("items"), list) else set(), place)
             least, most = schema.get("minItems", 0), schema.get("maxItems")
             if most == 0 or schema.get("items") is False:
                 return '"[" "]"'
@@ -211,7 +215,7 @@ class _Translator:
         if pattern := schema.get("pattern"):  # In JSON Schema, a pattern may match any part of the string.
             before = "" if pattern.startswith("^") else "(?s:.*)"
             after = "" if pattern.endswith("$") else "(?s:.*)"
-            escaped = re.sub(r"\\.|[/\n]", lambda part: {"/": r"\/", "\n": r"\n"}.get(part[0], part[0]), pattern)
+            escaped = re.sub(r"\\.|[/\n]", lambda part: IN_LARK.get(part[0], part[0]), pattern)
             parts.append(f"/{before}{escaped}{after}/")
         return f"{literal(self._layout.quote)} " + self._add("STRING", f"({' & '.join(parts)}) {literal(end)}")
 

@@ -59,7 +59,8 @@ def test_help_imports_no_torch():
 
 def test_chatting_does_not_wait_for_the_compiler_to_be_imported(tuned):
     code = (
-        "import sys; from kindling.app.cli import main; main(sys.argv[1:]); assert 'torch._dynamo' not in sys.modules"
+        "import sys; from kindling.app.cli import main; main(sys.argv[1:]); "
+        "assert not {'torch._dynamo', 'llguidance'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, "chat", f"--load_from={tuned}", "--prompt=a"], check=True)
 

@@ -18,6 +18,7 @@ from .serving.throughput import bench_serve
 from .serving.turns import bench_turns
 from .settings import SPEED_BENCHMARKS, BenchSettings
 from .speed import bench_speed
+from .structured import bench_structured
 
 __all__ = ["BenchSettings", "bench"]
 
@@ -28,6 +29,7 @@ BENCHMARKS: dict[str, Callable[[BenchSettings], Report]] = {
     "pretrain": bench_pretrain,
     "serve": bench_serve,
     "turns": bench_turns,
+    "structured": bench_structured,
     "data": bench_data,
 }
 

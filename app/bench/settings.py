@@ -18,6 +18,7 @@ BENCHMARK_FLAGS = {
     "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, "minutes", "preset", "peer_batch_size", "peer_learning_rate"),
     "serve": (*DEVICE_FLAGS, "load_from", "requests"),
     "turns": (*DEVICE_FLAGS, "load_from"),
+    "structured": (*DEVICE_FLAGS, "load_from", "replies"),
     "data": (*DATA_FLAGS, "megabytes"),
 }
 
@@ -42,6 +43,7 @@ class BenchSettings(Settings):
     )
     peer_learning_rate: float = setting(7e-4, "pretrain: the baseline's learning rate, tuned in the same way", above=0)
     requests: int = setting(1000, "serve: the number of short requests over which memory is tracked", least=10)
+    replies: int = setting(200, "structured: the number of replies, which share ten schemas", least=10)
     megabytes: float = setting(
         1000.0, "data: the size of the largest text file; the conversation files are a tenth as large", above=0
     )

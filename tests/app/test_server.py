@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Literal
 
 import openai
@@ -17,6 +17,7 @@ import uvicorn
 from pydantic import BaseModel, Field
 from uvicorn.protocols.http.flow_control import FlowControl
 
+from families import save_family
 from kindling.app.listening import MAX_BODY_BYTES, GuardMiddleware
 from kindling.app.loading import PrefixCacheSettings
 from kindling.app.server.engine import Engine
@@ -47,12 +48,12 @@ def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
-@pytest.fixture(scope="module")
-def client(parrot):
+@contextmanager
+def serving(folder):
     """The server runs in this process, so that a test can watch its decoder or hold it still."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        Engine(PrefixCacheSettings().attach(load(parrot, "cpu")), MAX_BATCH, MAX_QUEUE) as engine,
+        Engine(PrefixCacheSettings().attach(load(folder, "cpu")), MAX_BATCH, MAX_QUEUE) as engine,
     ):
         app = GuardMiddleware(make_app(engine, "parrot", Sampling(temperature=0, max_new_tokens=80)), local_only=True)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=0))
@@ -63,6 +64,12 @@ def client(parrot):
             yield client
         server.should_exit = True
         thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(parrot):
+    with serving(parrot) as client:
+        yield client
 
 
 @pytest.fixture
@@ -251,6 +258,20 @@ def test_echoed_log_probabilities_equal_those_of_transformers(client, parrot, ma
     chunks = [chunk.choices[0] for chunk in complete(client, prompt, **options, stream=True)]
     assert "".join(chunk.text for chunk in chunks) == whole.text
     assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset] == whole.logprobs.text_offset
+
+
+def test_a_recurrent_family_is_served_with_schemas_and_log_probabilities(tmp_path):
+    reference = save_family("lfm2", tmp_path)
+    ids = list(range(20, 50))
+    with serving(tmp_path) as client, ThreadPoolExecutor(1) as pool:
+        options = {"model": "", "messages": exchange("Hi"), "max_tokens": 300, "temperature": 1, "seed": 0}
+        parsed = pool.submit(client.chat.completions.parse, **options, response_format=Home, n=2)
+        echoed = complete(client, ids, echo=True, logprobs=0, max_tokens=8, logit_bias=dict.fromkeys(range(8), -100))
+        assert all(isinstance(choice.message.parsed, Home) for choice in parsed.result().choices)
+    with torch.no_grad():
+        whole = reference.generate(torch.tensor([ids]), max_new_tokens=8, suppress_tokens=[*range(8), *range(512, 520)])
+        expected = reference(whole).logits[0, :-1, :512].log_softmax(-1).gather(1, whole[0, 1:, None])
+    assert echoed.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 
 
 def test_chat_log_probabilities_cover_every_byte_and_ignore_the_temperature(client):

@@ -2,14 +2,13 @@
 
 import json
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from kindling.app import api
+from kindling.app.bench import structured
 from kindling.chat.json_schema import MAX_SCHEMA_BYTES
 from kindling.chat.reply import ReplyParser
 from kindling.chat.structured import StructuredParser, reply_structure, text_grammar
@@ -190,6 +189,12 @@ def test_python_calls_a_forced_tool_and_then_follows_the_schema(parrot):
         api.chat(model, "ping", tool_choice="flip")
 
 
-def test_llguidance_is_imported_only_for_a_grammar():
-    code = "import sys, kindling.app.api, kindling.app.terminal; assert 'llguidance' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_benchmark_counts_only_valid_replies_as_valid(parrot, monkeypatch):
+    def figures():
+        return json.loads(kindling("bench structured --json", load_from=parrot, replies=10).out)["figures"]
+
+    constrained = figures()
+    assert constrained["valid"] == constrained["finished"] > 0
+    monkeypatch.setattr(structured, "text_grammar", lambda *_: None)
+    unconstrained = figures()
+    assert unconstrained["valid"] < unconstrained["finished"]
