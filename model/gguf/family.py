@@ -96,7 +96,7 @@ class Family:
         head_dim = metadata.get("attention.key_length", metadata["embedding_length"] // heads)
         defaults = {"attention.head_count_kv": heads, "attention.key_length": head_dim}
         values = defaults | {"attention.value_length": head_dim} | metadata
-        fields = {name: values[key] for key, (name, _) in self.keys.items()}
+        fields = {name: _single_value(values[key]) for key, (name, _) in self.keys.items()}
 
         rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base", 10_000.0)}
         scaling = metadata.get("rope.scaling.type", "linear")
@@ -145,6 +145,11 @@ class Family:
             return prefix + names[inner]
         layer, _, suffix = inner.rpartition(".")
         return f"{prefix}{names[layer]}.{suffix}" if layer in names else None
+
+
+def _single_value(value: Any) -> Any:
+    """Return the value of a key that lists the same one for every layer. Any other is returned as it is."""
+    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
 
 def layout_of(gguf_name: str, layouts: dict[str, Layout]) -> Layout:

@@ -31,11 +31,13 @@ AS_ROW = Layout(lambda x: x.unsqueeze(0), torch.flatten)
 
 def reordered(order: Tensor, dim: int = 0) -> Layout:
     """Return the layout whose row i is the original's row `order[i]`. With `dim` 1, it reorders columns."""
-    return Layout(
-        lambda x: x.index_select(dim, order.to(x.device)),
-        lambda x: x.index_select(dim, order.argsort().to(x.device)),
-        on_columns=dim == 1,
-    )
+
+    def select(tensor: Tensor, indices: Tensor) -> Tensor:
+        if tensor.size(dim) != len(indices):
+            raise ValueError(f"a tensor's size is {tensor.size(dim)}, and its heads add up to {len(indices)}")
+        return tensor.index_select(dim, indices.to(tensor.device))
+
+    return Layout(lambda x: select(x, order), lambda x: select(x, order.argsort()), on_columns=dim == 1)
 
 
 def adjacent_pairs(heads: int, head_dim: int) -> Layout:

@@ -17,7 +17,7 @@ from ..io.lineage import Lineage
 from ..io.weights import LazyWeights, Weights, check_weights
 from ..text.tokenizer import Tokenizer
 from .container import GgufFile
-from .family import Family, Fields, layout_of
+from .family import Family, Fields, Metadata, layout_of
 from .support import BY_ARCHITECTURE
 from .tokenizer import read_tokenizer
 from .vocabulary import CHATS_KEY
@@ -63,6 +63,8 @@ def _family(file: GgufFile) -> Family:
     if architecture not in BY_ARCHITECTURE:
         known = ", ".join(sorted(BY_ARCHITECTURE))
         raise UserError(f"its architecture is {architecture!r}, and Kindling reads only {known}. {USE_FOLDER}")
+    if not file.keys.get(f"{architecture}.attention.causal", True):
+        raise UserError("it is an encoder, which reads text and cannot write it. Choose a causal language model.")
     if not file.tensors:
         raise UserError("it has a vocabulary, but no weights. Give the model's file instead.")
     return BY_ARCHITECTURE[architecture]
@@ -73,12 +75,21 @@ def _fields(file: GgufFile, family: Family, tokenizer: Tokenizer) -> Fields:
     metadata = {key.removeprefix(f"{family.architecture}."): value for key, value in file.keys.items()}
     if metadata.get("expert_count") and "expert_count" not in family.keys:
         raise UserError(f"it is a {family.architecture} model with experts, which Kindling cannot read. {USE_FOLDER}")
-    if metadata["block_count"] > len(file.tensors):
-        raise ValueError("there are more blocks than tensors")
+    _check_sizes(file, family, metadata)
     fields = family.to_fields(metadata, LazyWeights(file.tensors, file.read))
     fields["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
     fields |= {f"{role}_token_id": tokenizer.role_id(role) for role in ("bos", "eos", "pad")}
     return fields | family.required(fields)
+
+
+def _check_sizes(file: GgufFile, family: Family, metadata: Metadata) -> None:
+    """Raise `ValueError` for a size that no tensor could have, before a model of that size is built."""
+    if metadata["block_count"] > len(file.tensors):
+        raise ValueError("there are more blocks than tensors")
+    longest = max(max(stored.shape) for stored in file.tensors.values())
+    for key in family.keys:
+        if key != "context_length" and isinstance(metadata.get(key), int) and metadata[key] > longest:
+            raise ValueError(f"{key} is {metadata[key]:,}")
 
 
 def _checked_weights(file: GgufFile, family: Family, fields: Fields, config: Config) -> Weights:
