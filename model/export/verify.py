@@ -5,6 +5,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+from ..gguf.pre_tokenizers import why_combining_marks_differ
 from ..gguf.support import family_of, gguf_context
 from ..gguf.vocabulary import adds_space_prefix
 from ..io.folder import SavedModel
@@ -107,7 +108,7 @@ def _tokenizer_test_texts(tokenizer: Tokenizer) -> list[str]:
     ascii_tokens = [token.decode() for token in tokenizer.token_bytes if re.fullmatch(rb"[ -~\n]+", token)]
     stride = len(ascii_tokens) // 2000 + 1
     texts = [STORY, *EDGE_CASES, "".join(ascii_tokens[::stride])]
-    if "NFC" in str(tokenizer.definition.get("normalizer")):  # The export has already warned of this difference.
+    if why_combining_marks_differ(tokenizer):  # The export has already warned of this difference.
         texts = [unicodedata.normalize("NFC", text) for text in texts]
     return texts
 

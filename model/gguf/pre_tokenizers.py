@@ -31,6 +31,7 @@ PRE_TOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     **dict.fromkeys(("smollm", "refact", "starcoder"), (("digits", "gpt-2"), False)),
     **dict.fromkeys(("gpt-2", "olmo"), (("gpt-2",), False)),
 }
+SPLIT_AT_MARKS = ("tekken", "gpt-4o")  # llama.cpp's versions of these regexes lack \p{M}.
 
 
 def pre_tokenizer_name(tokenizer: Tokenizer) -> str | None:
@@ -47,7 +48,7 @@ def unsupported_step(tokenizer: Tokenizer) -> str | None:
     normalizers = _steps(tokenizer.definition.get("normalizer"))
     if not tokenizer.is_byte_level:
         return _unsupported_sentencepiece_step(normalizers + _steps(tokenizer.definition.get("pre_tokenizer")))
-    if normalizers and not applies_nfc(tokenizer):
+    if normalizers and not _applies_nfc(tokenizer):
         return f"the normalizer {', '.join(step['type'] for step in normalizers)}"
     if pre_tokenizer_name(tokenizer):
         return None
@@ -55,7 +56,16 @@ def unsupported_step(tokenizer: Tokenizer) -> str | None:
     return f"the pre-tokenizer {' then '.join(steps)}{' with ignore_merges' if ignore_merges else ''}"
 
 
-def applies_nfc(tokenizer: Tokenizer) -> bool:
+def why_combining_marks_differ(tokenizer: Tokenizer) -> str | None:
+    """Return why llama.cpp may give other ids for a text with combining marks, or None if it gives the same."""
+    if _applies_nfc(tokenizer):
+        return "This tokenizer applies NFC normalization and llama.cpp does not"
+    if tokenizer.is_byte_level and pre_tokenizer_name(tokenizer) in SPLIT_AT_MARKS:
+        return "llama.cpp ends a word at a combining mark and this tokenizer does not"
+    return None
+
+
+def _applies_nfc(tokenizer: Tokenizer) -> bool:
     return [step["type"] for step in _steps(tokenizer.definition.get("normalizer"))] == ["NFC"]
 
 

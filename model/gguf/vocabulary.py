@@ -7,7 +7,7 @@ from gguf import GGUFWriter, TokenType
 
 from ..text.renderer import Renderer
 from ..text.tokenizer import SPACE_MARK, STOP_TOKENS, Tokenizer
-from .pre_tokenizers import applies_nfc, pre_tokenizer_name
+from .pre_tokenizers import pre_tokenizer_name, why_combining_marks_differ
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, vocab_size: int, is
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(str(pre_tokenizer_name(tokenizer)))
         writer.add_token_merges([" ".join(merge) for merge in merges])
-        if applies_nfc(tokenizer):
-            log.warning(
-                "This tokenizer applies NFC normalization and llama.cpp does not, so combining accents will differ."
-            )
+        if reason := why_combining_marks_differ(tokenizer):
+            log.warning(f"{reason}, so combining accents will differ.")
     elif writer.arch == "gemma4" and add_bos and not adds_space:  # llama.cpp assumes both of this kind.
         writer.add_tokenizer_model("gemma4")
         writer.add_token_merges([" ".join(merge) for merge in merges])

@@ -15,7 +15,12 @@ from kindling.model.export.llama_cpp import llama_server
 from kindling.model.gguf.container import GgufFile
 from kindling.model.gguf.families import Mistral, Phi3
 from kindling.model.gguf.gemma import Gemma3
-from kindling.model.gguf.pre_tokenizers import PRE_TOKENIZERS, pre_tokenizer_name, unsupported_step
+from kindling.model.gguf.pre_tokenizers import (
+    PRE_TOKENIZERS,
+    pre_tokenizer_name,
+    unsupported_step,
+    why_combining_marks_differ,
+)
 from kindling.model.gguf.support import gguf_obstacle
 from kindling.model.gguf.tokenizer import read_tokenizer
 from kindling.model.gguf.vocabulary import NEVER_STRIPPING
@@ -207,11 +212,12 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(name, llama_cpp, tmp_path, 
     kindling("export", load_from="model", output="model.gguf", verify=0)
 
     draws = torch.randint(15, (3000,), generator=torch.Generator().manual_seed(0))
-    texts = ["".join("aAbBsStT12'./ \n"[draw] for draw in draws), "Aab", "a\u0301", *AWKWARD]
+    texts = ["".join("aAbBsStT12'./ \n"[draw] for draw in draws), "Aab", *AWKWARD, "a\u0301"]
     read = open_model("model.gguf", tmp_path).tokenizer
     with llama_server(tmp_path / "model.gguf") as server:
         theirs = [server.tokenize(text) for text in texts]
-    assert theirs == read.encode_batch(texts)
+    differing = [text for text, ids in zip(texts, theirs, strict=True) if ids != read.encode(text)]
+    assert differing == (["a\u0301"] if why_combining_marks_differ(read) else [])
     keys = GgufFile.open(tmp_path / "model.gguf").keys
     for other in (other for other, steps in PRE_TOKENIZERS.items() if steps != PRE_TOKENIZERS[name]):
         assert theirs != read_tokenizer(keys | {"tokenizer.ggml.pre": other}).encode_batch(texts), other
