@@ -63,10 +63,11 @@ def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
     """Compare the server's tokenizer, chat template and next-token distributions with the model's."""
     tokenizer = saved.tokenizer
     texts = _tokenizer_test_texts(tokenizer)
-    # llama.cpp puts its space even before a text that begins with one, where some tokenizers leave it out.
-    prefix = " " if adds_space_prefix(tokenizer, saved.lineage.chats) else ""
+    adds_space = adds_space_prefix(tokenizer, saved.lineage.chats)
+    if adds_space and tokenizer.encode(" a") == tokenizer.encode("a"):
+        texts = [text.lstrip(" ") for text in texts]  # llama.cpp adds its space even to a text that has one.
     mismatched_texts = [
-        text for text in texts if server.tokenize(text) != tokenizer.encode(prefix + text, continuing=True)
+        text for text in texts if server.tokenize(text) != tokenizer.encode(text, continuing=not adds_space)
     ]
 
     if saved.lineage.chats:
