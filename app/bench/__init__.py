@@ -10,6 +10,7 @@ from rich.table import Table
 
 from ...device.errors import UserError
 from .data import bench_data
+from .documents import bench_documents
 from .kernels import bench_kernels
 from .plot import draw_speeds
 from .pretrain import bench_pretrain
@@ -31,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[BenchSettings], Report]] = {
     "turns": bench_turns,
     "structured": bench_structured,
     "data": bench_data,
+    "documents": bench_documents,
 }
 
 

@@ -20,6 +20,7 @@ BENCHMARK_FLAGS = {
     "turns": (*DEVICE_FLAGS, "load_from"),
     "structured": (*DEVICE_FLAGS, "load_from", "replies"),
     "data": (*DATA_FLAGS, "megabytes"),
+    "documents": ("data_path", "megabytes", "save_documents"),
 }
 
 
@@ -45,8 +46,12 @@ class BenchSettings(Settings):
     requests: int = setting(1000, "serve: the number of short requests over which memory is tracked", least=10)
     replies: int = setting(200, "structured: the number of replies, which share ten schemas", least=10)
     megabytes: float = setting(
-        1000.0, "data: the size of the largest text file; the conversation files are a tenth as large", above=0
+        1000.0,
+        "data: the size of the largest text file; the conversation files are a tenth as large. "
+        "documents: the size of all their text, by default 50",
+        above=0,
     )
+    save_documents: str | None = setting(None, "documents: a new folder in which to keep the articles and questions")
     data: DataSettings = DataSettings()
     hardware: DeviceSettings = DeviceSettings()
 

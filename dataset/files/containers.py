@@ -5,29 +5,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ...device.errors import UserError
 from ...device.text import plural
 from ..settings import DataSettings
 from .charsets import BLOCK_SIZE, as_text_stream, is_unicode, open_bytes, read_text
+from .documents import is_document, read_document
+from .documents.archives import OFFICE_97_MAGIC
 from .formats.arrow_rows import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, arrow_rows
 from .formats.header import ColumnNames, Header, best_header
 from .formats.json_rows import json_rows
 from .formats.json_shapes import NumberedRows
 from .formats.table_rows import find_header, table_rows
 from .formats.workbook_rows import read_sheet, sheet_rows
-from .suffixes import ARROW_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, suffix
+from .suffixes import ARROW_SUFFIXES, CODE_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, suffix
 
 ZIP_MAGIC = b"PK\x03\x04"
-OFFICE_97_MAGIC = b"\xd0\xcf\x11\xe0"
 WORKBOOK = "a workbook"
+START_BYTES = 262
 HEAD_CHARS = 1 << 16
 # The first bytes of each, and what to tell the user.
 UNSUPPORTED_FORMATS = {
-    b"%PDF-": "a PDF. Save its text as .txt",
-    ZIP_MAGIC: "a ZIP, Word or Excel file. Unpack it, or save it as .txt, .csv or .xlsx",
-    OFFICE_97_MAGIC: "a Word or Excel file. Save it as .txt, .csv or .xlsx",
+    ZIP_MAGIC: "a ZIP, Word or Excel file. Unpack it, or save it as .docx, .csv or .xlsx",
+    OFFICE_97_MAGIC: "a Word or Excel file. Save it as .docx, .csv or .xlsx",
     b"{\\rtf": "rich text. Save it as plain text (in TextEdit: Format, Make Plain Text)",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
@@ -44,6 +45,7 @@ class RowStream(NamedTuple):
 
 class PlainText(NamedTuple):
     blocks: Iterator[str]
+    separated: bool = True  # Whether <|endoftext|> divides it into documents. In a PDF or in code, that is only text.
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def open_container(
     A .txt file is read as a table if its header has `known` names, unless `prefer_text` is set.
     """
     with open_bytes(path) as file:
-        start = file.read(262)
+        start = file.read(START_BYTES)
         if start.startswith(PARQUET_MAGIC) or suffix(path) == ".parquet":
             yield RowStream("Parquet", arrow_rows(file, path, "Parquet"), "row")
             return
@@ -68,16 +70,19 @@ def open_container(
             values = sheet_rows(cells, _checked(header, path, note)) if header else iter(())
             yield RowStream(WORKBOOK, values, "row")
             return
-        for magic, description in UNSUPPORTED_FORMATS.items():
-            if start.startswith(magic):
-                raise UserError(f"{path} is {description}.")
-        if start[257:] == b"ustar":
-            raise UserError(f"{path} is a tar archive. Unpack it first.")
+        if is_document(path, start):
+            yield PlainText(_document_blocks(file, path, settings.encoding, note), separated=False)
+            return
+        refuse_unsupported(path, start)
         with as_text_stream(file, path, settings.encoding) as stream:
             if not is_unicode(stream.encoding):
                 note(
                     f"read as {stream.encoding}" + ("" if settings.encoding else "; if that is wrong, give --encoding")
                 )
+            blocks = iter(lambda: stream.read(BLOCK_SIZE), "")
+            if suffix(path) in CODE_SUFFIXES:
+                yield PlainText(blocks, separated=False)
+                return
             head = stream.read(HEAD_CHARS)
             stream.seek(0)
             if suffix(path) == ".xml" or head.lstrip().startswith("<?xml"):
@@ -93,7 +98,21 @@ def open_container(
                 rows = table_rows(stream, _checked(header, path, note))
                 yield RowStream("TSV" if header.delimiter == "\t" else "CSV", rows)
             else:
-                yield PlainText(iter(lambda: stream.read(BLOCK_SIZE), ""))
+                yield PlainText(blocks)
+
+
+def refuse_unsupported(path: Path, start: bytes) -> None:
+    """Raise if a file's first START_BYTES show a format that Kindling does not read."""
+    for magic, description in UNSUPPORTED_FORMATS.items():
+        if start.startswith(magic):
+            raise UserError(f"{path} is {description}.")
+    if start[257:] == b"ustar":
+        raise UserError(f"{path} is a tar archive. Unpack it first.")
+
+
+def _document_blocks(file: BinaryIO, path: Path, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
+    """Yield a document's text. It is parsed only on the first call, so a stage that passes it over pays nothing."""
+    yield "\n\n".join(paragraph.text for paragraph in read_document(file, path, encoding, note))
 
 
 def _checked(header: Header, path: Path, note: Callable[[str], None]) -> Header:

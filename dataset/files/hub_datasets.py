@@ -8,7 +8,7 @@ from typing import Any
 from ...device.errors import UserError
 from ...model.io.hub import download, is_hub_id
 from .split_names import SPLIT_WORDS, splits_of_files
-from .suffixes import SUPPORTED_SUFFIXES, suffix
+from .suffixes import DATASET_SUFFIXES, SUPPORTED_SUFFIXES, suffix
 
 PREFIX = "hf://datasets/"
 HUB_PATH = re.compile(
@@ -60,9 +60,9 @@ def _matches(root: Path, pattern: str) -> list[Path]:
 
 def _download_whole(name: str, revision: str | None, dataset: str) -> dict[Path, str | None]:
     """Download a dataset whose card lists no files. Training files in several folders are several subsets."""
-    patterns = [f"*{extension}{packed}" for extension in SUPPORTED_SUFFIXES for packed in ("", ".gz")]
+    patterns = [f"*{extension}{packed}" for extension in DATASET_SUFFIXES for packed in ("", ".gz")]
     root = download(name, patterns, revision, kind="dataset")
-    files = [path for path in sorted(root.rglob("*")) if suffix(path) in SUPPORTED_SUFFIXES]
+    files = [path for path in sorted(root.rglob("*")) if suffix(path) in DATASET_SUFFIXES]
     if not files:
         raise UserError(f"{name} holds no file to train on. For its Parquet copy, give {name}@refs/convert/parquet.")
     train = [

@@ -8,24 +8,27 @@ from ...model.text.tokenizer import END_OF_TEXT
 from ..records import Passage
 
 MAX_PASSAGE_CHARS = 3000
+NEVER_IN_TEXT = "\ud800"  # It is a lone surrogate.
 
 # Best first: after a paragraph, after a line, before a word, after a CJK sentence. No token spans the first three.
 BREAKS = [re.compile(rf"(?s:.*){pattern}") for pattern in (r"\n\n(?=\S)", r"\n(?=\S)", r"\S(?= \S)", r"[。！？]")]
 
 
-def passages(blocks: Iterable[str], max_chars: int = MAX_PASSAGE_CHARS) -> Iterator[Passage]:
-    """Yield the passages of a text that comes in consecutive blocks of any size. <|endoftext|> ends a document.
+def passages(blocks: Iterable[str], max_chars: int = MAX_PASSAGE_CHARS, separated: bool = True) -> Iterator[Passage]:
+    """Yield the passages of a text that comes in consecutive blocks of any size.
 
-    White space around a document is dropped, so a final newline makes no difference.
+    If the text is `separated`, <|endoftext|> in it ends a document. White space around a document is dropped, so a
+    final newline makes no difference.
     """
-    window = max_chars + len(END_OF_TEXT)
+    end_mark = END_OF_TEXT if separated else NEVER_IN_TEXT
+    window = max_chars + len(end_mark)
     text = ""
     pending: Passage | None = None  # It is held back until we know whether it is the last of its document.
-    for block in chain(blocks, [END_OF_TEXT]):
+    for block in chain(blocks, [end_mark]):
         text += block
         start = 0
         while True:
-            separator = text.find(END_OF_TEXT, start, start + window)
+            separator = text.find(end_mark, start, start + window)
             ends_document = separator >= 0
             if not ends_document and len(text) - start <= window:
                 break  # More text is needed.
@@ -40,7 +43,7 @@ def passages(blocks: Iterable[str], max_chars: int = MAX_PASSAGE_CHARS) -> Itera
             if ends_document and pending:
                 yield Passage(pending.text.rstrip(), pending.first, last=True)
                 pending = None
-            start = end + len(END_OF_TEXT) if ends_document else end
+            start = end + len(end_mark) if ends_document else end
         text = text[start:]
 
 

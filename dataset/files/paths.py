@@ -12,12 +12,23 @@ from ...device.errors import UserError
 from ...model.io.lineage import RUN_FILE
 from .hub_datasets import download_dataset, is_bare_name
 from .split_names import splits_of_files
-from .suffixes import ARROW_SUFFIXES, MARKUP_SUFFIXES, SUPPORTED_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, suffix
+from .suffixes import (
+    ARROW_SUFFIXES,
+    CODE_SUFFIXES,
+    DOCUMENT_SUFFIXES,
+    MARKUP_SUFFIXES,
+    ROW_SUFFIXES,
+    SUPPORTED_SUFFIXES,
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    suffix,
+)
 
 DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|changelog|citation)([._-].*)?", re.IGNORECASE)
 ARROW_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
-# A folder with one of these in it holds a model, or is a --save_dir.
-OUTPUT_SIGNS = (RUN_FILE, "*.safetensors", ".cache/*.lock", "starter_data")
+# A folder with one of these in it holds a model, is a --save_dir, or is a virtual environment.
+OUTPUT_SIGNS = (RUN_FILE, "*.safetensors", ".cache/*.lock", "starter_data", "pyvenv.cfg")
+GENERATED_FOLDERS = ("node_modules", "__pycache__")
 
 
 class File(NamedTuple):
@@ -60,10 +71,10 @@ def find_files(names: Sequence[str]) -> Files:
             contents = f" It has {format_paths(unsupported)}." if unsupported else ""
             raise UserError(
                 f"{name} holds no file to train on.{contents} "
-                f"Kindling reads {', '.join(SUPPORTED_SUFFIXES)}, also as .gz."
+                f"Kindling reads {', '.join(SUPPORTED_SUFFIXES)} and source code, also as .gz."
             )
         documentation = _documentation(found)
-        data = [path for path in found if path not in documentation]
+        data = [path for path in found if path not in documentation and suffix(path) not in CODE_SUFFIXES]
         splits = dict(zip(data, splits_of_files(data), strict=True))
         for path in found:
             split = declared_splits.get(path) or splits.get(path)
@@ -75,13 +86,25 @@ def find_files(names: Sequence[str]) -> Files:
     return files
 
 
+def local_files(name: str) -> list[Path]:
+    """Return all that a file, a folder or a glob on this machine stands for. Nothing is downloaded."""
+    paths = _expand_glob(name)
+    if not paths:
+        raise UserError(_no_such_path(name))
+    return list(_expand_folders(paths))
+
+
+def _no_such_path(name: str) -> str:
+    return f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}."
+
+
 def _locate(name: str) -> dict[Path, str | None]:
     """Return the files and folders that one path stands for, each with its split if a dataset's card gives one."""
     if name.startswith("hf://"):
         return download_dataset(name)
     if paths := _expand_glob(name):
         return dict.fromkeys(paths)
-    missing = f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}."
+    missing = _no_such_path(name)
     if not is_bare_name(name):
         raise UserError(missing)
     try:
@@ -94,12 +117,17 @@ def _data_files(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     """Divide what a folder holds into the files to read and the rest.
 
     Beside other data, a workbook or an Arrow file is more often a copy of it, or has nothing to do with it.
-    The `datasets` library keeps intermediate results in cache-*.arrow.
+    The `datasets` library keeps intermediate results in cache-*.arrow. A few scripts or papers beside files of rows
+    only made or describe those, so they are read only where they outnumber them.
     """
-    found = [path for path in paths if path.is_file() and suffix(path) in SUPPORTED_SUFFIXES]
+    found = [path for path in paths if path.is_file() and suffix(path) in (*SUPPORTED_SUFFIXES, *CODE_SUFFIXES)]
+    documents = {path for path in found if suffix(path) in (*DOCUMENT_SUFFIXES, *CODE_SUFFIXES)}
+    if len(documents) <= sum(suffix(path) in ROW_SUFFIXES for path in found):
+        found = [path for path in found if path not in documents]
     found = [path for path in found if not path.match("cache-*.arrow")]
     usual = [path for path in found if suffix(path) not in (*WORKBOOK_SUFFIXES, *ARROW_SUFFIXES)]
-    if any(not DOCUMENTATION.fullmatch(path.name) and path.name not in ARROW_METADATA for path in usual):
+    names = [path.name for path in usual if path not in documents]
+    if any(not DOCUMENTATION.fullmatch(name) and name not in ARROW_METADATA for name in names):
         found = usual
     kept = set(found)
     return found, [path for path in paths if path not in kept]
@@ -152,7 +180,7 @@ def _expand_folders(paths: list[Path]) -> Iterator[Path]:
 
 
 def _holds_output(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in OUTPUT_SIGNS)
+    return folder.name in GENERATED_FOLDERS or any(any(folder.glob(pattern)) for pattern in OUTPUT_SIGNS)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -12,6 +12,7 @@ from ..records import STAGES, Record
 from ..settings import DataSettings
 from .charsets import check_encoding
 from .containers import WORKBOOK, PlainText, RowStream, open_container
+from .documents import UnreadableDocument
 from .formats.json_rows import BadJson
 from .formats.json_shapes import unwrap_rows
 from .passages import passages
@@ -76,6 +77,7 @@ class Reader:
     def _read_split(self, split: str) -> Iterator[LocatedRecord]:
         self.stats.other_splits = []
         self.stats.skipped_files = []
+        self.stats.unreadable = []
         files = list(enumerate(self.files.found))
         for index, file in [(index, file) for index, file in files if not file.split or self._is_in(file.split, split)]:
             for record, location in self._read_file(index, file, split):
@@ -112,7 +114,12 @@ class Reader:
             elif self.stage not in (None, "pretrain") and not file.explicit:  # Such as notes beside the data.
                 self.stats.skipped_files.append(index)
             elif self._is_in(file.split, split):
-                yield from self._read_text(container, file.path)
+                try:
+                    yield from self._read_text(container, file.path)
+                except UnreadableDocument as error:
+                    if len(self.files.found) == 1:
+                        raise
+                    self.stats.unreadable.append((index, error.cause))
 
     def _rows_in(self, container: RowStream, index: int, split: str) -> RowStream:
         """Return the rows of a file that belong to `split`. A folder's metadata, such as state.json, has none."""
@@ -146,7 +153,7 @@ class Reader:
         self.stats.skip("skipped as malformed", f"{location}: {error}")
 
     def _read_text(self, text: PlainText, path: Path) -> Iterator[tuple[Record, str]]:
-        for passage in passages(text.blocks):
+        for passage in passages(text.blocks, separated=text.separated):
             if self.stage not in (None, "pretrain"):
                 raise UserError(
                     f"{path} holds plain text, and this stage learns from {STAGES[str(self.stage)]}. "
@@ -186,6 +193,8 @@ class Reader:
         stats = self.stats
         if stats.skipped:
             cause = "; ".join(f"{count:,} {why} ({stats.examples[why][0]})" for why, count in stats.skipped.items())
+        elif stats.unreadable:
+            cause = "; ".join(f"{self.files.found[index].path} {why}" for index, why in stats.unreadable[:3])
         elif stats.other_splits or self.splits in (("validation",), ("test",)):
             cause = f"it has no rows in a {self.splits[0]} split"
         elif stats.skipped_files:

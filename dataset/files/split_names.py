@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .suffixes import TEXT_SUFFIXES, suffix
+from .suffixes import PROSE_SUFFIXES, suffix
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -57,7 +57,7 @@ def splits_of_files(paths: Sequence[Path]) -> list[str | None]:
     has_train = any(is_clear and name.split == "train" for name, is_clear in zip(names, clear, strict=True))
     splits: list[str | None] = []
     for path, name, is_clear in zip(paths, names, clear, strict=True):
-        counts = (is_clear and has_train) if suffix(path) in TEXT_SUFFIXES else (is_clear or has_train)
+        counts = (is_clear and has_train) if suffix(path) in PROSE_SUFFIXES else (is_clear or has_train)
         splits.append(name.split if counts and name.split else "train")
     return splits if len(set(splits)) > 1 else [None] * len(paths)
 

@@ -25,6 +25,7 @@ class ReadStats:
     features: dict[str, int] = field(default_factory=Counter)  # The records with "tools", and with "reasoning".
     tools: dict[str, int] = field(default_factory=Counter)  # The records that offer each tool.
     skipped_files: list[int] = field(default_factory=list)  # Indices into Files.found, which survive a move.
+    unreadable: list[tuple[int, str]] = field(default_factory=list)  # Such an index for each bad document, and why.
     notes: dict[str, list[int]] = field(default_factory=dict)  # Each choice that was made, and for which files.
     split: str | None = None  # The split that was read, if the data has any.
     other_splits: list[str] = field(default_factory=list)  # Those that were passed over.
@@ -44,7 +45,9 @@ class ReadStats:
             self.examples.setdefault(reason, []).append(example)
 
     def log_choices(self, files: Files) -> None:
-        """Log the encodings, headers and split that were chosen."""
+        """Log the encodings, headers and split that were chosen, and name each document that could not be read."""
+        for index, cause in self.unreadable:
+            log.warning(f"Not read: {files.found[index].path} {cause}.")
         for note, indices in self.notes.items():
             log.info(f"{format_paths([files.found[index].path for index in indices])}: {note}.")
         if self.split and self.other_splits:

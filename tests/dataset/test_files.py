@@ -207,7 +207,7 @@ def test_a_malformed_record_stops_the_run_or_is_skipped_and_counted(name, tmp_pa
         ("a.csv", "q,a,a\n1,2,3\n", "a is the name of two columns"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 999)[:-20], "cut-off gzip"),
         ("a.parquet", b"PAR1 and no more", "cut-off Parquet"),
-        ("a.txt", b"%PDF-1.7", "is a PDF"),
+        ("a.txt", b"%PDF-1.7", "is damaged, or is no PDF"),
         ("a.xlsx", b"PK\x03\x04", "Excel"),
         ("a.bin", bytes(range(256)), "not a text file"),
     ],
