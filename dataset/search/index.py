@@ -65,16 +65,20 @@ class DocumentIndex:
             )
         log.info(f"Documents: {plural(num_passages, 'passage')} from {plural(num_files, 'file')}")
 
-    def search(self, question: str, limit: int) -> list[Passage]:
-        """Return the passages that best match a question, by BM25 (Robertson and Zaragoza 2009), the best first."""
+    def search(self, question: str, limit: int, min_ratio: float = 0) -> list[Passage]:
+        """Return the passages that best match a question, by BM25 (Robertson and Zaragoza 2009), the best first.
+
+        Each has at least `min_ratio` times the best one's score.
+        """
         with self._database() as database:
             if time.monotonic() >= self._next_scan:
                 self._follow_changes()
             if not (terms := self._rarest(query_terms(question))):
                 return []
-            best = "SELECT rowid, rank FROM terms WHERE terms MATCH ? ORDER BY rank LIMIT ?"
-            query = f"SELECT {COLUMNS} FROM ({best}) AS best JOIN passages ON id = best.rowid ORDER BY best.rank"
-            return [Passage(*row) for row in database.execute(query, (" OR ".join(terms), limit))]
+            best = "SELECT rowid, -rank AS score FROM terms WHERE terms MATCH ? ORDER BY rank LIMIT ?"
+            query = f"SELECT score, {COLUMNS} FROM ({best}) AS best JOIN passages ON id = best.rowid ORDER BY 1 DESC"
+            rows = database.execute(query, (" OR ".join(terms), limit)).fetchall()
+        return [Passage(*fields) for score, *fields in rows if score >= min_ratio * rows[0][0]]
 
     def passages(self) -> Iterator[Passage]:
         """Yield every passage, in the order of the files' names and of the text."""

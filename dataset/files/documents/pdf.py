@@ -20,6 +20,7 @@ from .pdf_layout import SENTENCE_END, Line, join_lines
 LINE = re.compile(r"\S(?:[^\r\n\ufffe]*[^\s\ufffe])?\ufffe?")
 NOT_A_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
 USE_OCR = "Recognize its text first, with a tool such as OCRmyPDF"
+MAX_LETTER_WIDTH = 0.65  # In font sizes, on average. A wider line has gaps in it.
 MIN_COLUMN_LINES = 4
 MIN_COLUMN_CHARS = 20  # A column with shorter lines belongs to a table.
 PDFIUM_LOCK = Lock()  # PDFium is not thread-safe, even for separate documents.
@@ -62,34 +63,35 @@ class _PageReader:
     def lines(self) -> list[Line]:
         """Return the lines that are on the page. A PDF nearly always draws them in the order that they are read in."""
         text = self._text_page.get_text_range(errors="replace")
-        rows = []
+        rows: list[list[Line]] = []
         end = offset = 0
         for match in LINE.finditer(text):
             offset += _utf16_length(text[end : match.start()])
             end = match.start()
             if self._is_on_page(offset):
-                rows.append(self._pieces(match[0], offset))
+                _add_pieces(rows, self._pieces(match[0], offset))
         if gutters := _gutters(rows):
             return _by_column(rows, gutters)
         return [_joined(pieces) for pieces in rows]
 
     def _is_on_page(self, offset: int) -> bool:
-        left, bottom, right, top = self._text_page.get_charbox(self._char_index(offset))
+        left, bottom, right, top = self._box(offset)
         page_left, page_bottom, page_right, page_top = self._bounds
         return bool(right >= page_left and left <= page_right and top >= page_bottom and bottom <= page_top)
 
     def _pieces(self, text: str, offset: int) -> list[Line]:
         """Split a line wherever a gap is wider than its letters are high, as it is between two columns."""
         line = self._measure(text, offset)
-        first = self._char_index(offset)
-        boxes = map(self._text_page.get_rect, range(self._text_page.count_rects(first, len(text))))
-        gap_ends = [after[0] for before, after in pairwise(boxes) if after[0] - before[2] > line.size]
-        if not gap_ends or _utf16_length(text) != len(text):
-            return [line]
-        words = [match.start() for match in re.finditer(r"(?<=\s)\S", text)]
-        lefts = [self._text_page.get_charbox(self._char_index(offset + word))[0] for word in words]
-        found = {bisect_left(lefts, gap_end - 1) for gap_end in gap_ends}
-        cuts = [0, *(words[index] for index in sorted(found) if index < len(words)), len(text)]
+        is_sparse = line.right - line.left > MAX_LETTER_WIDTH * line.size * len(text)
+        is_drawn_at_once = self._text_page.count_rects(self._char_index(offset), len(text)) == 1
+        if (is_drawn_at_once and not is_sparse) or _utf16_length(text) != len(text):
+            return [line]  # Measuring every word of every line would take most of the time.
+        cuts = [0]
+        for space in re.finditer(r"\s+", text):
+            gap = self._box(offset + space.end())[0] - self._box(offset + space.start() - 1)[2]
+            if gap > line.size:
+                cuts.append(space.end())
+        cuts.append(len(text))
         return [self._measure(text[start:end].rstrip(), offset + start) for start, end in pairwise(cuts)]
 
     def _measure(self, text: str, offset: int) -> Line:
@@ -105,14 +107,32 @@ class _PageReader:
         x, y = c_double(), c_double()
         pdfium.FPDFText_GetCharOrigin(self._text_page, typical, x, y)
         baseline = (complex(x.value, y.value) / direction).imag
-        boxes = [self._text_page.get_charbox(self._char_index(place)) for place in (offset, last)]
+        boxes = [self._box(place) for place in (offset, last)]
         edges = [(complex(*corner) / direction).real for box in boxes for corner in (box[:2], box[2:])]
         size = abs(pdfium.FPDFText_GetFontSize(self._text_page, typical) * scale) or 1
         return Line(NOT_A_CHARACTER.sub("\ufffd", text), self._number, min(edges), max(edges), baseline, size)
 
+    def _box(self, offset: int) -> Any:
+        """Return a character's left, bottom, right and top."""
+        return self._text_page.get_charbox(self._char_index(offset))
+
     def _char_index(self, offset: int) -> int:
         """Return the index of the character at an offset in the page's text, which leaves some characters out."""
         return max(0, int(self._pdfium.FPDFText_GetCharIndexFromTextIndex(self._text_page, offset)))
+
+
+def _add_pieces(rows: list[list[Line]], pieces: list[Line]) -> None:
+    """Add a line as a new row, or to the last one if PDFium only gave it apart, as it does after a superscript."""
+    first = pieces[0]
+    last = rows[-1][-1] if rows else None
+    if not last or abs(last.baseline - first.baseline) > 0.6 * last.size or first.left < last.right - last.size:
+        rows.append(pieces)
+    elif first.left - last.right > last.size:
+        rows[-1] += pieces
+    else:
+        is_apart = first.left - last.right > 0.2 * last.size or (last.text[-1] + first.text[0]).isdigit()
+        text = last.text + (" " if is_apart else "") + first.text
+        rows[-1][-1:] = [_joined([last, first])._replace(text=text), *pieces[1:]]
 
 
 def _gutters(rows: list[list[Line]]) -> list[float]:

@@ -37,7 +37,7 @@ def join_lines(pages: list[list[Line]]) -> list[Paragraph]:
     if not sizes:
         return []
     body_size = sizes.most_common(1)[0][0]
-    lines = _without_margins([_mend_rows(lines) for lines in pages], body_size)
+    lines = _without_margins(pages, body_size)
     spacings = Counter(round(_drop(*pair), 1) for pair in pairwise(lines) if 0.8 < _drop(*pair) < 3)
     usual_spacing = spacings.most_common(1)[0][0] if spacings else 1.2
     words = set(re.findall(r"\w+(?:-\w+)*", " ".join(_whole_words(lines)).lower()))
@@ -49,21 +49,6 @@ def join_lines(pages: list[list[Line]]) -> list[Paragraph]:
 def _drop(above: Line, below: Line) -> float:
     """Return how far down the second line is, in font sizes. It is negative where a new column or page begins."""
     return (above.baseline - below.baseline) / below.size if above.page == below.page else -1
-
-
-def _mend_rows(lines: list[Line]) -> list[Line]:
-    """Join the parts of a row that PDFium gives apart, as it does after a superscript."""
-    rows: list[Line] = []
-    for line in lines:
-        last = rows[-1] if rows else None
-        if last and abs(last.baseline - line.baseline) < 0.6 * last.size and line.left > last.right - last.size:
-            is_apart = line.left - last.right > 0.2 * last.size or (last.text[-1] + line.text[0]).isdigit()
-            space = " " if is_apart else ""
-            longer = max(last, line, key=lambda part: len(part.text))
-            rows[-1] = longer._replace(text=last.text + space + line.text, left=last.left, right=line.right)
-        else:
-            rows.append(line)
-    return rows
 
 
 def _without_margins(pages: list[list[Line]], body_size: float) -> list[Line]:
