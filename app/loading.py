@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..chat.documents import Documents
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
+from ..dataset.search.index import DocumentIndex
 from ..device.errors import UserError
 from ..device.runtime import Runtime
 from ..device.settings import Settings, setting
@@ -147,6 +149,30 @@ class AssistantSettings(Settings):
         if toolbox.names:
             Renderer(model.tokenizer).require_tools()
         return toolbox
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentSettings(Settings):
+    TITLE = "Documents"
+
+    documents: tuple[str, ...] = setting((), "files or folders to search, whose best passages go into each question")
+    passages: int | None = setting(
+        None, "the number of passages for a question; by default the best one and its close rivals", least=1, most=50
+    )
+
+    def open(self, save_dir: str) -> Documents | None:
+        """Index the documents, if there are any, in the cache under `save_dir`."""
+        if not self.documents:
+            if self.passages:
+                raise UserError("--passages applies to --documents. Name some, or leave it out.")
+            return None
+        return Documents(DocumentIndex(self.documents, Path(save_dir).expanduser() / ".cache"), self.passages)
+
+    def require_chat(self, model: LanguageModel) -> None:
+        if self.documents and not model.lineage.chats:
+            raise UserError(
+                "This model has not been tuned to chat, so --documents cannot apply. Run `kindling sft` on it first."
+            )
 
 
 def _is_finished_model(name: str, save_dir: Path) -> bool:

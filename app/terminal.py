@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ..chat.conversation import Assistant, Event
+from ..chat.documents import Documents
 from ..chat.json_schema import Schema, read_schema
 from ..chat.structured import reply_structure, text_grammar
 from ..device.errors import UserError
@@ -18,11 +19,17 @@ from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message, excerpt, with_default_system
 from ..model.text.renderer import Renderer
 from .cli.console import printable
-from .loading import AssistantSettings, PrefixCacheSettings, SourceSettings
+from .loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 
 log = logging.getLogger(__name__)
 
-EVENT_PREFIXES = {"reasoning": "(thinking) ", "call": "(tool call) ", "result": "(tool result) ", "notice": "(note) "}
+EVENT_PREFIXES = {
+    "reasoning": "(thinking) ",
+    "call": "(tool call) ",
+    "result": "(tool result) ",
+    "notice": "(note) ",
+    "sources": "(sources) ",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +39,7 @@ class ChatSettings(Settings):
     model: SourceSettings = SourceSettings()
     prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
     assistant: AssistantSettings = AssistantSettings()
+    search: DocumentSettings = DocumentSettings()
     hardware: DeviceSettings = DeviceSettings()
 
 
@@ -63,19 +71,26 @@ def responder(
     model: LanguageModel, settings: ChatSettings, history: list[Message], schema: Schema | None = None
 ) -> Callable[[str], None]:
     """Return a function that prints the model's reply to a text. A chat model also adds both to `history`."""
+    settings.search.require_chat(model)
     return (
-        _chat_responder(model, settings.assistant, history, schema)
+        _chat_responder(model, settings.assistant, history, schema, settings.search.open(settings.model.save_dir))
         if model.lineage.chats
         else _completion_responder(model, settings, schema)
     )
 
 
 def _chat_responder(
-    model: LanguageModel, settings: AssistantSettings, history: list[Message], schema: Schema | None
+    model: LanguageModel,
+    settings: AssistantSettings,
+    history: list[Message],
+    schema: Schema | None,
+    documents: Documents | None,
 ) -> Callable[[str], None]:
     toolbox = settings.toolbox(model)
     chosen = reply_structure(Renderer(model.tokenizer), schema, toolbox.schemas)
-    assistant = Assistant(model, settings.sampling, toolbox, settings.open_thinking, settings.max_turns, chosen, chosen)
+    assistant = Assistant(
+        model, settings.sampling, toolbox, settings.open_thinking, settings.max_turns, chosen, chosen, documents
+    )
     system = model.lineage.choose_system(settings.system)
     if system and settings.system is None:
         log.info(f"Using the model's system prompt: {excerpt(system)}")

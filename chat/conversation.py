@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..dataset.search.passages import Passage
 from ..device.text import plural
 from ..model.inference.completion import Completion
 from ..model.inference.context import check_length
@@ -13,6 +14,7 @@ from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message
 from ..model.text.renderer import Renderer
+from .documents import Documents, cite
 from .reply import Reply, ReplyParser, parse_tool_call
 from .structured import Structure
 from .tools import Toolbox
@@ -21,7 +23,7 @@ from .tools import Toolbox
 class Event(NamedTuple):
     """Something to show the user while an answer is streamed."""
 
-    kind: Literal["reasoning", "content", "call", "result", "notice", "system"]
+    kind: Literal["reasoning", "content", "call", "result", "notice", "system", "sources"]
     text: str  # Reasoning and content come in pieces; the others come whole.
 
 
@@ -36,6 +38,7 @@ class Assistant:
     max_turns: int = 6  # The most replies to one question, which is one more than the rounds of tool calls.
     first_structure: Structure | None = None  # What the first reply to a question must be. None leaves it free.
     later_structure: Structure | None = None  # The same for the replies to tool results.
+    documents: Documents | None = None  # They are searched for each question.
 
     def stream(self, messages: Sequence[Message]) -> "Answer":
         """Return an answer that is generated as it is iterated over."""
@@ -78,6 +81,11 @@ class Answer:
         self.tokens = 0  # The number generated so far.
         self.done = False
         self._history = list(history)
+        self.passages: list[Passage] = []  # Those of the documents that were put into the question.
+        if assistant.documents:
+            self._history, self.passages = assistant.documents.ground(
+                history, assistant.model, assistant.sampling.max_new_tokens, assistant.toolbox.schemas
+            )
         if not prompt:
             self._history = self._truncate_history(self._history)
             prompt = renderer.prompt(self._history, assistant.toolbox.schemas, assistant.thinking)
@@ -107,6 +115,10 @@ class Answer:
             self._decoder.step()
             self.tokens += 1
             yield from self.advance()
+        if self.passages:
+            yield Event("sources", "; ".join(cite(self.passages)))
+        elif self._assistant.documents:
+            yield Event("notice", "Nothing in the documents matches the question, so the reply has no source.")
 
     def advance(self) -> list[Event]:
         """Return events for the text that the decoder has added. If the reply has ended, also run its tool calls."""

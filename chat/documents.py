@@ -19,11 +19,16 @@ from ..model.text.renderer import Renderer
 INSTRUCTION = "Answer in one sentence, with the words of the text."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.
 MAX_PASSAGES = 3
-MIN_SCORE_RATIO = 0.85
+MIN_SCORE_RATIO = 0.9
 MIN_PASSAGE_CHARS = 40
 MAX_EARLIER_QUESTIONS = 20  # Only this many are searched for again, which bounds the time that a request takes.
-PRONOUNS = frozenset("he she it they him her them his its their that this there then".split())
+PRONOUNS = frozenset("he she it they him her them his its their".split())
 MAX_FOLLOW_UP_WORDS = 3
+
+
+def cite(passages: Sequence[Passage]) -> list[str]:
+    """Return where the passages come from, without repeats."""
+    return list(dict.fromkeys(passage.source for passage in passages))
 
 
 def passage_prompt(question: str, passages: Sequence[Passage]) -> str:

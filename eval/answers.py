@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
+from ..dataset.files.documents.paragraph import UNSPACED
 from ..dataset.layouts.problems import BOXED
 
 NUMBER = re.compile(
@@ -16,6 +17,9 @@ NUMBER = re.compile(
 ANSWER_MARKER = re.compile(r"####|\banswer(?: is\b:?|:)|答案[是为:：]+", re.IGNORECASE)
 MAX_NUMBER_CHARS = 1000
 RELATIVE_TOLERANCE = Fraction(1, 10**9)  # The calculator gives ten digits.
+# A number with its decimals, one character of a script that has no spaces, or a run of letters.
+WORD = re.compile(rf"\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W\d{UNSPACED}]+")
+ARTICLES = frozenset({"a", "an", "the"})
 
 
 def matches_answers(reply: str, answers: Sequence[str], question: str = "") -> bool:
@@ -30,6 +34,17 @@ def matches_answers(reply: str, answers: Sequence[str], question: str = "") -> b
     if not answers or len(new_numbers) > 2 * len(answers):
         return False
     return all(_matches(reply, answer, exclusive=False) for answer in answers)
+
+
+def holds_answer(reply: str, answer: str) -> bool:
+    """Return whether the answer's words occur in the reply, whole and in a row.
+
+    As in SQuAD (Rajpurkar et al. 2016), letter case, punctuation and English articles do not count.
+    """
+    wanted, said = (WORD.findall(text.casefold()) for text in (answer, reply))
+    if not ARTICLES.issuperset(wanted):
+        wanted, said = ([word for word in words if word not in ARTICLES] for words in (wanted, said))
+    return f" {' '.join(wanted)} " in f" {' '.join(said)} " if wanted else answer.strip() in reply
 
 
 def extract_final_answer(reply: str) -> str:

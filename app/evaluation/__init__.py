@@ -32,7 +32,7 @@ def evaluate(settings: EvalSettings) -> None:
         if not is_url(name):
             settings.source(name).open()
         elif settings.task not in REMOTE_TASKS:
-            raise UserError(f"Only --task {' and '.join(REMOTE_TASKS)} can evaluate a model at a URL, such as {name}.")
+            raise UserError(f"Only --task {', '.join(REMOTE_TASKS)} can evaluate a model at a URL, such as {name}.")
         elif settings.lookup.quantize:
             raise UserError(f"--quantize cannot apply to a model at a URL, such as {name}. Give it to that server.")
     if settings.task is None:

@@ -1,9 +1,13 @@
-"""The `match` task asks for each conversation's last reply, and compares it with the one in the data."""
+"""The `match` and `qa` tasks ask for each conversation's last reply, and compare it with the one in the data.
+
+For `match` the two have to be equal. For `qa` the reply only has to hold the answer.
+"""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
+from statistics import fmean
 from typing import Any
 
 from rich.table import Table
@@ -12,8 +16,10 @@ from ...chat.reply import ReplyParser
 from ...dataset.records import Conversation, Problem
 from ...device.errors import UserError
 from ...device.text import plural
+from ...eval.answers import holds_answer
 from ...eval.match import MatchScore, answer_kind, is_match, measure_match, reply_limit, reply_text
 from ...eval.remote import RemoteModel
+from ...eval.statistics import proportion
 from ...model.inference.generation import generate
 from ...model.io.folder import LanguageModel
 from ...model.text.renderer import Renderer
@@ -24,6 +30,7 @@ from .settings import EvalSettings
 log = logging.getLogger(__name__)
 
 MAX_CELL_CHARS = 70
+QA_SENTENCE_TOKENS = 32  # This is room for the sentence around an answer.
 
 
 @dataclass(frozen=True)
@@ -63,23 +70,48 @@ def match_replies(
 ) -> MatchResult:
     """Evaluate all of the problems, or a random sample of --limit, since files are often sorted by label."""
     all_answers = [problem.answers[0] for problem in problems]
-    if answer_kind(all_answers) == "text":
+    is_qa = settings.task == "qa"
+    if answer_kind(all_answers) == "text" and not is_qa:
         log.warning("The expected replies are free text, which a good reply seldom equals. --task bpb suits them.")
     if settings.limit and settings.limit < len(problems):
         sample = Random(settings.sampling.seed).sample(range(len(problems)), settings.limit)
         problems = [problems[index] for index in sorted(sample)]
+    questions = [problem.question for problem in problems]
+    expected = [problem.answers[0] for problem in problems]
+    problems, extras = _with_passages(settings, model, problems)
     log.info(f"Answering {plural(len(problems), 'prompt')}")
     if isinstance(model, RemoteModel):
         messages = model([Conversation(problem.prompt, problem.tools) for problem in problems])
         replies = [message["content"] for message in messages]
     else:
         replies = _generate_replies(settings, model, problems, all_answers)
-    expected = [problem.answers[0] for problem in problems]
-    rows = [
-        ReplyRow(name, problem.question, answer, reply, is_match(answer, reply))
-        for problem, answer, reply in zip(problems, expected, replies, strict=True)
-    ]
-    return MatchResult(**vars(measure_match(expected, replies, all_answers)), rows=rows)
+    correct = list(map(holds_answer, replies, expected) if is_qa else map(is_match, expected, replies))
+    rows = [ReplyRow(name, *row) for row in zip(questions, expected, replies, correct, strict=True)]
+    if is_qa:  # A long reply holds an answer more easily, so the length is shown too.
+        score = proportion("holds_answer", correct, reply_words=fmean(len(reply.split()) for reply in replies))
+    else:
+        score = measure_match(expected, replies, all_answers)
+    score.extras.update(extras)
+    return MatchResult(**vars(score), rows=rows)
+
+
+def _with_passages(
+    settings: EvalSettings, model: LanguageModel | RemoteModel, problems: Sequence[Problem]
+) -> tuple[Sequence[Problem], dict[str, float]]:
+    """Put the passages of --documents into the problems. Also return how often those hold the answer."""
+    documents = settings.search.open(settings.lookup.save_dir)
+    if not documents:
+        return problems, {}
+    local_model = model if isinstance(model, LanguageModel) else None
+    grounded = []
+    found = []
+    for problem in problems:
+        prompt, passages = documents.ground(
+            problem.prompt, local_model, settings.sampling.max_new_tokens, problem.tools
+        )
+        grounded.append(replace(problem, prompt=prompt))
+        found.append(any(holds_answer(passage.with_heading, problem.answers[0]) for passage in passages))
+    return grounded, {"answer_in_passages": fmean(found)}
 
 
 def _generate_replies(
@@ -100,7 +132,7 @@ def _generate_replies(
     sampling = settings.task_sampling
     needed = reply_limit(model.tokenizer, all_answers)
     if "max_new_tokens" not in settings.given():
-        sampling = replace(sampling, max_new_tokens=needed)
+        sampling = replace(sampling, max_new_tokens=needed + (QA_SENTENCE_TOKENS if settings.task == "qa" else 0))
     completions = generate(model, list(prompts.values()), sampling)
     if cut_off := [completion for completion in completions if completion.finish == "length"]:
         has_reasoning = any(

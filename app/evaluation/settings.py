@@ -9,22 +9,25 @@ from ...device.settings import DeviceSettings, Settings, setting
 from ...model.config import Task
 from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
-from ..loading import LookupSettings, SourceSettings
+from ..loading import DocumentSettings, LookupSettings, SourceSettings
 
 SAMPLING_FLAGS = tuple(Sampling.flags())
 DATA_FLAGS = (*DataSettings.flags(), "limit", "json")
+SEARCH_FLAGS = tuple(DocumentSettings.flags())
+MATCH_FLAGS = (*DATA_FLAGS, *SAMPLING_FLAGS, *SEARCH_FLAGS, "held_out", "api_key", "output", "overwrite")
 TASK_FLAGS = {
-    None: (*SAMPLING_FLAGS, "system", "tools", "open_thinking"),
+    None: (*SAMPLING_FLAGS, *SEARCH_FLAGS, "system", "tools", "open_thinking"),
     "bpb": (*DATA_FLAGS, "held_out", "max_seq_len"),
     "choice": tuple(name for name in DATA_FLAGS if name != "system"),
-    "match": (*DATA_FLAGS, *SAMPLING_FLAGS, "held_out", "api_key", "output", "overwrite"),
+    "match": MATCH_FLAGS,
+    "qa": MATCH_FLAGS,
     "math": (*DATA_FLAGS, *SAMPLING_FLAGS, "tools", "samples", "prm"),
     "toolcall": (*DATA_FLAGS, *SAMPLING_FLAGS, "api_key"),
     "preference": (*DATA_FLAGS, "held_out", "max_seq_len", "reference"),
     "steps": (*DATA_FLAGS, "held_out", "max_seq_len"),
 }
 
-REMOTE_TASKS = ("match", "toolcall")
+REMOTE_TASKS = ("match", "qa", "toolcall")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,17 +36,19 @@ class EvalSettings(Settings):
     ALIASES = {"load_from": "weight"}
 
     load_from: tuple[str, ...] = setting(
-        ("full_sft",), "one or more models to evaluate; --task match and toolcall also take http://HOST/v1#NAME"
+        ("full_sft",), "one or more models to evaluate; --task match, qa and toolcall also take http://HOST/v1#NAME"
     )
     task: str | None = setting(
         None,
         "what to evaluate; without it, show replies to a few sample prompts",
         choices=tuple(filter(None, TASK_FLAGS)),
     )
-    limit: int | None = setting(None, "evaluate only N records: a random sample for match, and else the first", least=1)
+    limit: int | None = setting(
+        None, "evaluate only N records: a random sample for match and qa, else the first", least=1
+    )
     json: bool = setting(False, "print one JSON object for each model, instead of a table")
-    output: str | None = setting(None, "match: a .csv or .jsonl file, for each reply beside the expected one")
-    overwrite: bool = setting(False, "match: replace the --output file if it exists")
+    output: str | None = setting(None, "match, qa: a .csv or .jsonl file, for each reply beside the expected one")
+    overwrite: bool = setting(False, "match, qa: replace the --output file if it exists")
     held_out: bool = setting(False, "evaluate only the part of the data that training holds out by default")
     max_seq_len: int | None = setting(
         None, "the sequence length in tokens; by default the one that training would choose", least=2
@@ -53,9 +58,10 @@ class EvalSettings(Settings):
     samples: int = setting(1, "math: the number of replies to sample for each problem, for pass@k", least=1, most=1024)
     prm: str | None = setting(None, "math: a process reward model, to pick the best of the samples")
     reference: str | None = setting(None, "preference: DPO's reference model, to rank by the implicit reward")
-    api_key: str | None = setting(None, "match and toolcall: the API key for a model at a URL")
+    api_key: str | None = setting(None, "match, qa and toolcall: the API key for a model at a URL")
     data: DataSettings = DataSettings()
     lookup: LookupSettings = LookupSettings()
+    search: DocumentSettings = DocumentSettings()
     sampling: Sampling = Sampling(seed=0)
     hardware: DeviceSettings = DeviceSettings()
 

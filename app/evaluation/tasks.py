@@ -214,6 +214,7 @@ TASKS = {
     "bpb": Task(bits_per_byte, exams.text),
     "choice": Task(choice, exams.choices),
     "match": Task(match, _starter_facts),
+    "qa": Task(match, _starter_facts),
     "math": Task(math_problems, exams.problems),
     "toolcall": Task(tool_calls, exams.tool_calls),
     "preference": Task(preference, exams.pairs),

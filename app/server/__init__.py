@@ -13,7 +13,7 @@ from ...device.settings import DeviceSettings, Settings, setting
 from ...model.inference.sampling import Sampling
 from ...model.text.messages import excerpt
 from ..listening import AddressSettings, GuardMiddleware, run_app
-from ..loading import PrefixCacheSettings, SourceSettings
+from ..loading import DocumentSettings, PrefixCacheSettings, SourceSettings
 from .engine import Engine
 from .routes import make_app
 
@@ -39,6 +39,7 @@ class ServeSettings(Settings):
     model: SourceSettings = SourceSettings()
     prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
     sampling: Sampling = Sampling(max_new_tokens=2048)
+    search: DocumentSettings = DocumentSettings()
     hardware: DeviceSettings = DeviceSettings()
 
 
@@ -49,8 +50,10 @@ def serve(settings: ServeSettings) -> None:
         model = settings.model.open_with_system(settings.system).require("text").load(settings.hardware.runtime())
         if model.lineage.system:
             log.info(f"A request without a system message gets this one: {excerpt(model.lineage.system)}")
+        settings.search.require_chat(model)
+        documents = settings.search.open(settings.model.save_dir)
         with Engine(settings.prefix_cache.attach(model), settings.max_batch, settings.max_queue) as engine:
-            app = make_app(engine, settings.model.name, settings.sampling)
+            app = make_app(engine, settings.model.name, settings.sampling, documents)
             guarded: ASGIApp = GuardMiddleware(app, local_only=not api_key, api_key=api_key)
             if origins:  # This goes outside the guard, because a browser's preflight request carries no key.
                 guarded = CORSMiddleware(

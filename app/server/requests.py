@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
+from ...chat.documents import Documents
 from ...chat.json_schema import Schema
 from ...chat.reply import ReplyParser
 from ...chat.structured import reply_structure, text_grammar
 from ...dataset.layouts.fields import BadField, as_text
 from ...dataset.layouts.turns import read_tools, read_turns
+from ...dataset.search.passages import Passage
 from ...device.errors import UserError
 from ...model.inference.completion import TokenOptions
 from ...model.inference.context import PromptTooLong, check_length, check_prompt, raw_prompt
@@ -20,6 +22,7 @@ from ...model.text.messages import with_default_system
 from ...model.text.renderer import Renderer
 from .logprobs import spell
 
+DEFAULT_SAMPLING = Sampling()
 MAX_CHOICES = 16
 MAX_TOP_LOG_PROBS = 20
 SCHEMA_PLACE = "response_format.json_schema.schema"
@@ -40,6 +43,7 @@ class PreparedRequest(NamedTuple):
     parser: ReplyParser = ReplyParser()
     parallel_calls: bool = True
     echoes: tuple[str, ...] = ()  # Each prompt's text, if the response repeats it.
+    passages: list[Passage] | None = None  # Those that went into the question, if the server has documents.
 
 
 class StreamOptions(BaseModel):
@@ -213,7 +217,9 @@ class ChatRequest(BaseRequest):
     open_thinking: bool | None = None
     chat_template_kwargs: ChatTemplateKwargs = ChatTemplateKwargs()
 
-    def prepare(self, model: LanguageModel) -> PreparedRequest:
+    def prepare(
+        self, model: LanguageModel, documents: Documents | None = None, defaults: Sampling = DEFAULT_SAMPLING
+    ) -> PreparedRequest:
         if not model.lineage.chats:
             raise UserError("This model has not been tuned to chat. Use /v1/completions, or run `kindling sft` on it.")
         self._check_fields()
@@ -233,6 +239,9 @@ class ChatRequest(BaseRequest):
         thinking = self._requested_thinking()
 
         check_length(model, renderer.text(messages, tools, add_generation_prompt=True))
+        passages = None
+        if documents:
+            messages, passages = documents.ground(messages, model, self.sampling(defaults).max_new_tokens, tools)
         length = renderer.prompt_length(messages, tools)
         if length >= model.context:
             raise PromptTooLong(length, model.context)
@@ -247,7 +256,7 @@ class ChatRequest(BaseRequest):
             stop.append(parser.form.calls.end)
         top_log_probs = self.top_logprobs if self.logprobs else None
         options = replace(options, logit_bias=self._checked_bias(model), top_log_probs=top_log_probs)
-        return PreparedRequest([prompt], stop, options, parser, self.parallel_tool_calls)
+        return PreparedRequest([prompt], stop, options, parser, self.parallel_tool_calls, passages=passages)
 
     def _must_call(self) -> bool | str:
         if isinstance(self.tool_choice, NamedTool):

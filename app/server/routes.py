@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Send
 
+from ...chat.documents import Documents
 from ...dataset.layouts.fields import BadField
 from ...device.errors import UserError
 from ...model.inference.context import PromptTooLong
@@ -26,7 +27,7 @@ from .requests import ChatRequest, PreparedRequest, TextRequest
 STALL_SECONDS = 60  # A streaming client that takes nothing for this long is dropped.
 
 
-def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
+def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Documents | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation page would load scripts from another host.
     model_info = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "kindling"}
     disconnect_watchers: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
@@ -39,7 +40,10 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling) -> FastAPI:
                 f"The request asks for {request.num_replies} replies. The server takes at most {engine.capacity}: "
                 "split the request, or raise --max_queue."
             )
-        prepared = await run_in_threadpool(request.prepare, engine.model)
+        if isinstance(request, ChatRequest):
+            prepared = await run_in_threadpool(request.prepare, engine.model, documents, defaults)
+        else:
+            prepared = await run_in_threadpool(request.prepare, engine.model)
         prompts = [prompt for prompt in prepared.prompts for _ in range(request.n)]
         job = Job(prompts, request.sampling(defaults), prepared.stop, prepared.options, request.echo, request.generates)
         engine.submit(job)
@@ -117,6 +121,9 @@ class ResponseBuilder:
             "created": int(time.time()),
             "model": model_name,
         }
+        self._sources: Json = {}
+        if prepared.passages is not None:
+            self._sources = {"sources": [each._asdict() | {"source": each.source} for each in prepared.passages]}
 
     def _new_choice(self, index: int, prepared: PreparedRequest) -> ChatChoice | TextChoice:
         tokenizer = self._engine.model.tokenizer
@@ -135,14 +142,17 @@ class ResponseBuilder:
             "object": "chat.completion" if self._is_chat else "text_completion",
             "choices": [choice.to_json() for choice in self._choices],
             "usage": self._usage(),
+            **self._sources,
         }
 
     async def stream(self, include_usage: bool) -> AsyncIterator[str]:
         """Yield the response as server-sent events."""
         chunk = self._common_fields | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
+        first_only = self._sources
         try:
             async for delta in self._deltas():
-                yield _server_sent_event(chunk | {"choices": [delta]})
+                yield _server_sent_event(chunk | {"choices": [delta]} | first_only)
+                first_only = {}
             if include_usage:
                 yield _server_sent_event(chunk | {"choices": [], "usage": self._usage()})
         except (GenerationFailed, UserError) as error:  # Status 200 has been sent, so the error goes into the stream.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import gradio as gr
 
+from ...chat.documents import passage_prompt
 from ...model.text.messages import Message
 from .controls import Controls, Inputs, Updates, chat_window, model_picker
 from .transcript import Turn
@@ -66,7 +67,8 @@ def add_compare_tab(controls: Controls) -> list[gr.Dropdown]:
             yield {status: "There is nothing to vote on: the replies are the same, or one is missing."}
         else:
             # If each model had its own system prompt, the pair has none. DPO then adds that of the model it trains.
-            prompt = turns[0].prompt() if turns[0].system == turns[1].system else Turn(question).prompt()
+            system = turns[0].system if turns[0].system == turns[1].system else None
+            prompt = Turn(passage_prompt(question, turns[0].passages), system).prompt()
             yield {pending: Comparison(prompt, replies, names), **set_voting(True)}
 
     def vote(winner: int, comparison: Comparison | None) -> Updates:

@@ -39,6 +39,7 @@ class Controls:
         )
         self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first", render=False)
         self._tools = gr.Checkbox(True, label="Offer the model its tools", render=False)
+        self._search = gr.Checkbox(True, label="Search the documents", visible=bool(models.documents), render=False)
         self._sliders = {}
         for name, (label, minimum, maximum, step) in SLIDERS.items():
             value = getattr(sampling, name)  # A flag's value may lie outside the usual range, which then grows.
@@ -48,7 +49,7 @@ class Controls:
 
     @property
     def inputs(self) -> set[Any]:
-        return {self._system, self._own_system, self._thinking, self._tools, *self._sliders.values()}
+        return {self._system, self._own_system, self._thinking, self._tools, self._search, *self._sliders.values()}
 
     def render(self) -> gr.Accordion:
         panel = gr.Accordion("Settings", open=False)
@@ -58,6 +59,7 @@ class Controls:
                 self._own_system.render()
                 self._thinking.render()
                 self._tools.render()
+                self._search.render()
             with gr.Row():
                 for slider in self._sliders.values():
                     slider.render()
@@ -86,6 +88,8 @@ class Controls:
                 chosen[name] = int(chosen[name])
             sampling = replace(self._sampling, **chosen)
             assistant = self.models.assistant(model_name, sampling, values[self._thinking], values[self._tools])
+            if values[self._search]:
+                assistant = replace(assistant, documents=self.models.documents)
             typed = values[self._system] or ""
             uses_own = values[self._own_system] and not typed.strip()
             turn.system = assistant.model.lineage.choose_system(None if uses_own else typed)

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...device.settings import DeviceSettings, Settings, setting
 from ..listening import AddressSettings, GuardMiddleware, run_app
-from ..loading import AssistantSettings, PrefixCacheSettings, SourceSettings
+from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 from .model_cache import ModelCache
 from .page import STYLE, make_page
 
@@ -27,6 +27,7 @@ class WebSettings(Settings):
     model: SourceSettings = SourceSettings()
     prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
     assistant: AssistantSettings = AssistantSettings()
+    search: DocumentSettings = DocumentSettings()
     hardware: DeviceSettings = DeviceSettings()
 
 
@@ -37,7 +38,8 @@ def web(settings: WebSettings) -> None:
         return secrets.compare_digest(given.encode(errors="replace"), str(password).encode())
 
     with settings.address.listen(password, "--password") as listener:
-        models = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
+        documents = settings.search.open(settings.model.save_dir)
+        models = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache, documents)
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
             make_page(models, settings.assistant.sampling),

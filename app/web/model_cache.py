@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...chat.conversation import Assistant
+from ...chat.documents import Documents
 from ...chat.tools import Toolbox
 from ...device.errors import UserError
 from ...device.settings import DeviceSettings
@@ -30,9 +31,11 @@ class ModelCache:
         chat: AssistantSettings,
         hardware: DeviceSettings,
         prefix_cache: PrefixCacheSettings,
+        documents: Documents | None = None,
     ) -> None:
         self.source = source
         self.chat = chat
+        self.documents = documents
         self.hardware = hardware
         self.prefix_cache = prefix_cache
         self.runtime = hardware.runtime()

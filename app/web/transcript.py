@@ -10,6 +10,7 @@ import gradio as gr
 from markdown_it import MarkdownIt
 
 from ...chat.conversation import Assistant, Event
+from ...dataset.search.passages import Passage
 from ...device.errors import UserError
 from ...device.text import plural
 from ...model.inference.context import document_prompt
@@ -35,6 +36,7 @@ class Turn:
     system: str | None = None  # The system prompt that the reply was generated with.
     events: list[Event] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)  # These are set once the reply is complete.
+    passages: list[Passage] = field(default_factory=list)  # Those of the documents that the model was given.
     speed: str = ""
 
     def prompt(self, history: Sequence[Message] = ()) -> list[Message]:
@@ -72,11 +74,14 @@ class Turn:
         model = assistant.model
         if model.lineage.chats:
             answer = assistant.stream(self.prompt(history))
+            self.passages = answer.passages
             for event in answer:
                 yield event, answer.tokens
             self.messages = answer.messages
             return
         yield Event("notice", "This model has not been tuned to chat, so it continues your text."), 0
+        if assistant.documents:
+            yield Event("notice", "The documents are searched only for a chat model."), 0
         for completion in stream(model, document_prompt(model, self.question), assistant.sampling):
             yield Event("content", completion.latest), len(completion.ids)
         self.messages = [{"role": "assistant", "content": completion.text}]
@@ -85,7 +90,11 @@ class Turn:
         self.events.append(Event("notice", str(error)))
 
     def render(self) -> list[gr.ChatMessage]:
-        return [gr.ChatMessage(_verbatim(self.question), "user"), *map(_render_event, self.events)]
+        messages = [gr.ChatMessage(_verbatim(self.question), "user"), *map(_render_event, self.events)]
+        if self.passages and self.messages:
+            quoted = "\n\n".join(f"{passage.source}:\n{passage.text}" for passage in self.passages)
+            messages.append(gr.ChatMessage(_verbatim(quoted), metadata={"title": "Passages", "status": "done"}))
+        return messages
 
 
 def _render_event(event: Event) -> gr.ChatMessage:
@@ -93,6 +102,8 @@ def _render_event(event: Event) -> gr.ChatMessage:
         return gr.ChatMessage(_verbatim(event.text), metadata={"title": PANEL_TITLES[event.kind], "status": "done"})
     if event.kind == "notice":
         return gr.ChatMessage(f'<p class="notice">{html.escape(event.text)}</p>')
+    if event.kind == "sources":
+        return gr.ChatMessage(f'<p class="notice">Sources: {html.escape(event.text)}</p>')
     protected = re.sub(r"(?<=[\d)])\*+(?=[\d(])", lambda stars: STAR_PLACEHOLDER * len(stars[0]), event.text)
     return gr.ChatMessage(MARKDOWN.render(protected).replace(STAR_PLACEHOLDER, "*"))
 
