@@ -42,6 +42,8 @@ class QuickstartSettings(Settings):
     save_dir: str = setting("out", "the folder to save everything in")
     overwrite: bool = setting(False, "replace existing models in that folder when a step has to run again")
     minutes: float = setting(4.0, "the time limit for all training; with --data_path it is 1.7 times this", above=0)
+    from_weight: str | None = setting(None, "the model that a recipe's first training step starts from")
+    teacher: str | None = setting(None, "the teacher of a recipe's synthesize or distill step")
     seed: int = setting(0, "the random seed for weight initialization and data order", least=0)
     data: DataSettings = DataSettings()
     hardware: DeviceSettings = DeviceSettings()
@@ -66,6 +68,8 @@ def quickstart(settings: QuickstartSettings) -> None:
     if recipe_steps:
         run_steps(recipe_steps, settings.root)
         return
+    if for_recipes := settings.given().keys() & {"from_weight", "teacher"}:
+        raise UserError(f"--{min(for_recipes)} applies to a recipe's steps. Name one, as in --config notes.")
     run_steps(_default_steps(settings), settings.root)
     _print_demo(load("full_sft", settings.hardware.device, settings.hardware.dtype, settings.root))
     _print_next_commands(settings)

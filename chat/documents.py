@@ -16,7 +16,7 @@ from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message, ToolSchema
 from ..model.text.renderer import Renderer
 
-INSTRUCTION = "Answer in one sentence, with the words of the text."
+INSTRUCTION = "Answer the question from the text above. If the answer is not there, say so."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.
 MAX_PASSAGES = 3
 MIN_SCORE_RATIO = 0.9
@@ -35,7 +35,7 @@ def passage_prompt(question: str, passages: Sequence[Passage]) -> str:
     """Return the user's message that asks a question about these passages. With none, it is the question alone."""
     if not passages:
         return question
-    return "\n\n".join([*(passage.with_heading for passage in passages), f"Question: {question}\n{INSTRUCTION}"])
+    return "\n\n".join([*(passage.with_heading for passage in passages), f"{INSTRUCTION}\nQuestion: {question}"])
 
 
 class Grounded(NamedTuple):

@@ -2,12 +2,14 @@
 
 import http.client
 import json
+import logging
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from threading import Event
 from typing import Any
 
 from ..chat.reply import parse_tool_call
@@ -16,8 +18,21 @@ from ..device.errors import UserError
 from ..model.inference.sampling import Sampling
 from ..model.text.messages import Message
 
+log = logging.getLogger(__name__)
+
 CONCURRENT_REQUESTS = 4
 TIMEOUT_SECONDS = 600
+FIRST_WAIT_SECONDS = 1  # It doubles with each attempt, unless the server says how long to wait.
+MAX_WAIT_SECONDS = 60
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class PassingFailure(UserError):
+    """A request failed in a way that the next attempt may not."""
+
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.retry_after = min(int(retry_after), MAX_WAIT_SECONDS) if retry_after.isdecimal() else None
 
 
 def is_url(reference: str) -> bool:
@@ -31,6 +46,10 @@ class RemoteModel:
     url: str  # Such as http://127.0.0.1:11434/v1#qwen3, where the part after the # is the model's name.
     api_key: str | None
     sampling: Sampling
+    schema: dict[str, Any] | None = None  # The JSON Schema that each reply should follow.
+    timeout: float = TIMEOUT_SECONDS
+    attempts: int = 1
+    _abandoned: Event = field(default_factory=Event, repr=False, compare=False)  # It ends the waits between attempts.
 
     @cached_property
     def name(self) -> str:
@@ -38,13 +57,19 @@ class RemoteModel:
         return self.url.partition("#")[2] or str(self._call("models")["data"][0]["id"])
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[Message]:
+        return list(self.replies(conversations))
+
+    def replies(self, conversations: Sequence[Conversation]) -> Iterator[Message]:
+        """Yield the replies in order, each as soon as it has come."""
+        self._abandoned.clear()
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
-            return list(pool.map(self._respond, conversations))
+            yield from pool.map(self._respond, conversations)
         except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{self.url} does not respond like OpenAI's API ({error!r}). Check the URL.") from None
         finally:
-            pool.shutdown(cancel_futures=True)
+            self._abandoned.set()
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _respond(self, conversation: Conversation) -> Message:
         sampling = self.sampling
@@ -60,6 +85,10 @@ class RemoteModel:
         # Not every server has these, so they are sent only if the user sets them.
         optional = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
         request |= {name: value for name, value in sampling.given().items() if name in optional}
+        if self.schema:
+            del request["tools"]
+            named = {"name": "reply", "schema": self.schema, "strict": True}
+            request["response_format"] = {"type": "json_schema", "json_schema": named}
         reply = self._call("chat/completions", request)["choices"][0]["message"]
 
         message: Message = {"role": "assistant", "content": reply.get("content") or ""}
@@ -69,6 +98,17 @@ class RemoteModel:
         return message
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        for attempt in range(self.attempts - 1):
+            try:
+                return self._call_once(route, body)
+            except PassingFailure as failure:
+                seconds = FIRST_WAIT_SECONDS * 2**attempt if failure.retry_after is None else failure.retry_after
+                log.info(f"{failure} Trying again in {seconds} s.")
+                if self._abandoned.wait(seconds):
+                    raise
+        return self._call_once(route, body)
+
+    def _call_once(self, route: str, body: dict[str, Any] | None) -> Any:
         """POST `body` as JSON, or GET if there is none, and return the parsed response."""
         base_url = self.url.partition("#")[0].rstrip("/")
         url = f"{base_url}/{route}"
@@ -77,13 +117,18 @@ class RemoteModel:
             request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
             if self.api_key:
                 request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-            with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            with urllib.request.urlopen(request, timeout=self.timeout) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             detail = error.read(300).decode(errors="replace")
+            if error.code in PASSING_STATUSES:
+                message = f"{url} answered {error.code}: {detail!r}. It is busy or failing."
+                raise PassingFailure(message, error.headers.get("Retry-After", "")) from None
             raise UserError(f"{url} answered {error.code}: {detail}. Check the URL and --api_key.") from None
+        except TimeoutError:
+            raise PassingFailure(f"{url} timed out after {self.timeout:g} s.") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise UserError(f"{url} did not return JSON ({error}). Check that the server is running.") from None
+            raise PassingFailure(f"{url} did not return JSON ({error}). Check that the server is running.") from None
 
 
 def _to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:

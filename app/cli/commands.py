@@ -31,6 +31,12 @@ GET_STARTED = {
         "app.inspection", "InspectSettings", "inspect",
         "--data_path chats.jsonl", "data_path columns stage load_from",
     ),
+    "synthesize": Command(
+        "have a teacher model write questions and answers about your documents",
+        "app.synthesis", "SynthesizeSettings", "synthesize",
+        "--data_path my_notes/ --teacher ibm-granite/granite-4.0-350m --output pairs.jsonl",
+        "data_path teacher output test_output minutes",
+    ),
     "doctor": Command(
         "check that this device computes correctly, and see what fits on it",
         "app.doctor", "DoctorSettings", "doctor",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...dataset.files.paths import find_files
+from ...dataset.search.index import find_documents
 from ...device.errors import UserError
 from ...device.training import awake
 from ...eval.remote import is_url
@@ -18,6 +19,7 @@ from ...trainer.run.record import RecipeStep
 from ...trainer.run.starter import default_models
 from ...trainer.train import train
 from ..export import export
+from ..synthesis import synthesize
 from .reading import Step
 from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_hash, run_status, step_provenance
 
@@ -45,15 +47,20 @@ def run_steps(steps: Sequence[Step], root: Path) -> None:
                 log.info(f"Done before: {step.output}")
             elif step.command == "export":
                 _export(step, provenance, status, manifest)
+            elif step.command == "synthesize":
+                _synthesize(step, provenance, status, manifest)
             else:
                 _train(step, RecipeStep(provenance, _later_outputs(steps, step)), status)
-            if step.command != "export":  # Later steps do not depend on an export.
+            if step.trains:  # Later steps depend on no export, and on synthesized rows only as their data.
                 previous_hash = output_hash(step.output)
 
 
 def _status(step: Step, provenance: Provenance, manifest: ExportManifest) -> Status:
     assert step.output
-    return manifest.status(step.output, provenance) if step.command == "export" else run_status(step, provenance)
+    if step.trains:
+        return run_status(step, provenance)
+    # A user may correct or remove synthesized rows, and the recipe then trains on what is left.
+    return manifest.status(step.output, provenance, may_be_edited=step.command == "synthesize")
 
 
 def _later_outputs(steps: Sequence[Step], step: Step) -> frozenset[Path]:
@@ -82,13 +89,30 @@ def _export(step: Step, provenance: Provenance, status: Status, manifest: Export
     manifest.record(step.output, provenance, done=True)
 
 
+def _synthesize(step: Step, provenance: Provenance, status: Status, manifest: ExportManifest) -> None:
+    assert step.output
+    if status.state == "new":
+        # The step's record has to stand before its first row does, so any old rows are moved aside now.
+        for path in step.settings.files:
+            if path.exists() and step.settings.overwrite:
+                path.replace(path.with_name(f"{path.name}.old"))
+    manifest.record(step.output, provenance, done=False)
+    synthesize(step.settings.updated(overwrite=False))
+    manifest.record(step.output, provenance, done=True)
+
+
 def _check_inputs(steps: Sequence[Step]) -> None:
-    """Raise UserError if a data file is missing, or if a model is missing that no earlier step creates."""
+    """Raise UserError if a data file or a model is missing that no earlier step creates."""
     created: set[Path] = set()
     for step in steps:
         values = step.settings.flat()
         root = Path(values.get("save_dir", "")).expanduser()
-        find_files([*values.get("data_path", ()), *values.get("val_path", ())])
+        find_documents(values.get("documents", ()))
+        if step.command == "synthesize":
+            find_documents(values["data_path"])
+            created |= {path.resolve() for path in step.settings.files}
+        else:
+            find_files([path for path in _data_paths(step) if Path(path).expanduser().resolve() not in created])
         # A stage that runs on the starter data first trains its default models, if they are missing.
         uses_starter_data = isinstance(step.action, Stage) and not values["data_path"]
         made_on_demand = default_models(step.settings) if uses_starter_data else {}
@@ -108,10 +132,16 @@ def _check_inputs(steps: Sequence[Step]) -> None:
             created.add(step.output.resolve())
 
 
+def _data_paths(step: Step) -> list[str]:
+    values = step.settings.flat()
+    return [*values.get("data_path", ()), *values.get("val_path", ())]
+
+
 def _check_outputs(steps: Sequence[Step], manifest: ExportManifest) -> None:
     """Raise UserError if two steps have the same output, or if a step would replace something without permission."""
     writers: dict[str, str] = {}  # The name of the step that writes each output.
     previous_hash = ""
+    unwritten: set[Path] = set()  # The files of rows that a step has yet to write, or to finish.
     for step in steps:
         output = step.output
         if output is None:
@@ -119,8 +149,13 @@ def _check_outputs(steps: Sequence[Step], manifest: ExportManifest) -> None:
         if output.name in writers:
             raise UserError(f"[{writers[output.name]}] and [{step.name}] would both write {output.name}. Rename one.")
         writers[output.name] = step.name
-        status = _status(step, step_provenance(step, previous_hash), manifest)
-        if step.command == "export":
+        if any(Path(path).expanduser().resolve() in unwritten for path in _data_paths(step)):
+            status = Status("new", "its data is being synthesized again")
+        else:
+            status = _status(step, step_provenance(step, previous_hash), manifest)
+        if step.command == "synthesize" and status.state != "done":
+            unwritten |= {path.resolve() for path in step.settings.files}
+        if not step.trains:
             may_write = step.settings.overwrite or not output.exists()
         else:
             # The placeholder matches no stored hash, so every step after one that has to run is out of date too.

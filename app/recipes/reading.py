@@ -1,14 +1,17 @@
 """Parse a recipe file into steps. A wrong setting anywhere in the file is reported before the first step runs."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...device.errors import UserError
+from ...eval.remote import is_url
 from ...trainer.algorithm import Stage
 from ..cli.commands import find_command
 from ..cli.values import check_values, read_toml
 from ..export import ExportSettings
+from ..synthesis import SynthesizeSettings
 
 BUILT_IN_RECIPES = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
 FORBIDDEN_COMMANDS = ("quickstart", "web", "serve")
@@ -16,6 +19,8 @@ FORBIDDEN_COMMANDS = ("quickstart", "web", "serve")
 DATA_SETTINGS = {"data_path", "columns", "split", "sheet", "encoding", "calculator_calls"}
 # A step that does not train inherits only these.
 GENERAL_SETTINGS = {"save_dir", "device", "dtype", "overwrite"}
+# In a step's own values, this stands for the recipe's setting of that name.
+PLACEHOLDER = re.compile(r"\{(save_dir|data_path|from_weight)\}")
 
 
 class Step(NamedTuple):
@@ -33,7 +38,14 @@ class Step(NamedTuple):
         """Return the file or folder that the step writes, or None if it only evaluates or prints."""
         if isinstance(self.settings, ExportSettings):
             return self.settings.target(self.settings.quant or "q8_0")
-        return self.settings.output.folder if "save_weight" in self.settings.flags() else None
+        if isinstance(self.settings, SynthesizeSettings):
+            return self.settings.files[0]
+        return self.settings.output.folder if self.trains else None
+
+    @property
+    def trains(self) -> bool:
+        """Return whether the step writes a run's folder, with a model or a tokenizer in it."""
+        return "save_weight" in self.settings.flags()
 
 
 class Recipe(NamedTuple):
@@ -57,20 +69,47 @@ def read_recipe(name: str) -> Recipe:
 
 
 def make_steps(recipe: Recipe, shared: Mapping[str, Any], flags: Mapping[str, Any]) -> list[Step]:
-    """Build the recipe's steps. A step's own setting overrides a shared one, and a command-line flag overrides both."""
+    """Build the recipe's steps. A step's own setting overrides a shared one, and a command-line flag overrides both.
+
+    `from_weight` is the model that the recipe starts from, so only the first step that trains one inherits it.
+    """
     steps = []
     unused = {*shared, *flags} - {"minutes", "overwrite"}
+    placeholders = {"save_dir": "out", **shared, **flags}
     for name, table in recipe.tables.items():
         try:
-            step, used = _make_step(name, dict(table), shared, flags)
+            step, used = _make_step(name, _fill_in(table, placeholders), shared, flags)
         except UserError as error:
             raise UserError(f"{recipe.path}: in [{name}], {str(error).removeprefix(': ')}") from None
         steps.append(step)
-        unused -= used
+        unused -= used | set(PLACEHOLDER.findall(str(table)))
+        if "from_weight" in used:
+            shared, flags = (_without(values, "from_weight") for values in (shared, flags))
     if unused:
         raise UserError(f"No step of {recipe.path} would use {min(unused)}. Leave it out.")
     minutes = flags.get("minutes", shared.get("minutes"))
     return _rescale_minutes(steps, minutes) if minutes else steps
+
+
+def _without(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != name}
+
+
+def _fill_in(table: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a step's table with its placeholders replaced. "{data_path}" stands alone, as it may be several paths."""
+
+    def filled(item: Any) -> Any:
+        if isinstance(item, list):
+            return [path for each in map(filled, item) for path in (each if isinstance(each, list) else [each])]
+        if not isinstance(item, str):
+            return item
+        if missing := set(PLACEHOLDER.findall(item)) - values.keys():
+            raise UserError(f"{{{min(missing)}}} has no value. Give it above the first table, or as a flag.")
+        if item == "{data_path}":
+            return list(values["data_path"])
+        return PLACEHOLDER.sub(lambda match: str(values[match[1]]), item)
+
+    return {key: filled(item) for key, item in table.items()}
 
 
 def _make_step(
@@ -95,6 +134,10 @@ def _make_step(
         inheritable -= {"overwrite"}
     if own.get("held_out") and "data_path" not in own:  # It has to find the same split as the steps that train.
         inheritable &= GENERAL_SETTINGS | DATA_SETTINGS | {"skip_bad_rows"}
+    elif command == "synthesize":
+        inheritable &= GENERAL_SETTINGS | {"data_path", "teacher", "seed"}
+        if is_url(str({**shared, **own, **flags}.get("teacher"))):
+            inheritable -= {"device", "dtype"}
     elif not trains:
         inheritable &= GENERAL_SETTINGS
     elif name != command:
@@ -103,7 +146,7 @@ def _make_step(
     values = own | merged
     settings = settings_class.from_flat(values)
 
-    if command in ("eval", "export"):
+    if command in ("eval", "export", "synthesize"):
         settings.check_flags()
     if command == "export" and settings.as_folder and not settings.quant:
         # The folder's name includes the precision, so that has to be known in advance. f32 keeps the trained weights.
@@ -112,10 +155,18 @@ def _make_step(
 
 
 def _rescale_minutes(steps: list[Step], total_minutes: float) -> list[Step]:
-    """Scale the training steps' time limits so that they add up to `total_minutes`."""
-    minutes = {step.name: step.settings.optimization.minutes for step in steps if isinstance(step.action, Stage)}
+    """Scale the time limits of the steps that train or synthesize, so that they add up to `total_minutes`.
+
+    If no step has a limit, they get equal shares.
+    """
+    timed = (step for step in steps if isinstance(step.action, Stage) or step.command == "synthesize")
+    minutes = {step.name: step.settings.flat()["minutes"] for step in timed}
+    if minutes and not any(minutes.values()):
+        minutes = dict.fromkeys(minutes, 1)
     if not minutes or not all(minutes.values()):
-        raise UserError("--minutes rescales a recipe's own time limits, so each training step must have its minutes.")
+        raise UserError(
+            "--minutes rescales a recipe's time limits, so each training step must have its minutes, or none."
+        )
     scale = total_minutes / sum(minutes.values())
     rescaled = []
     for step in steps:

@@ -1,6 +1,7 @@
 """Decide whether a step's output is up to date.
 
-A training run stores its provenance in its run.json. An exported file has no place for it, so recipe.json holds it.
+A training run stores its provenance in its run.json. An exported or synthesized file has no place for it, so
+recipe.json holds it.
 """
 
 import hashlib
@@ -10,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from ...dataset import starter
 from ...dataset.cache import Cache
-from ...dataset.files.paths import find_files
+from ...dataset.files.paths import File, Files, find_files
+from ...dataset.search.index import find_documents
 from ...device.errors import UserError
 from ...model.io.lineage import FORMAT_VERSION, RUN_FILE, check_format, read_run
 from ...model.io.storage import read_json, write_json
@@ -34,7 +36,12 @@ def step_provenance(step: Step, previous_hash: str) -> Provenance:
     """Return a step's command and settings, a hash of its data's content, and the previous run's `output_hash`."""
     changed = step.settings.changed()
     provenance = {name: value for name, value in changed.items() if name not in (*NOT_RESTORED, *NEUTRAL, "output")}
-    if step.command != "export":
+    if step.command == "synthesize":
+        documents, _ = find_documents(provenance.pop("data_path"))
+        files = Files([File(path, 0, explicit=True) for path in documents.values()])
+        provenance["the data"] = Cache(Path(step.settings.save_dir).expanduser() / ".cache").fingerprint(files)
+        provenance = {name: value for name, value in provenance.items() if name not in ("api_key", "timeout")}
+    elif step.trains:
         train_files = find_files(provenance.pop("data_path", ()))
         val_files = find_files(provenance.pop("val_path", ()))
         provenance["the data"] = Cache(step.settings.output.root / ".cache").data_fingerprint(train_files, val_files)
@@ -80,7 +87,7 @@ def _folder_status(step: Step, folder: Path, provenance: Provenance) -> Status:
 
 
 class ExportManifest:
-    """The file recipe.json. For each export it holds the provenance ("source") and the output's hash ("stamp")."""
+    """The file recipe.json. It holds each exported or synthesized file's provenance ("source") and hash ("stamp")."""
 
     def __init__(self, root: Path) -> None:
         self._path = root / MANIFEST_FILE
@@ -91,9 +98,11 @@ class ExportManifest:
         check_format(stored["format_version"], self._path)
         self._exports: dict[str, dict[str, Any]] = stored["exports"]
 
-    def status(self, output: Path, provenance: Provenance) -> Status:
+    def status(self, output: Path, provenance: Provenance, may_be_edited: bool = False) -> Status:
         entry = self._exports.get(output.name)
-        if not entry or not output.exists() or entry["stamp"] not in (None, output_hash(output)):
+        if not entry or not output.exists():
+            return Status("new")
+        if not may_be_edited and entry["stamp"] not in (None, output_hash(output)):
             return Status("new")
         if changed := _changed_keys(entry["source"], provenance):
             return Status("new", f"{' and '.join(changed)} changed")

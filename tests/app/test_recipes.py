@@ -146,7 +146,7 @@ def test_a_flag_overrides_the_recipe_and_leaves_a_steps_own_data_alone(recipe):
         ("chats.jsonl", "absent.jsonl", "no file or folder 'absent.jsonl'"),
         ("[export]", '[again]\ncommand = "sft"\nsave_weight = "mine"\n[export]', "would both write mine"),
         ("[pretrain]", '[pretrain]\ndata_path = "text.jsonl"', "would use data_path"),
-        ("[pretrain]", "minutes = 5\n[pretrain]", "must have its minutes"),
+        ("[pretrain]", "minutes = 5\n[pretrain]\nminutes = 1", "must have its minutes"),
     ],
 )
 def test_a_mistake_in_a_late_step_is_found_before_the_first_is_run(old, new, message, recipe):
