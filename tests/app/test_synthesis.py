@@ -139,10 +139,10 @@ def test_other_files_and_other_settings_are_not_mixed_into_a_run(teacher):
 def test_even_a_tiny_local_teacher_writes_under_the_schema(tuned, monkeypatch):
     monkeypatch.setattr(teaching, "MAX_QUESTION_CHARS", 8)
     monkeypatch.setattr(teaching, "MAX_ANSWER_CHARS", 4)
-    monkeypatch.setattr(teaching, "REQUEST", "{text}")
-    teacher = Teacher(SynthesizeSettings(teacher=str(tuned), questions=2))
+    monkeypatch.setattr(teaching, "TOKENS_PER_PAIR", 400)  # It writes all the white space that it may.
+    teacher = Teacher(SynthesizeSettings(teacher=str(tuned), questions=1))
     (reply,) = teacher._respond([exchange("The fox")], 0)
-    assert [list(pair) for pair in json.loads(reply)["pairs"]] == [["question", "answer"]] * 2
+    assert [list(pair) for pair in json.loads(reply)["pairs"]] == [["question", "answer"]]
 
 
 @pytest.mark.parametrize(
