@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..device.errors import UserError
 from ..model.text.messages import Message
-from ..model.text.renderer import Example, Renderer, Span
+from ..model.text.renderer import INLINE_REASONING, Example, Renderer, Span
 from ..model.text.replacement import what_is_lost
 from ..model.text.tokenizer import Tokenizer
 from .files.reader import LocatedRecord, Reader
@@ -138,7 +138,7 @@ def _prepare_dialogues(reader: Reader, renderer: Renderer) -> Iterator[PreparedR
         except UserError as error:
             reader.reject_template_error(location, error)
             continue
-        stats.features["reasoning"] += any("reasoning_content" in message for message in messages)
+        stats.features["reasoning"] += any(map(_has_reasoning, messages))
         stats.features["tools"] += bool(tools) or any("tool_calls" in message for message in messages)
         for tool in tools:
             stats.tools[tool["function"]["name"]] += 1
@@ -157,6 +157,11 @@ def _hash_content(record: Dialogue, sequences: list[list[Span]]) -> int:
     elif isinstance(record, Problem):
         targets = record.answers
     return _hash(text.encode(errors="surrogatepass") + repr(targets).encode())
+
+
+def _has_reasoning(message: Message) -> bool:
+    inline = INLINE_REASONING.match(message["content"])
+    return "reasoning_content" in message or bool(message["role"] == "assistant" and inline and inline[1].strip())
 
 
 def _render(record: Dialogue, renderer: Renderer) -> list[list[Span]]:

@@ -81,7 +81,8 @@ class PackedData(TrainingData):
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         tools = sorted({*lineage.tools, *self.corpus.stats.tools})
-        return replace(lineage, chats=lineage.chats or self.corpus.is_chat, tools=tools)
+        thinks = self.corpus.stats.features.get("reasoning", 0) > self.corpus.stats.read / 2
+        return replace(lineage, chats=lineage.chats or self.corpus.is_chat, tools=tools, thinks=thinks)
 
 
 class ChatData(PackedData):

@@ -1,29 +1,21 @@
 """Write a Modelfile for Ollama.
 
 Recent Ollama releases use the GGUF's own Jinja template when that can do more. Older ones need a Go template.
-chatml.gotmpl is a translation of Kindling's template. For any other template, a Go version without tools is derived
-from the text that the Jinja template writes around each turn.
 """
 
 import logging
-import re
-from importlib import resources
 from pathlib import Path
 
-from ...device.errors import UserError
 from ..gguf.vocabulary import adds_bos
 from ..inference.sampling import Sampling
 from ..io.folder import SavedModel
-from ..text.messages import Message, Role
-from ..text.renderer import Renderer
-from ..text.replacement import with_default_template
-from ..text.tokenizer import END_OF_TURN
+from ..text.dialect import dialect_of
+from ..text.replacement import has_added_reasoning
+from .go_template import GoTemplate, go_string
 
 log = logging.getLogger(__name__)
 
 MAX_CONTEXT = 4096  # Not counting the system prompt. Ollama reserves memory for the whole context.
-PLACEHOLDER = "KindlingMark"  # This stands in for a message's content.
-GO_ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
 
 
 def modelfile(saved: SavedModel, model: Path, adapter: Path | None, sampling: Sampling) -> str:
@@ -47,7 +39,7 @@ def modelfile(saved: SavedModel, model: Path, adapter: Path | None, sampling: Sa
     ]
     if sampling.temperature == 0:  # Ollama's OpenAI route uses a temperature of 1 if a request names none.
         lines.append("PARAMETER top_k 1")
-    lines += [f"PARAMETER stop {_go_string(saved.tokenizer.tokens[token])}" for token in saved.tokenizer.stop_ids]
+    lines += [f"PARAMETER stop {go_string(saved.tokenizer.tokens[token])}" for token in saved.tokenizer.stop_ids]
     return "\n".join(lines) + "\n"
 
 
@@ -67,42 +59,15 @@ def is_ours(path: Path) -> bool:
 
 def go_template(saved: SavedModel) -> str:
     """Return a Go template that writes the same prompt as the model's Jinja template."""
-    if saved.tokenizer.template == with_default_template(saved.tokenizer).template:
-        translation = resources.files(__package__).joinpath("chatml.gotmpl").read_text(encoding="utf-8")
-        translation = translation.replace(END_OF_TURN, saved.tokenizer.roles["eos_token"])
-        return re.sub(r"\{\{ (\.System|\.Content) \}\}", lambda action: _write_text(action[1], saved), translation)
-    before_first_user, before_assistant, before_user, generation_prompt = _separators(
-        saved, "user", "assistant", "user"
-    )
-    try:
-        before_system, after_system, _ = _separators(saved, "system", "user")
-    except UserError:  # The template has no system role, so a system prompt starts the first user message.
-        before_system = before_first_user
-        after_system = "\n\n"
-    # The text before a turn depends on its role and on the previous turn's.
-    cases = {
-        'if eq .Role "system"': before_system,
-        'else if eq .Role "assistant"': before_assistant,
-        'else if eq $last ""': before_first_user,
-        'else if eq $last "system"': after_system,
-        "else": before_user,
-    }
-    separator = "".join(_go_action(case) + _go_action(_go_string(text)) for case, text in cases.items())
-    turn = separator + "{{ end }}" + _write_text(".Content", saved) + "{{ $last = .Role }}"
-    return '{{ $last := "" }}{{ range .Messages }}' + turn + "{{ end }}" + _go_action(_go_string(generation_prompt))
-
-
-def _separators(saved: SavedModel, *roles: Role) -> list[str]:
-    """Return the text that the chat template writes before each of these turns, and after the last one."""
-    messages: list[Message] = [{"role": role, "content": PLACEHOLDER} for role in roles]
-    text = Renderer(saved.tokenizer).text(messages, add_generation_prompt=True)
-    if adds_bos(saved.tokenizer, is_chat_model=True):
-        text = text.removeprefix(saved.tokenizer.roles["bos_token"])
-    if text.count(PLACEHOLDER) != len(roles):
-        raise UserError(
-            "The model's chat template does not write each turn once, so it cannot be converted for Ollama."
-        )
-    return text.split(PLACEHOLDER)
+    tokenizer = saved.tokenizer
+    dialect = dialect_of(tokenizer)
+    # Ollama thinks by default wherever it can, which would spoil a model that Kindling's template merely allows to.
+    thinks = saved.lineage.thinks if has_added_reasoning(tokenizer) else dialect.supports_reasoning
+    bos = tokenizer.roles["bos_token"] if adds_bos(tokenizer, is_chat_model=True) else ""
+    template = GoTemplate(tokenizer, thinks, bos)
+    if dialect.call_format and not template.has_tools:
+        log.info("In Ollama, this model's tools need a release that uses the GGUF file's own template.")
+    return template.source(_system_expression(saved.lineage.system))
 
 
 def _quotable(text: str) -> str:
@@ -115,22 +80,8 @@ def _quotable(text: str) -> str:
     return "".join(kept).replace('"""', "'''")
 
 
-def _write_text(field: str, saved: SavedModel) -> str:
-    """Return Go code that writes a message's text. It restores a system prompt that SYSTEM cannot hold exactly."""
-    system = saved.lineage.system
+def _system_expression(system: str | None) -> str:
+    """Return Go code for the system prompt. It restores one that SYSTEM cannot hold exactly."""
     if not system or _quotable(system) == system:
-        return _go_action(field)
-    condition = f"eq {field} {_go_string(_quotable(system))}"
-    if field == ".Content":
-        condition = f'and (eq .Role "system") ({condition})'
-    return "".join(map(_go_action, (f"if {condition}", _go_string(system), "else", field, "end")))
-
-
-def _go_action(code: str) -> str:
-    return "{{ " + code + " }}"
-
-
-def _go_string(text: str) -> str:
-    """Return a Go string literal without quotes or unprintable characters inside, so a Modelfile can hold it."""
-    escaped = (GO_ESCAPES.get(char, char if char.isprintable() else f"\\U{ord(char):08x}") for char in text)
-    return '"' + "".join(escaped) + '"'
+        return ".System"
+    return f"or (and (eq .System {go_string(_quotable(system))}) {go_string(system)}) .System"

@@ -23,6 +23,7 @@ class Lineage:
     length: int | None = None  # Its longest training sequence, if Kindling trained it from scratch.
     tools: list[str] = field(default_factory=list)  # The names of the tools that it saw in training.
     system: str | None = None  # The system prompt that it was trained with. It gets that one unless given another.
+    thinks: bool = False  # Whether most of the conversations that it was last fine-tuned on had reasoning.
 
     def choose_system(self, given: str | None) -> str | None:
         """Return the system prompt to use: the given one, or else the model's own. A blank one asks for none."""
@@ -33,16 +34,17 @@ class Lineage:
     def to_json(self) -> dict[str, Any]:
         """Return the keys of run.json that hold the lineage.
 
-        The system prompt is a key of its own, because format 1's first reader fails on a new key inside "lineage".
+        Later fields are keys of their own, because format 1's first reader fails on a new key inside "lineage".
         """
         fields = asdict(self)
         system = fields.pop("system")
-        return {"lineage": fields, "system": system}
+        thinks = fields.pop("thinks")
+        return {"lineage": fields, "system": system, "thinks": thinks}
 
     @classmethod
     def from_json(cls, run: dict[str, Any]) -> Self:
         """Read the lineage from the contents of a run.json."""
-        return cls(**run["lineage"] | {"system": run.get("system")})
+        return cls(**run["lineage"] | {"system": run.get("system"), "thinks": bool(run.get("thinks"))})
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:

@@ -44,6 +44,11 @@ def default_template(tokenizer: Tokenizer) -> str:
     return CHATML.replace(END_OF_TURN, tokenizer.roles["eos_token"])
 
 
+def has_added_reasoning(tokenizer: Tokenizer) -> bool:
+    """Return whether it is Kindling that gave the template a place for reasoning, which the model may never use."""
+    return (tokenizer.template or "").endswith((default_template(tokenizer), OPEN_THINKING))
+
+
 def with_extended_template(tokenizer: Tokenizer) -> Tokenizer | None:
     """Return the tokenizer with tools, reasoning and a system prompt added to its own template.
 

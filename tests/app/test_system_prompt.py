@@ -164,8 +164,8 @@ def test_a_prompt_that_system_cannot_hold_is_restored_by_the_template(instructed
     text = modelfile(instructed, system=UNQUOTABLE)
     _, template, _, stand_in, _ = text.split('"""')
     assert text.replace("\n", "").isprintable()
-    swaps = re.findall(r'eq \.(?:System|Content) ("[^"]*")\)? }}{{ ("[^"]*") }}', template)
-    assert [tuple(map(ast.literal_eval, swap)) for swap in swaps] == [(stand_in, UNQUOTABLE)] * 2
+    swaps = re.findall(r'\(eq \.System ("[^"]*")\) ("[^"]*")\)', template)
+    assert [tuple(map(ast.literal_eval, swap)) for swap in swaps] == [(stand_in, UNQUOTABLE)]
 
 
 def test_the_model_cards_code_gives_the_prompt_of_training(instructed):

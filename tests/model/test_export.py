@@ -171,7 +171,7 @@ def test_the_modelfile_has_the_template_the_stops_and_no_repeat_penalty(tuned, t
     assert text.startswith('FROM "./my model.gguf"\n')
     for line in ('stop "<|im_end|>"', "repeat_penalty 1", "num_ctx 2048"):
         assert f"\nPARAMETER {line}\n" in text
-    assert all(part in text for part in ("{{ range .Tools }}", "<tool_call>", '<|im_start|>assistant\n"""'))
+    assert all(part in text for part in (":= $.Tools }}", "<tool_call>", "<|im_start|>assistant"))
 
 
 def test_a_public_models_go_template_writes_what_its_own_does(tmp_path):
