@@ -11,12 +11,14 @@ from ..dataset.layouts.labels import LABEL_LAYOUT
 from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
+from ..model.checks.untrained_tokens import warn_of_untrained_marks, with_trained_end_token
 from ..model.config import ModelConfig
 from ..model.gguf.support import gguf_obstacle
 from ..model.hf.config import Config, HfConfig
 from ..model.io.folder import LanguageModel, SavedModel
 from ..model.io.lineage import Lineage, read_run
 from ..model.io.lookup import PUBLIC_MODEL, open_model, open_tokenizer
+from ..model.text.dialect import dialect_of
 from ..model.text.tokenizer import Tokenizer
 from ..model.transformer import new_model
 from .adapter import choose_adapter
@@ -53,7 +55,8 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, record_
     root = settings.output.root
     if base:
         check_shape(settings, base.config)
-        return _checked_tokenizer(settings, base.tokenizer)
+        is_new_chat_adapter = settings.lora.lora_rank and not base.adapter and record_type == "sft"
+        return _checked_tokenizer(settings, with_trained_end_token(base) if is_new_chat_adapter else base.tokenizer)
     new_config(settings, vocab_size=1)  # This refuses an impossible shape before any work is done.
     if settings.lora.lora_rank:
         raise UserError("LoRA adapts a model that is already trained. Name one with --from_weight.")
@@ -78,6 +81,8 @@ def build_model(
     )
 
     if base:
+        if settings.lora.lora_rank and isinstance(data, PackedData) and data.corpus.is_chat:
+            warn_of_untrained_marks(base, _marks_in(data))
         model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), runtime)
     else:
         assert isinstance(config, ModelConfig)
@@ -107,6 +112,13 @@ def _load(settings: TrainSettings, base: SavedModel, runtime: Runtime) -> Langua
         f"the base is stored in {storage}"
     )
     return replace(base, adapter=adapter).load_frozen(runtime, storage)
+
+
+def _marks_in(data: PackedData) -> list[str]:
+    """Return the marks of tool calls and of reasoning that the data's replies have."""
+    form = dialect_of(data.tokenizer).reply_format
+    marks = {"tools": (form.calls.start, form.calls.end), "reasoning": (form.reasoning.start, form.reasoning.end)}
+    return [mark for feature, pair in marks.items() if data.corpus.stats.features.get(feature) for mark in pair]
 
 
 def _lineage_after_training(lineage: Lineage, settings: TrainSettings, data: TrainingData) -> Lineage:

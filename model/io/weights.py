@@ -81,6 +81,14 @@ def meta_model(config: Config, dtype: torch.dtype = torch.float32) -> Backbone:
     return model
 
 
+def head_name(config: Config) -> str:
+    """Return the name of a language model's output matrix among its weights. A tied one is the embedding."""
+    if not isinstance(config, HfConfig):
+        return EMBEDDING if config.tie_word_embeddings else LM_HEAD
+    model = meta_model(config)
+    return next(name for name, weight in model.named_parameters() if weight is model.head)
+
+
 def zero_score_head(config: Config) -> Weights:
     """Return a classifier head of zeros, which scores all inputs alike. For a language model, return no tensors."""
     with torch.device("meta"):
