@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -149,8 +150,10 @@ def read_corpus(settings: SplitSettings, tokenizer: Tokenizer, stage: str, save_
     except TemplateTooNarrow as lost:
         problem = f"The model has a chat template that drops {lost} in this data"
     if extended := with_extended_template(tokenizer):
-        log.warning(f"{problem}, so the template is extended. Its turns keep their tokens.")
-        return _read(settings, extended, stage, cache)
+        with suppress(TemplateTooNarrow):
+            corpus = _read(settings, extended, stage, cache)
+            log.warning(f"{problem}, so the template is extended. Its turns keep their tokens.")
+            return corpus
     log.warning(f"{problem}, so Kindling's template is used.")
     return _read(settings, with_default_template(tokenizer), stage, cache)
 

@@ -210,6 +210,7 @@ def _open_pth(path: Path, tokenizer: Tokenizer | None) -> SavedModel:
             raise UserError(f"{path} holds no tokenizer. Add --tokenizer DIR, which in MiniMind's checkout is model/.")
         log.info(f"{path} holds no tokenizer, so the one in {default_folder} is used.")
         tokenizer = Tokenizer.load(default_folder)
+    tokenizer = minimind.with_document_tokens(tokenizer)
     is_chat_model = bool(tokenizer.template) and not path.name.startswith("pretrain")
     lineage = Lineage(origin=path.name, chats=is_chat_model)
     return SavedModel(path, config, weights, tokenizer, lineage, BaseModelRef(str(path.resolve())))

@@ -3,6 +3,7 @@
 import glob
 import pickle
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from ...device.errors import UserError
 from ..config import ModelConfig
 from ..hf.config import Config
 from ..lora import Adapter
+from ..text.tokenizer import Tokenizer
 from .adapter_folder import PEFT_PREFIX, adapter_from_tensors
 from .weights import EMBEDDING, LM_HEAD, Weights, check_weights
 
@@ -67,6 +69,18 @@ def read_model(path: Path) -> tuple[ModelConfig, Weights]:
         tie_word_embeddings=torch.equal(tensors.get(LM_HEAD, tensors[EMBEDDING]), tensors[EMBEDDING]),
     )
     return config, check_weights(config, tensors, path)
+
+
+def with_document_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Return the tokenizer with the BOS and EOS tokens around each document, as MiniMind's scripts put them.
+
+    Its files do not say so. Its <|endoftext|> is only padding, which the model was never trained on.
+    """
+    if tokenizer.role_id("bos") is None:  # This is not MiniMind's tokenizer.
+        return tokenizer
+    roles = tokenizer.roles
+    around = {"document_start_token": roles["bos_token"], "document_end_token": roles["eos_token"]}
+    return replace(tokenizer, roles=roles | around)
 
 
 def read_lora(path: Path, config: Config) -> Adapter:

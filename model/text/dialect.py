@@ -39,7 +39,7 @@ class Dialect:
         self._source = tokenizer.template or ""
         self._template = ChatTemplate(self._source, tokenizer.roles)
         self._added_tokens = {token["content"] for token in tokenizer.definition["added_tokens"]}
-        self._spaces_after_control = tokenizer.spaces_after_control
+        self._adds_spaces = tokenizer.spaces_after_control or tokenizer.splits_words
         self.control_pattern = _any_of(list(tokenizer.control))
         self.stop_pattern = _any_of([name for name, token in tokenizer.control.items() if token in tokenizer.stop_ids])
 
@@ -126,7 +126,7 @@ class Dialect:
     @cached_property
     def reply_format(self) -> ReplyFormat:
         reply = self.split_reply([QUESTION, ANSWER])[1] if self.supports_replies else ""
-        leading_space = self._spaces_after_control or reply[:1].isspace()
+        leading_space = self._adds_spaces or reply[:1].isspace()
         return ReplyFormat(self.call_format or TAGGED_JSON, self.marks, leading_space)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Convert text to token ids and back, with any byte-level BPE or SentencePiece tokenizer in transformers' format."""
+"""Convert text to token ids and back, with any tokenizer in transformers' format."""
 
 import hashlib
 import json
@@ -90,10 +90,16 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes]:
         """The bytes that each id stands for. A token may hold part of a character; a control token holds none."""
         added = {token["id"]: token for token in self.definition["added_tokens"]}
+        model = self.definition["model"]
 
         def to_bytes(index: int, token: str) -> bytes:
             if index in added and added[index]["special"]:
                 return b""
+            if suffix := model.get("end_of_word_suffix"):
+                token = token.replace(suffix, " ")
+            elif self.splits_words:
+                prefix = model.get("continuing_subword_prefix")
+                token = token.removeprefix(prefix) if prefix and token.startswith(prefix) else f" {token}"
             if index in added and self.is_byte_level:
                 return token.encode()
             if self.is_byte_level:
@@ -130,18 +136,27 @@ class Tokenizer:
     @cached_property
     def end_of_text(self) -> int:
         """The id of the token that separates documents."""
-        candidates = (END_OF_TEXT, "<|end_of_text|>", self.roles["eos_token"])
+        candidates = (self.roles.get("document_end_token", END_OF_TEXT), "<|end_of_text|>", self.roles["eos_token"])
         return next(self.control[name] for name in candidates if name in self.control)
 
     @cached_property
     def start_of_text(self) -> list[int]:
         """The ids that the tokenizer puts before plain text: a BOS token, or none."""
+        if (named := self.role_id("document_start")) is not None:
+            return [named]
         first = self._backend.encode("a").ids[0]
         return [first] if first == self.role_id("bos") else []
 
     @cached_property
     def is_byte_level(self) -> bool:
         return '"ByteLevel"' in json.dumps(self.definition.get("pre_tokenizer"))
+
+    @cached_property
+    def splits_words(self) -> bool:
+        """Whether it keeps only where words begin, as WordPiece does. Each word is then decoded with one space."""
+        model = self.definition["model"]
+        marks_words = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        return model.get("type") == "WordLevel" or bool(marks_words)
 
     @cached_property
     def spaces_after_control(self) -> bool:

@@ -10,7 +10,7 @@ from ..io.storage import read_json
 Json = dict[str, Any]
 
 # A folder without tokenizer.json has its vocabulary in one of these, which transformers converts.
-SLOW_FILES = ("tokenizer.model", "vocab.json")
+SLOW_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "generation_config.json", "config.json"),
@@ -42,6 +42,8 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     if "eos_token" not in roles:  # GPT-2 leaves its special tokens to its tokenizer class, and to config.json.
         defaults = {"bos_token": _configured_tokens(folder, "bos_token_id", tokens), "eos_token": stop_tokens}
         roles = {role: found[0] for role, found in defaults.items() if found} | roles
+    if "eos_token" not in roles and "sep_token" in roles:  # BERT's tokenizer ends a text with this.
+        roles = {"bos_token": roles.get("cls_token", roles["sep_token"]), "eos_token": roles["sep_token"]} | roles
     if "eos_token" not in roles:
         raise UserError(
             f"{folder} names no end token that is in its vocabulary, so a reply could never end. "
@@ -65,7 +67,7 @@ def tokens_by_id(definition: Json) -> dict[int, str]:
 
 
 def _read_definition(folder: Path) -> Json:
-    """Return the contents of tokenizer.json, after checking that each of its tokens stands for a fixed text."""
+    """Return the contents of tokenizer.json, which transformers makes if the folder has only the older files."""
     if (folder / "tokenizer.json").is_file():
         definition = read_json(folder / "tokenizer.json")
     elif any((folder / name).is_file() for name in SLOW_FILES):
@@ -77,12 +79,8 @@ def _read_definition(folder: Path) -> Json:
     model = definition.get("model", {})
     if "merges" in model:
         model.setdefault("type", "BPE")  # The oldest files name no type.
-    marks_words = model.get("end_of_word_suffix") or model.get("continuing_subword_prefix")
-    if model.get("type") not in ("BPE", "Unigram") or marks_words:
-        raise UserError(
-            f"{folder}: only byte-level BPE and SentencePiece tokenizers are supported, "
-            "since others do not keep a text's spacing. Choose another model."
-        )
+    if not isinstance(model.get("vocab"), dict | list) or not model["vocab"]:
+        raise UserError(f"{folder}: tokenizer.json has no vocabulary. Copy it from the model's source again.")
     definition.setdefault("added_tokens", [])
     return definition
 

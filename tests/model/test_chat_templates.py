@@ -99,3 +99,11 @@ def test_each_reply_is_trained_after_its_own_prompt_and_reads_back(name):
         check_training(fitted(with_template(name), messages, tools)[0], messages, tools)
     second_turn = Renderer(with_template(name)).prompt(CONVERSATIONS["thinking"][0][:3])
     assert "Q2" in with_template(name).decode(second_turn)
+
+
+def test_only_templates_that_cannot_write_plain_turns_lose_them():
+    """Without this, the test above would also pass if every template were replaced."""
+    outcomes = {name: fitted(with_template(name), *CONVERSATIONS["turns"])[1] for name in NAMES}
+    replaced = [name for name, outcome in outcomes.items() if outcome == "replaced"]
+    assert all(name.startswith(("gptoss", "muse")) for name in replaced)
+    assert [outcomes[name] for name in ("gemma3", "gemma", "gptoss")] == ["kept", "extended", "replaced"]

@@ -1,0 +1,83 @@
+"""A call in each family's own format is read by chat, rollouts, evaluation and the server."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from chat_templates import with_template
+from fastapi.testclient import TestClient
+
+from kindling.app.server.engine import Engine
+from kindling.app.server.routes import make_app
+from kindling.chat.conversation import Assistant
+from kindling.chat.tools import Toolbox, calculate_math
+from kindling.dataset.records import Conversation, Problem
+from kindling.eval.toolcalls import local_responder
+from kindling.model.inference.completion import Completion
+from kindling.model.inference.generation import Decoder
+from kindling.model.inference.sampling import Sampling
+from kindling.model.text.messages import CALCULATOR
+from kindling.model.text.renderer import Renderer, Span
+from kindling.model.text.reply_format import CALL_FORMATS
+from kindling.trainer.rl.rewards import is_well_formed
+from kindling.trainer.rl.rollout import RolloutRequest, sample_episodes
+from parrot import CALL, RESULT
+from support import exchange, random_model
+
+FUNCTION = '"name": "calculate_math", "arguments": {"expression": "6*7"}'
+WRITTEN = {
+    "qwen2_5": f"<tool_call>\n{{{FUNCTION}}}\n</tool_call>",  # Granite and SmolLM3 write the same.
+    "qwen3_5_nothink": "<tool_call>\n<function=calculate_math>\n<parameter=expression>\n6*7\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "gemma4": '<|tool_call>call:calculate_math{expression:<|"|>6*7<|"|>}<tool_call|>',
+    "lfm2": '<|tool_call_start|>[calculate_math(expression="6*7")]<|tool_call_end|>',
+    "olmo3_instruct": '<function_calls>calculate_math(expression="6*7")</function_calls>',
+    "phi4_mini": f"<|tool_call|>[{{{FUNCTION}}}]<|/tool_call|>",
+    "mistral_medium_3_5": '[TOOL_CALLS]calculate_math[ARGS]{"expression": "6*7"}',
+    "llama3_2": '{"name": "calculate_math", "parameters": {"expression": "6*7"}}',
+}
+QUESTION = exchange("multiply")
+ANSWER = {"role": "assistant", "content": "It is 42."}
+SAMPLING = Sampling(max_new_tokens=200)
+
+
+@pytest.fixture(params=WRITTEN)
+def model(request, monkeypatch):
+    """A model with the family's template. Whatever it samples, it writes the call, and then answers the result."""
+    vocabulary = with_template(request.param)
+    replies = (WRITTEN[request.param], ANSWER["content"])
+    call, answer = (ids for ids, _ in Renderer(vocabulary).encode([[Span(text, in_loss=True)] for text in replies]))
+    append = Completion.append
+
+    def append_scripted(completion, _, model):
+        script = answer if "42" in vocabulary.decode(completion.prompt[-40:]) else call
+        append(completion, [*script, vocabulary.stop_ids[0]][len(completion.ids)], model)
+
+    monkeypatch.setattr(Completion, "append", append_scripted)
+    return replace(random_model(vocab_size=len(vocabulary), max_position_embeddings=2048), tokenizer=vocabulary)
+
+
+def test_a_call_is_read_everywhere(model):
+    assistant = Assistant(model, SAMPLING, Toolbox([calculate_math]))
+    answer = assistant.stream(QUESTION)
+    assert "".join(text for kind, text in answer if kind == "content") == ANSWER["content"]
+    assert answer.messages == [CALL, RESULT, ANSWER]
+
+    request = RolloutRequest(Problem(QUESTION, ["42"]), assistant, 0)
+    [[episode]] = sample_episodes(Decoder(model, record_log_probs=True), Renderer(model.tokenizer), [request], 1)
+    assert (episode.messages, is_well_formed(episode)) == ([CALL, RESULT, ANSWER], True)
+
+    assert local_responder(model, SAMPLING)([Conversation(QUESTION, [CALCULATOR])]) == [CALL]
+
+    with Engine(model, 1, 1) as engine:
+        body = {"messages": QUESTION, "tools": [CALCULATOR], "stream": True}
+        stream = TestClient(make_app(engine, "model", SAMPLING)).post("/v1/chat/completions", json=body).text
+    deltas = [json.loads(line[6:])["choices"][0]["delta"] for line in stream.splitlines() if line.startswith("data: {")]
+    assert not any(delta.get("content") for delta in deltas)
+    assert deltas[-1]["tool_calls"][0]["function"] == {"name": "calculate_math", "arguments": '{"expression": "6*7"}'}
+
+
+@pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
+def test_a_malformed_call_is_never_an_exception_or_code_that_runs(form):
+    for block in ("", "{", "[" * 5000, "f(x=open('made', 'w'))", "f(x={1, 2})", "call:f{x:NaN}", '{"name": 1}', "f(1"):
+        assert form.parse(block, [CALCULATOR]) == []
