@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...device.capabilities import capabilities
 from ...device.settings import Settings, setting
+
+FEWEST_SORTED = 64  # Sorting fewer tokens than this saves no time.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +55,11 @@ def distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
 
     The likeliest come first.
     """
-    best, tokens = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
-    probabilities = _scale_logits(best, sampling.temperature).softmax(dim=-1)
+    if sampling.top_k or capabilities(logits.device).accelerator:
+        best, tokens = logits.topk(min(sampling.top_k or logits.size(-1), logits.size(-1)))
+        probabilities = _scale_logits(best, sampling.temperature).softmax(dim=-1)
+    else:
+        probabilities, tokens = _top_p_candidates(logits, sampling)
     if sampling.top_p < 1:
         is_enough = probabilities.cumsum(dim=-1)[:, :-1] >= sampling.top_p  # The token after each of these is cut off.
         probabilities[:, 1:].masked_fill_(is_enough, 0)
@@ -67,6 +73,18 @@ def penalize_repeats(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """Lower the logit of each token in `seen` [rows, tokens], whatever its sign (Keskar et al. 2019)."""
     repeated = logits.gather(1, seen)
     return logits.scatter(1, seen, torch.where(repeated > 0, repeated / penalty, repeated * penalty))
+
+
+def _top_p_candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Sort only the tokens that top-p could keep. On a CPU, sorting them all takes a fifth of a small model's step.
+
+    The tokens whose probability is below (1 - top_p) / vocabulary have less than 1 - top_p together, so none is kept.
+    """
+    vocab_size = logits.size(-1)
+    probabilities = _scale_logits(logits, sampling.temperature).softmax(dim=-1)
+    count = int((probabilities >= (1 - sampling.top_p) / vocab_size).sum(dim=-1).max())
+    tokens = logits.topk(min(max(count, FEWEST_SORTED), vocab_size)).indices
+    return probabilities.gather(1, tokens), tokens
 
 
 def _drop_unlikely(probabilities: Tensor, min_p: float) -> Tensor:

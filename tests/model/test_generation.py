@@ -100,6 +100,17 @@ def test_draws_follow_the_distribution_and_never_land_on_an_excluded_token():
     assert Counter(tokens.tolist()) == {0: 626, 1: 375}
 
 
+@pytest.mark.parametrize("top_p", [0.5, 0.99])
+def test_top_p_keeps_the_same_tokens_without_sorting_them_all(top_p):
+    logits = torch.randn(3, 2000, generator=torch.Generator().manual_seed(0)) * torch.tensor([[2], [4], [8]])
+    found, tokens = distribution(logits, Sampling(top_p=top_p))
+    expected, all_tokens = distribution(logits, Sampling(top_p=top_p, top_k=2000))
+    assert tokens.size(1) < 2000
+    torch.testing.assert_close(
+        *(torch.zeros(3, 2000).scatter(1, *pair) for pair in ((tokens, found), (all_tokens, expected)))
+    )
+
+
 def test_the_repetition_penalty_lowers_logits_of_either_sign():
     assert penalize_repeats(torch.tensor([[2.0, -2.0, 2.0]]), torch.tensor([[0, 1, 0]]), 2).tolist() == [[1, -4, 2]]
 
