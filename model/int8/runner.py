@@ -108,9 +108,9 @@ class _SingleTokenBlock:
 
     def feed_forward(self, x: Floats) -> Floats:
         gate, up = self._gate_up_proj(self._mlp_norm(x)).reshape(2, -1)
-        half: Floats = gate / 2
+        half = gate / 2
         silu = half * np.tanh(half) + half  # Unlike gate / (1 + exp(-gate)), this cannot overflow.
-        return self._down_proj(silu * up)
+        return self._down_proj(np.multiply(silu, up))
 
 
 def _linear(*modules: nn.Module) -> Layer:

@@ -31,7 +31,7 @@ class Repository:
     def check(self) -> None:
         """Raise `UserError` if the upload could not succeed. This changes nothing on the Hub."""
         import huggingface_hub
-        from huggingface_hub.utils import validate_repo_id
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
         owner, slash, _ = self.name.partition("/")
         try:
@@ -65,7 +65,7 @@ class Repository:
             address = HfApi().create_repo(self.name, private=self.private, exist_ok=True)
             present = self._checked_files()  # Someone may have made the repository while the export ran.
             kept = () if self.overwrite else present.intersection(NOTES)
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationDelete(name) for name in sorted(self._replaced(present) - files.keys())),
                 *(CommitOperationAdd(name, path) for name, path in files.items() if name not in kept),
             ]
