@@ -23,15 +23,13 @@ MAX_QUESTION_CHARS = 200
 MAX_ANSWER_CHARS = 80
 TOKENS_PER_PAIR = 120
 REMOTE_THINKING_TOKENS = 2000  # A served model may reason first, and there is no common way to turn that off.
-# The passage comes last, so that all the prompts of a batch share their beginning.
-REQUEST = """Write {count} quiz questions about different facts in the text below, in the language of the text. \
-Each question must name its subject, so that it makes sense without the text. \
-Each answer must be a name, a number or a few words, copied exactly from the text.
+# It has no example, because a small teacher copies that instead of reading the text.
+REQUEST = """{text}
 
-Reply in JSON, like this: {{"pairs": [{{"question": "In which year did the Eiffel Tower open?", "answer": "1889"}}]}}
-
-Text:
-{text}"""
+Write {count} short quiz questions about different facts in this text, in its language. \
+Ask who, what, when, where or how many, and name the subject. \
+Each answer is a name, a number or a few words, copied from the text. \
+Reply in JSON: {{"pairs": [{{"question": ..., "answer": ...}}]}}"""
 
 # It takes the prompts and a seed, and yields the text of each reply.
 Respond = Callable[[list[list[Message]], int], Iterator[str]]

@@ -16,6 +16,7 @@ NEEDS_NO_SPACE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uff60]")
 LIGATURE = re.compile("[\ufb00-\ufb06]")
 HYPHENS = "-\ufffe\N{SOFT HYPHEN}"
 MAX_HEADING_CHARS = 150
+MIN_REPEATS = 3
 NEARBY_LINES = 3  # This many lines on each side show where a column's right margin is.
 
 
@@ -54,12 +55,14 @@ def _drop(above: Line, below: Line) -> float:
 def _without_margins(pages: list[list[Line]], body_size: float) -> list[Line]:
     """Return all lines, but for page numbers and what many pages repeat above or below their text."""
     outer = [line for lines in pages for line in _outer_lines(lines) if line.size < 1.1 * body_size]
-    repeats = Counter(form for line in outer for form in _page_independent_forms(line))
-    often = max(3, len(pages) / 3)
+    repeats = Counter(line.text for line in outer)
+    numbered = Counter(form for line in outer for form in _numbered_forms(line))
     margins = {
         line
         for line in outer
-        if PAGE_NUMBER.fullmatch(line.text) or any(repeats[form] >= often for form in _page_independent_forms(line))
+        if PAGE_NUMBER.fullmatch(line.text)
+        or repeats[line.text] >= max(MIN_REPEATS, len(pages) / 3)
+        or any(numbered[form] >= MIN_REPEATS for form in _numbered_forms(line))  # Each chapter may have its own.
     }
     return [line for lines in pages for line in lines if line not in margins]
 
@@ -72,11 +75,11 @@ def _outer_lines(lines: list[Line]) -> Iterator[Line]:
             yield outer
 
 
-def _page_independent_forms(line: Line) -> set[str]:
-    """Return a line's text, and that text with each of its numbers in turn counted from the page's own."""
+def _numbered_forms(line: Line) -> set[str]:
+    """Return a line's text with each of its numbers in turn counted from the page's, so that page numbers agree."""
     text = line.text
     numbers = re.finditer(r"\d{1,4}", text)
-    return {text, *(f"{text[: each.start()]}{int(each[0]) - line.page:+}{text[each.end() :]}" for each in numbers)}
+    return {f"{text[: each.start()]}{int(each[0]) - line.page:+}{text[each.end() :]}" for each in numbers}
 
 
 def _begins_paragraph(lines: list[Line], index: int, usual_spacing: float) -> bool:
