@@ -88,6 +88,7 @@ def _default_steps(settings: QuickstartSettings) -> list[Step]:
     tokenizer = settings.convert(TokenizerSettings, system=None)
     pretrain = settings.convert(
         PretrainSettings,
+        from_weight="none",
         tokenizer=tokenizer.output.save_weight,
         system=None,
         preset="1m",
@@ -96,6 +97,7 @@ def _default_steps(settings: QuickstartSettings) -> list[Step]:
     )
     sft = settings.convert(
         SftSettings,
+        from_weight=pretrain.output.save_weight,
         data_path=(),
         columns=None,
         encoding=None,

@@ -38,6 +38,9 @@ def run_steps(steps: Sequence[Step], root: Path) -> None:
         previous_hash = ""
         for number, step in enumerate(steps, start=1):
             log.info(f"\nStep {number} of {len(steps)}: {step.name}")
+            if step.command == "eval" and (empty := _empty_test_file(steps, step)):
+                log.warning(f"Nothing is measured, because no question was kept in {empty}. Give more documents.")
+                continue
             if step.output is None:
                 step.action(step.settings)
                 continue
@@ -61,6 +64,13 @@ def _status(step: Step, provenance: Provenance, manifest: ExportManifest) -> Sta
         return run_status(step, provenance)
     # A user may correct or remove synthesized rows, and the recipe then trains on what is left.
     return manifest.status(step.output, provenance, may_be_edited=step.command == "synthesize")
+
+
+def _empty_test_file(steps: Sequence[Step], step: Step) -> str | None:
+    """Return the step's data, if that is a file of held-out questions in which `synthesize` has left none."""
+    test_files = (each.settings.test_output for each in steps if each.command == "synthesize")
+    used = (name for name in test_files if _data_paths(step) == [name])
+    return next((name for name in used if not Path(name).expanduser().stat().st_size), None)
 
 
 def _later_outputs(steps: Sequence[Step], step: Step) -> frozenset[Path]:

@@ -177,6 +177,9 @@ def test_the_notes_recipe_runs_once_keeps_the_users_edits_and_notices_changed_do
     assert [outcome.out.count(text) for text in ("holds_answer", "answer_in_passages", str(tuned))] == [2, 1, 2]
     assert read_run(Path("out/notes/answers"))["status"] == "finished"
     teacher.asked.clear()
+    Path("out/notes/held_out.jsonl").write_text("")
+    said = kindling("quickstart", **flags).err
+    assert (said.count("Done before"), said.count("Nothing is measured")) == (2, 2)
     pairs = Path("out/notes/pairs.jsonl")
     edited = "".join(pairs.read_text().splitlines(keepends=True)[1:])
     pairs.write_text(edited)
