@@ -2,6 +2,7 @@
 
 import codecs
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -11,7 +12,6 @@ from rich.text import Text
 from ..dataset.corpus import Corpus, describe_packing
 from ..dataset.files.paths import format_paths
 from ..dataset.mixing import mix_sources
-from ..dataset.packing import Part
 from ..dataset.records import STAGES
 from ..dataset.tokenizing import NEGATIVE, TRAINED
 from .cli.console import printable
@@ -37,24 +37,37 @@ LEGENDS = {
 }
 
 
+class Span(NamedTuple):
+    """A run of tokens with the same mask value."""
+
+    mask: int
+    text: str
+
+
 def show_corpus(corpus: Corpus, seq_len: int, count: int) -> None:
     """Print the summary, the histogram and `count` records."""
     console = Console(markup=False, highlight=False, emoji=False)
     color = console.color_system is not None and not console.no_color
-    usable = corpus.train.reachable(seq_len)
-    for name, value in _summary(corpus, usable, seq_len):
+    for name, value in summarize_corpus(corpus, seq_len):
         console.print(f"{name:<10}{printable(value)}", soft_wrap=True)
     console.print(f"\nTokens in a {'record' if corpus.is_chat else 'passage'}", _histogram(corpus.column("length")))
     if count:
         legend = [_styled(meaning, mask, color) for mask, meaning in LEGENDS[corpus.stage].items()]
         console.print("\nRecords, spread over the data:", *legend)
-    for index in np.unique(np.linspace(0, len(corpus.train) - 1, count, dtype=int)):
+    for spans in sample_records(corpus, seq_len, count):
         console.print()
-        console.print(_format_record(corpus, int(corpus.train.numbers[index]), seq_len, color), soft_wrap=True)
+        console.print(Text().join(_styled(text, mask, color) for mask, text in spans), soft_wrap=True)
 
 
-def _summary(corpus: Corpus, usable: Part, seq_len: int) -> list[tuple[str, str]]:
+def sample_records(corpus: Corpus, seq_len: int, count: int) -> list[list[Span]]:
+    """Return `count` records that are spread over the data."""
+    indices = np.unique(np.linspace(0, len(corpus.train) - 1, count, dtype=int))
+    return [_decode_record(corpus, int(corpus.train.numbers[index]), seq_len) for index in indices]
+
+
+def summarize_corpus(corpus: Corpus, seq_len: int) -> list[tuple[str, str]]:
     """Return the summary's lines, each as a heading and a text."""
+    usable = corpus.train.reachable(seq_len)
     stats = corpus.stats
     files = corpus.files
     read = [file for file in files.found if file.split not in stats.other_splits]
@@ -93,7 +106,7 @@ def _histogram(lengths: np.ndarray) -> Table:
     return table
 
 
-def _format_record(corpus: Corpus, number: int, seq_len: int, color: bool) -> Text:
+def _decode_record(corpus: Corpus, number: int, seq_len: int) -> list[Span]:
     """Decode a record from the same token ids and loss mask that training reads."""
     tokens = corpus.train.tokens
     tokenizer = corpus.tokenizer
@@ -107,7 +120,7 @@ def _format_record(corpus: Corpus, number: int, seq_len: int, color: bool) -> Te
             is_rejected = loss_mask & NEGATIVE > 0
             positions[is_rejected] = entry["prompt_len"] + np.arange(is_rejected.sum())
         loss_mask[positions >= seq_len] = TRUNCATED
-    text = Text()
+    spans = []
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # A character's bytes may lie in two runs of tokens.
     for mask, run in groupby(zip(loss_mask.tolist(), ids, strict=True), key=lambda pair: pair[0]):
         span = utf8.decode(b"".join(tokenizer.token_bytes[i] or tokenizer.tokens[i].encode() for _, i in run))
@@ -115,8 +128,8 @@ def _format_record(corpus: Corpus, number: int, seq_len: int, color: bool) -> Te
             span = f"{span[: MAX_SPAN_CHARS // 2]} ... {span[-MAX_SPAN_CHARS // 2 :]}"
         if corpus.stage == "prm" and mask:  # A step's label is on its newline, which would be invisible.
             span = span.replace("\n", "↵\n")
-        text += _styled(span, mask, color)
-    return text
+        spans.append(Span(mask, span))
+    return spans
 
 
 def _styled(text: str, mask: int, color: bool) -> Text:

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..dataset.corpus import read_corpus
+from ..dataset.corpus import Corpus, read_corpus
 from ..dataset.files.reader import Reader
 from ..dataset.files.stage_detection import detect_stage
 from ..dataset.records import STAGES, Passage
@@ -61,14 +61,19 @@ def inspect(settings: InspectSettings) -> None:
             raise UserError(
                 "This is multiple-choice data. Add --stage sft to see it as for training, or --json for evaluation."
             )
-        root = Path(settings.save_dir).expanduser()
-        model = open_model(settings.load_from, root, settings.tokenizer) if settings.load_from else None
-        if model and model.lineage.system and settings.data.system is None and stage != "pretrain":
-            log.info(f"System prompt, as {settings.load_from} remembers it: {excerpt(model.lineage.system)}")
-            settings = settings.updated(system=model.lineage.system)
-        tokenizer = model.tokenizer if model else _tokenizer(settings, stage, root, scratch)
-        corpus = read_corpus(settings.data, tokenizer, stage, Path(scratch))
+        corpus = open_corpus(settings, stage, Path(scratch))
         show_corpus(corpus, settings.max_seq_len or corpus.default_seq_len(), settings.rows)
+
+
+def open_corpus(settings: InspectSettings, stage: str, scratch: Path) -> Corpus:
+    """Read and tokenize the data as training would, with the token cache in `scratch`."""
+    root = Path(settings.save_dir).expanduser()
+    model = open_model(settings.load_from, root, settings.tokenizer) if settings.load_from else None
+    if model and model.lineage.system and settings.data.system is None and stage != "pretrain":
+        log.info(f"System prompt, as {settings.load_from} remembers it: {excerpt(model.lineage.system)}")
+        settings = settings.updated(system=model.lineage.system)
+    tokenizer = model.tokenizer if model else _tokenizer(settings, stage, root, str(scratch))
+    return read_corpus(settings.data, tokenizer, stage, scratch)
 
 
 def _tokenizer(settings: InspectSettings, stage: str, root: Path, scratch: str) -> Tokenizer:

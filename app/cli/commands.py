@@ -129,7 +129,7 @@ USE = {
         '--load_from lora --prompt "Who are you?"', "load_from prompt system temperature",
     ),
     "web": Command(
-        "chat with your models in a browser, and compare them",
+        "chat, train, compare and export in a browser",
         "app.web", "WebSettings", "web",
         "--port 7860", "load_from save_dir port",
     ),
@@ -137,6 +137,11 @@ USE = {
         "serve a model through an OpenAI-compatible API",
         "app.server", "ServeSettings", "serve",
         "--load_from full_sft --port 8998", "load_from port host api_key",
+    ),
+    "fetch": Command(
+        "download a public model, and list it on the web page",
+        "app.fetch", "FetchSettings", "fetch",
+        PUBLIC, "model",
     ),
     "export": Command(
         "write a model for llama.cpp, Ollama or transformers",

@@ -1,11 +1,17 @@
 """Download from the Hugging Face Hub into its usual cache. Files that are already cached work offline."""
 
+import logging
 import re
+import time
 from collections.abc import Sequence
-from functools import partialmethod
 from pathlib import Path
+from typing import Any
 
 from ...device.errors import UserError
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2
 
 
 class NotOnHub(UserError):
@@ -25,9 +31,21 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
     from huggingface_hub.utils.tqdm import tqdm
 
     class DelayedProgressBar(tqdm):
-        """This bar appears only after two seconds, so cached files do not draw one."""
+        """This bar appears only after a delay, so cached files draw none. Without a terminal, it logs plain lines."""
 
-        __init__ = partialmethod(tqdm.__init__, delay=2)
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options, delay=PROGRESS_SECONDS)
+            # One bar counts files, and another the bytes on the network, of which the Hub states no total.
+            self._logs = self.disable and options.get("unit") == "B" and "transfer" not in options.get("name", "")
+            self._written = 0.0
+            self._last_line_time = time.monotonic()
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            self._written += n or 0
+            if self._logs and self.total and time.monotonic() - self._last_line_time >= PROGRESS_SECONDS:
+                self._last_line_time = time.monotonic()
+                log.info(f"{min(self._written / self.total, 1):4.0%}  of {self.total / 1e6:,.0f} MB downloaded")
 
     huggingface_hub.logging.set_verbosity_error()  # Otherwise it asks for a token at every anonymous request.
     try:

@@ -21,6 +21,7 @@ from .rollout import Episode
 
 CUT_OFF_PENALTY = 1.0  # It is subtracted from a reward model's score, since that sees every reply as if it had ended.
 PARTIAL_CREDIT = 0.5  # The most that JSON earns without matching, so that a match always earns clearly more.
+BUILT_IN_REWARDS = ("answer", "match", "format", "length", "model")
 REMEDY = "Fix it, and continue with --from_resume 1."
 # A user's function asks for these values by naming its parameters after them.
 ARGUMENTS: dict[str, Callable[[Episode], object]] = {
@@ -82,6 +83,11 @@ def is_well_formed(episode: Episode) -> bool:
     return episode.finished and bool(episode.reply.strip()) and not (has_stray_tag or has_open_call or has_failed_call)
 
 
+def split_reward_weight(spec: str) -> tuple[str, float]:
+    weighted = re.fullmatch(r"(.+):(-?(?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?)", spec)
+    return (weighted[1], float(weighted[2])) if weighted else (spec, 1.0)
+
+
 def choose_rewards(specs: Sequence[str], reward_model: RewardModel | None, max_gen_len: int) -> list[Reward]:
     """Parse the values of --reward, such as `answer`, `length:0.1` and `mine.py:rhymes:2`."""
     built_in: dict[str, RewardFunction | RewardModel | None] = {
@@ -93,13 +99,12 @@ def choose_rewards(specs: Sequence[str], reward_model: RewardModel | None, max_g
     }
     rewards: dict[str, Reward] = {}
     for spec in specs:
-        weighted = re.fullmatch(r"(.+):(-?(?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?)", spec)
-        name, weight = (weighted[1], float(weighted[2])) if weighted else (spec, 1.0)
+        name, weight = split_reward_weight(spec)
         full_name = name
-        if name in built_in:
+        if name in BUILT_IN_REWARDS:
             source = built_in[name]
         else:
-            source = _load_function(name, list(built_in))
+            source = _load_function(name, list(BUILT_IN_REWARDS))
             function_name = name.rpartition(":")[2]
             uses = sum(function_name in other.split(":")[1:] for other in specs)
             if uses == 1 and function_name not in built_in:  # Its metric needs no file name to be unique.

@@ -1,0 +1,30 @@
+"""Delete a model or an unfinished run, by the rules that apply to replacing one."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ...device.errors import UserError
+from ...model.io.lineage import RUN_FILE, read_run
+from ...model.io.replacement import CONFIG_FILES, own_entries, staging_folder
+from ...model.io.storage import remove
+from .dependents import describe_dependent
+from .locks import exclusive
+
+
+def delete_run(folder: Path, save_dir: Path) -> list[Path]:
+    """Delete what Kindling wrote in the folder. Return the user's own files there, which stay."""
+    if folder.is_symlink() or not read_run(folder):
+        raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
+    with exclusive(folder, f"A run is writing to {folder}. Stop it first."):
+        for place in (save_dir, folder.parent):
+            if dependent := describe_dependent(folder, place):
+                raise UserError(f"{dependent}.")
+        if read_run(staging_folder(folder)):
+            remove(staging_folder(folder))
+        # After a crash in between, what is left is not taken for a model, and is still known to be Kindling's.
+        for entry in sorted(own_entries(folder), key=lambda path: (path.name not in CONFIG_FILES, path.name == RUN_FILE)):
+            remove(entry)
+        for directory in (folder / "checkpoints", folder):
+            with suppress(OSError):  # It is absent, or holds the user's files.
+                directory.rmdir()
+    return sorted(folder.glob("*"))
