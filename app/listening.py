@@ -82,12 +82,15 @@ class GuardMiddleware:
     app: ASGIApp
     local_only: bool  # Require a loopback Host header. Another name means DNS rebinding by some web page.
     api_key: str | None = None
+    streamed_route: str | None = None  # The app limits this route's body itself.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         if rejection := self._check_headers(scope):
             return await rejection(scope, receive, send)
+        if scope["path"] == self.streamed_route:
+            return await self.app(scope, receive, send)
 
         # A chunked request has no Content-Length, so the body is measured as it arrives.
         body = bytearray()
@@ -118,7 +121,7 @@ class GuardMiddleware:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
                 return error_response(401, "Send the server's key as: Authorization: Bearer KEY", "invalid_api_key")
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        if scope["path"] != self.streamed_route and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _too_large()
         return None
 

@@ -1,4 +1,4 @@
-"""`kindling web` serves a page for chatting with the saved models. It contacts no other host."""
+"""`kindling web` serves a page for chatting, training, comparing and exporting. The browser contacts no other host."""
 
 import os
 

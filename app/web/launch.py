@@ -3,26 +3,30 @@
 import os
 import secrets
 from dataclasses import dataclass
+from importlib import resources
+from typing import Annotated, Any
 
 import gradio as gr
-from fastapi import FastAPI
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from fastapi import FastAPI, Form
+from fastapi.security import OAuth2PasswordRequestForm
+from starlette.types import ASGIApp
 
 from ...device.settings import DeviceSettings, Settings, setting
 from ..listening import AddressSettings, GuardMiddleware, run_app
 from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
-from .model_cache import ModelCache
-from .page import STYLE, make_page
-
-# With this policy the browser fetches nothing from another host, whatever ends up in the page.
-CONTENT_SECURITY_POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+from .catalog import EXPORTS, Catalog
+from .chatting.controls import Controls
+from .chatting.model_cache import ModelCache
+from .guard import UPLOAD_ROUTE, PageGuard
+from .page import Page
 
 
 @dataclass(frozen=True, kw_only=True)
 class WebSettings(Settings):
     password: str | None = setting(
-        None, "the password to log in with, under any user name; also read from KINDLING_PASSWORD"
+        None, "the password to log in with, under any user name or none; also read from KINDLING_PASSWORD"
     )
+    max_upload_mb: float = setting(1000.0, "the size of the largest file that the page takes", above=0)
     address: AddressSettings = AddressSettings(port=7860)
     model: SourceSettings = SourceSettings()
     prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
@@ -30,46 +34,44 @@ class WebSettings(Settings):
     search: DocumentSettings = DocumentSettings()
     hardware: DeviceSettings = DeviceSettings()
 
+    def controls(self) -> Controls:
+        models = ModelCache(Catalog(self.model, self.hardware), self.assistant, self.prefix_cache)
+        return Controls(models, self.search)
+
 
 def web(settings: WebSettings) -> None:
     password = settings.password or os.environ.get("KINDLING_PASSWORD")
+    with settings.address.listen(password, "--password") as listener:
+        controls = settings.controls()
+        app = make_app(controls, password, settings.max_upload_mb)
+        run_app(app, listener, lambda url: f"Running on {controls.models.runtime}. Open {url}")
 
+
+def make_app(controls: Controls, password: str | None, max_upload_mb: float) -> ASGIApp:
     def check_login(_user: str, given: str) -> bool:
         return secrets.compare_digest(given.encode(errors="replace"), str(password).encode())
 
-    with settings.address.listen(password, "--password") as listener:
-        documents = settings.search.open(settings.model.save_dir)
-        models = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache, documents)
-        app = gr.mount_gradio_app(
-            FastAPI(openapi_url=None),
-            make_page(models, settings.assistant.sampling),
-            "/",
-            auth=check_login if password else None,
-            theme=gr.themes.Default(primary_hue="orange"),
-            css=STYLE,
-            max_file_size=1,
-            footer_links=[],
-            enable_monitoring=False,
-            run_history=False,
-            ssr_mode=False,
-            mcp_server=False,
-        )
-        guarded = GuardMiddleware(_with_security_policy(app), local_only=not password)
-        run_app(guarded, listener, lambda url: f"Running on {models.runtime}. Open {url}")
+    app = gr.mount_gradio_app(
+        FastAPI(openapi_url=None),
+        Page(controls, max_upload_mb).blocks,
+        "/",
+        auth=check_login if password else None,
+        auth_message="Only the password is needed.",
+        theme=gr.themes.Default(primary_hue="orange"),
+        css=resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"),
+        max_file_size=int(1e6 * max_upload_mb),
+        allowed_paths=[str((controls.models.catalog.root / EXPORTS).resolve())],
+        footer_links=[],
+        enable_monitoring=False,
+        run_history=False,
+        ssr_mode=False,
+        mcp_server=False,
+    )
+    mount: Any = app.routes[-1]
+    mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _password_alone
+    return GuardMiddleware(PageGuard(app), local_only=not password, streamed_route=UPLOAD_ROUTE)
 
 
-def _with_security_policy(app: ASGIApp) -> ASGIApp:
-    """Wrap the app so that every response has the Content-Security-Policy header."""
-
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [
-                    *message.get("headers", []),
-                    (b"content-security-policy", CONTENT_SECURITY_POLICY),
-                ]
-            await send(message)
-
-        await app(scope, receive, send_with_policy)
-
-    return serve
+def _password_alone(password: Annotated[str, Form()]) -> OAuth2PasswordRequestForm:
+    """Read the login form. Gradio's own reader requires a user name."""
+    return OAuth2PasswordRequestForm(username="user", password=password)

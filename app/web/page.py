@@ -1,81 +1,119 @@
-"""The page's layout: three tabs, the settings panel, and a welcome screen for when there is no model yet."""
+"""The page: its tabs, the buttons that lead from one to another, and the timer that keeps them up to date."""
 
-import html
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
 
 from ...device.errors import UserError
-from ...model.inference.sampling import Sampling
-from ...model.io.lookup import PUBLIC_MODEL
-from ..runs import find_runs
-from .chat_tab import add_chat_tab
-from .compare_tab import add_compare_tab
-from .controls import Controls
-from .model_cache import ModelCache
-from .runs_tab import add_runs_tab
+from .chatting.chat_tab import ChatTab
+from .chatting.compare_tab import CompareTab
+from .chatting.controls import Controls
+from .chatting.votes import PAIRS_FILE, tally
+from .models_tab import ModelsTab
+from .training.runs_tab import RunsTab
+from .training.train_tab import TrainTab
+from .welcome import Welcome
+from .widgets import Handler, Inputs, Updates, fragment, on, reporting_to
 
-STYLE = """
-.verbatim { white-space: pre-wrap; overflow-wrap: anywhere; }
-.notice { font-style: italic; opacity: 0.75; }
-.muted { opacity: 0.7; }
-.run table, .run tr, .run th, .run td { border-color: #8884 !important; }
-"""
+POLL_SECONDS = 2
+TABS = ("Chat", "Train", "Runs", "Compare", "Models")
+TABS_WITH_CONTROLS = ("Chat", "Compare")
 
 
-def make_page(models: ModelCache, sampling: Sampling) -> gr.Blocks:
-    root = models.source.root
-    page = gr.Blocks(title="Kindling", analytics_enabled=False)
-    with page:
-        gr.HTML(f'<h1>Kindling</h1><p class="muted">On {html.escape(str(models.runtime))}</p>', padding=False)
-        with gr.Column(visible=False) as welcome:
-            gr.HTML(f"<p>There is no model in <code>{html.escape(str(root))}</code> yet.</p>", padding=False)
-            with gr.Row():
-                train_button = gr.Button("Train the starter model (a few minutes)", variant="primary")
-                download_button = gr.Button(f"Fetch {PUBLIC_MODEL.partition('/')[2]} (270 MB)")
-            progress = gr.Textbox(label="Progress", lines=12, max_lines=12, interactive=False, visible=False)
-        controls = Controls(models, sampling)
-        with gr.Column(visible=False) as main:
-            with gr.Tab("Chat") as chat_tab:
-                chat_picker = add_chat_tab(controls)
-            with gr.Tab("Compare") as compare_tab:
-                picker_a, picker_b = add_compare_tab(controls)
-            with gr.Tab("Runs") as runs_tab:
-                add_runs_tab(root, runs_tab, [chat_tab, compare_tab])
-            panel = controls.render()
-        gr.on([chat_tab.select, compare_tab.select], lambda: gr.Accordion(visible=True), None, panel)
-        runs_tab.select(lambda: gr.Accordion(visible=False), None, panel)
+class Page:
+    def __init__(self, controls: Controls, max_upload_mb: float) -> None:
+        catalog = self._catalog = controls.models.catalog
+        runtime = controls.models.runtime
+        self.blocks = gr.Blocks(title="Kindling", analytics_enabled=False)
+        with self.blocks:
+            gr.HTML(fragment("header", runtime=runtime), padding=False)
+            self._open_tab = gr.Textbox(TABS[0], visible=False)
+            self._sent = gr.State({})  # The last update of each component that the timer refreshes.
+            with gr.Tabs() as self._tabs:
+                tabs = {name: gr.Tab(name, id=name) for name in TABS}
+                with tabs["Chat"]:
+                    self._welcome = Welcome(catalog)
+                    self._chat = ChatTab(controls)
+                with tabs["Train"]:
+                    self._train = TrainTab(catalog, runtime, max_upload_mb)
+                with tabs["Runs"]:
+                    self._runs = RunsTab(catalog)
+                with tabs["Compare"]:
+                    self._compare = CompareTab(controls)
+                with tabs["Models"]:
+                    self._models = ModelsTab(catalog)
+            with gr.Column() as self._controls:
+                controls.render()
+            self._connect(tabs)
 
-        def refresh_models() -> list[Any]:
-            """List the models again, and return an update for each of `refreshed`."""
-            names = models.names()
-            first = names[0] if names else None
-            second = names[1] if len(names) > 1 else first
-            return [
-                gr.Column(visible=not names),
-                gr.Column(visible=bool(names or find_runs(root))),
-                gr.Dropdown(names, value=first),
-                gr.Dropdown(names, value=first),
-                gr.Dropdown(names, value=second),
-            ]
+    def _connect(self, tabs: dict[str, gr.Tab]) -> None:
+        chat, train, runs, compare, models = self._chat, self._train, self._runs, self._compare, self._models
+        chat.connect(self.blocks)
+        train.connect()
+        actions: list[Any] = [*self._welcome.connect(), *runs.connect(), *compare.connect(), *models.connect()]
+        for name, tab in tabs.items():
+            show = self._opening(name, lambda _: {}, select=False)
+            actions.append(on(tab.select, show, [self._open_tab], [self._open_tab, self._controls]))
 
-        def train() -> Iterator[gr.Textbox]:
-            yield gr.Textbox("Starting.", visible=True)
-            output = ""
-            for line in models.train_starter_model():
-                output += line
-                yield gr.Textbox(output)
+        def link(button: gr.Button, tab: str, handler: Handler, area: gr.HTML, inputs: Any, outputs: Any) -> None:
+            outputs = [*outputs, area, self._tabs, self._open_tab, self._controls]
+            actions.append(on(button.click, reporting_to(area, self._opening(tab, handler)), inputs, outputs))
 
-        def download() -> Iterator[gr.Textbox]:
-            yield gr.Textbox("Downloading.", visible=True)
-            try:
-                models.download_public_model()
-            except UserError as error:
-                yield gr.Textbox(str(error))
+        link(self._welcome.own_data, "Train", lambda _: {}, train.problem, [self._open_tab], [])
+        link(train.start_button, "Runs", lambda values: {runs.run: train.start(values)}, train.problem, train.inputs, [runs.run])
+        link(runs.chat, "Chat", lambda values: {chat.model: values[runs.run]}, runs.problem, [runs.run], [chat.model])
+        link(runs.export, "Models", lambda values: {models.model: values[runs.run]}, runs.problem, [runs.run], [models.model])
+        link(runs.compare, "Compare", self._pair_with_base, runs.problem, [runs.run], compare.models)
+        link(compare.train, "Train", self._train_on_votes, compare.status, compare.models, train.prefill_outputs)
 
-        refreshed = [welcome, main, chat_picker, picker_a, picker_b]
-        page.load(refresh_models, None, refreshed, show_progress="hidden")
-        for button, handler in ((train_button, train), (download_button, download)):
-            button.click(handler, None, progress, show_progress="minimal").then(refresh_models, None, refreshed)
-    return page
+        choices = [runs.run, runs.overlay, models.model, models.quant]
+        inputs = [self._open_tab, self._sent, *chat.refresh_inputs, *compare.models, *choices]
+        refreshed = [self._welcome, train, runs, compare, models]
+        outputs = [chat.model, *(component for tab in refreshed for component in tab.refresh_outputs)]
+        triggers = [self.blocks.load, gr.Timer(POLL_SECONDS).tick, *(choice.change for choice in choices)]
+        triggers += [action.then for action in actions]
+        on(triggers, self._refresh, inputs, outputs, trigger_mode="always_last")
+
+    def _opening(self, tab: str, handler: Handler, select: bool = True) -> Handler:
+        """Return a handler that does what `handler` does, and then shows a tab."""
+
+        def open_tab(values: Inputs) -> Updates:
+            updates = handler(values) | {self._open_tab: tab}
+            updates[self._controls] = gr.update(visible=tab in TABS_WITH_CONTROLS)
+            return updates | {self._tabs: gr.update(selected=tab)} if select else updates
+
+        return open_tab
+
+    def _pair_with_base(self, values: Inputs) -> Updates:
+        model = self._catalog.model(values[self._runs.run])
+        return dict(zip(self._compare.models, (model.name, self._catalog.base_of(model)), strict=True))
+
+    def _train_on_votes(self, values: Inputs) -> Updates:
+        """Start from the listed model that has won most often."""
+        pairs = self._catalog.root / PAIRS_FILE
+        if not pairs.is_file():
+            raise UserError("There is no vote to train on yet.")
+        listed = self._catalog.text_models()
+        winners = (row["model"] for row in tally(self._catalog.root) if row["model"] in listed)
+        return self._train.prefill_dpo(pairs, next(winners, values[self._compare.models[0]]))
+
+    def _refresh(self, values: Inputs) -> Updates:
+        """Update the open tab. Only what has changed is sent, so that nothing flickers or closes under the user."""
+        handlers: dict[str, list[Callable[[Inputs], Updates]]] = {
+            "Chat": [self._welcome.refresh, self._chat.refresh],
+            "Train": [self._train.refresh],
+            "Runs": [self._runs.refresh],
+            "Compare": [self._compare.refresh],
+            "Models": [self._models.refresh],
+        }
+        sent: dict[int, str] = values[self._sent]
+        updates: Updates = {self._chat.model: gr.skip()}
+        for handler in handlers.get(values[self._open_tab], ()):
+            with suppress(FileNotFoundError):  # A run has just moved a file. The next tick finds it.
+                for component, update in handler(values).items():
+                    if sent.get(id(component)) != repr(update):
+                        sent[id(component)] = repr(update)
+                        updates[component] = update
+        return updates

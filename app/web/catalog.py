@@ -1,0 +1,127 @@
+"""What the page lists. A browser can name only these models and runs, or a model on the Hub."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...device.errors import UserError
+from ...device.settings import DeviceSettings
+from ...model.io.hub import is_hub_id
+from ...model.io.lineage import RUN_FILE, read_run
+from ...model.io.lookup import is_causal_lm, list_models
+from ...model.io.replacement import STAGING_SUFFIX
+from ..fetch import fetched_models, require_hub_id
+from ..loading import SourceSettings
+from ..runs import find_runs
+
+# The page's own folders under --save_dir.
+UPLOADS = "uploads"
+EXPORTS = "exports"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: SourceSettings  # The settings that load it.
+    folder: Path | None = None  # Set if it is under --save_dir.
+    writes_text: bool = True  # A reward model does not.
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """Return its run.json. That is empty if it has none, or a damaged one, which loading the model reports."""
+        with suppress(UserError):
+            return (read_run(self.folder) if self.folder else None) or {}
+        return {}
+
+
+@dataclass(frozen=True)
+class Catalog:
+    source: SourceSettings
+    hardware: DeviceSettings
+
+    @property
+    def root(self) -> Path:
+        return self.source.root
+
+    @property
+    def requested(self) -> Model | None:
+        """The model that the page was started with, which may be outside --save_dir."""
+        is_named = self.source.given().keys() & {"load_from", "lora_weight", "tokenizer"}
+        return Model(self.source.name, self.source) if is_named else None
+
+    def models(self) -> dict[str, Model]:
+        """Return the requested model, those under --save_dir, and the public ones that were fetched or tuned."""
+        folders = [folder for save_dir in self._save_dirs() for folder in list_models(save_dir)]
+        local = [Model(self._name(each), self._source(str(each)), each, is_causal_lm(each)) for each in folders]
+        bases = (model.run.get("settings", {}).get("from_weight", "") for model in local)
+        hub_ids = [*fetched_models(self.root), *filter(self._is_public, bases)]
+        public = [Model(name, self._source(name)) for name in hub_ids]
+        models: dict[str, Model] = {}
+        for model in filter(None, (self.requested, *local, *public)):
+            models.setdefault(model.name, model)
+        return models
+
+    def text_models(self) -> list[str]:
+        return [name for name, model in self.models().items() if model.writes_text]
+
+    def model(self, name: object) -> Model:
+        model = self.models().get(str(name))
+        if model is None:
+            raise UserError("Choose one of the listed models.")
+        return model
+
+    def reference(self, name: object) -> str:
+        """Return what a command takes for a listed model or a Hub id."""
+        name = str(name or "").strip()
+        if model := self.models().get(name):
+            if model.source.lora_weight or model.source.tokenizer:
+                raise UserError(f"{name} needs several flags to load. Export it with --format transformers first.")
+            return model.source.load_from
+        return self.hub_id(name)
+
+    def hub_id(self, name: object) -> str:
+        name = str(name or "").strip()
+        require_hub_id(name)
+        if not self._is_public(name):
+            raise UserError(f"{name} is a path under {self.root}. Choose one of the listed models, or a Hub id.")
+        return name
+
+    def base_of(self, model: Model) -> str | None:
+        """Return the listed model that this one was trained from."""
+        base = model.run.get("settings", {}).get("from_weight")
+        if not base or not model.folder:
+            return None
+        places = {Path(base).resolve(), (model.folder.parent / base).resolve()}
+        for other in self.models().values():
+            if other.name != model.name and (other.folder.resolve() in places if other.folder else other.name == base):
+                return other.name
+        return None
+
+    def runs(self) -> dict[str, Path]:
+        """Return the folder of each name's latest run. One that will replace a model is in a staging folder."""
+        runs: dict[str, Path] = {}
+        for folder in (folder for save_dir in self._save_dirs() for folder in find_runs(save_dir)):
+            name = self._name(folder).removesuffix(STAGING_SUFFIX)
+            if name not in runs or folder.name.endswith(STAGING_SUFFIX):
+                runs[name] = folder
+        return runs
+
+    def shared_flags(self, device: bool = True) -> dict[str, str]:
+        """Return the page's own flags that a command which it starts should also get."""
+        flags = {name: str(value) for name, value in self.hardware.changed().items()} if device else {}
+        return flags if self.source.save_dir == "out" else flags | {"save_dir": self.source.save_dir}
+
+    def _save_dirs(self) -> list[Path]:
+        """Return --save_dir, and the folders in it that hold a recipe's runs."""
+        inner = (folder for folder in sorted(self.root.glob("[!.]*/")) if not (folder / RUN_FILE).exists())
+        return [self.root, *(folder for folder in inner if folder.name != UPLOADS and find_runs(folder))]
+
+    def _name(self, folder: Path) -> str:
+        return folder.name if folder == self.root else folder.relative_to(self.root).as_posix()
+
+    def _source(self, load_from: str) -> SourceSettings:
+        return replace(self.source, load_from=load_from, lora_weight=None, tokenizer=None)
+
+    def _is_public(self, name: str) -> bool:
+        return is_hub_id(name) and not (self.root / name.partition("/")[0]).exists()

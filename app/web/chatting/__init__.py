@@ -1,0 +1,1 @@
+"""The Chat and Compare tabs, which run models in the page's own process."""

@@ -1,0 +1,119 @@
+"""The Chat tab. Every update draws the conversation as it is then, so a late one cannot bring back a cleared chat."""
+
+from collections.abc import Iterator
+
+import gradio as gr
+
+from ..widgets import Inputs, Updates, offer, on, picker
+from .controls import Controls, chat_window
+from .conversation import Conversation
+from .transcript import Turn
+
+
+class ChatTab:
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._state = gr.State(None)  # The Conversation. It is None in a server that has restarted under the page.
+        # Gradio encrypts what it stores. The key has to outlast a restart, and the browser is sent it anyway.
+        self._stored = gr.BrowserState("", storage_key="kindling-conversation", secret="kindling")
+        self.model = picker("Model")
+        self._window = chat_window("48vh")
+        self._textbox = gr.Textbox(
+            show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True, elem_id="message"
+        )
+        with gr.Row():
+            self._buttons = [gr.Button(label, size="sm", min_width=80) for label in ("Stop", "Retry", "New chat")]
+
+    def connect(self, page: gr.Blocks) -> None:
+        stop, retry, clear = self._buttons
+        upload_id = self._controls.upload_id
+        inputs = [self._state, self._stored, self.model, upload_id]
+        view = [self._state, self._stored, self._window]
+        on(page.load, self._restore, [self._stored], [*view, self.model, upload_id])
+        on([self.model.change, upload_id.change], self._remember, inputs, [self._state, self._stored])
+        on(stop.click, self._stop, inputs, view)
+        on([clear.click, self._window.clear], self._clear, inputs, view)
+        # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
+        asked = [
+            on(self._textbox.submit, self._ask, [*inputs, self._textbox], [*view, self._textbox], trigger_mode="multiple"),
+            on(retry.click, self._retry, inputs, view),
+        ]
+        for event in asked:
+            event.then(
+                self._reply,
+                {self._state, *self._controls.inputs},
+                view,
+                show_progress="hidden",
+                api_visibility="private",
+                trigger_mode="multiple",
+                concurrency_id="model",
+            )
+
+    def refresh(self, values: Inputs) -> Updates:
+        names = self._controls.models.catalog.text_models()
+        if values[self.model] is None and values[self._state] is None:  # The page has yet to restore its choice.
+            return {self.model: gr.update(choices=names)}
+        return {self.model: offer(names, values[self.model])}
+
+    @property
+    def refresh_inputs(self) -> list[gr.Component]:
+        return [self.model, self._state]
+
+    def _restore(self, values: Inputs) -> Updates:
+        conversation = Conversation.from_json(values[self._stored])
+        catalog = self._controls.models.catalog
+        names = catalog.text_models()
+        if conversation.model not in names or (catalog.requested and not conversation.turns):
+            conversation.model = next(iter(names), None)
+        return self._view(conversation) | {
+            self.model: gr.update(choices=names, value=conversation.model),
+            self._controls.upload_id: conversation.documents,
+        }
+
+    def _conversation(self, values: Inputs) -> Conversation:
+        conversation: Conversation = values[self._state] or Conversation.from_json(values[self._stored])
+        conversation.model = str(values[self.model] or "")
+        conversation.documents = values[self._controls.upload_id] or ""
+        return conversation
+
+    def _view(self, conversation: Conversation) -> Updates:
+        messages = [message for turn in conversation.turns for message in turn.render()]
+        return {self._state: conversation, self._stored: conversation.to_json(), self._window: messages}
+
+    def _remember(self, values: Inputs) -> Updates:
+        conversation = self._conversation(values)
+        return {self._state: conversation, self._stored: conversation.to_json()}
+
+    def _ask(self, values: Inputs) -> Updates:
+        conversation = self._conversation(values)
+        if values[self._textbox].strip():
+            conversation.turns.append(Turn(values[self._textbox], str(conversation.model)))
+        return self._view(conversation) | {self._textbox: ""}
+
+    def _retry(self, values: Inputs) -> Updates:
+        conversation = self._conversation(values)
+        conversation.stop()
+        if conversation.turns:
+            conversation.turns[-1] = Turn(conversation.turns[-1].question, str(conversation.model))
+        return self._view(conversation)
+
+    def _stop(self, values: Inputs) -> Updates:
+        conversation = self._conversation(values)
+        conversation.stop()
+        return self._view(conversation)
+
+    def _clear(self, values: Inputs) -> Updates:
+        conversation = self._conversation(values)
+        conversation.stop()
+        conversation.turns.clear()
+        return self._view(conversation)
+
+    def _reply(self, values: Inputs) -> Iterator[Updates]:
+        conversation: Conversation | None = values[self._state]
+        if conversation is None:
+            raise gr.Error("The server has restarted. Reload the page.", print_exception=False)
+        turns = list(conversation.turns)
+        for index, turn in enumerate(turns):
+            for _ in self._controls.answer(turn, values, turns[:index]):
+                yield self._view(conversation)
+        yield self._view(conversation)

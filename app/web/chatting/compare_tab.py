@@ -1,0 +1,118 @@
+"""The Compare tab. Two models answer one prompt on sides drawn at random, and are named only after the vote."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+
+import gradio as gr
+
+from ....device.text import plural
+from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
+from .controls import Controls, chat_window
+from .transcript import Turn
+from .votes import count_pairs, save_vote, tally
+
+
+@dataclass
+class Comparison:
+    turns: list[Turn] = field(default_factory=list)  # Those of sides A and B.
+    is_blind: bool = True
+
+    @property
+    def awaits_vote(self) -> bool:
+        return self.is_blind and bool(self.turns) and all(turn.state == "ended" for turn in self.turns)
+
+    def stop(self) -> None:
+        for turn in self.turns:
+            turn.state = "ended"
+
+
+class CompareTab:
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._root = controls.models.catalog.root
+        self._state = gr.State(Comparison())
+        with gr.Row():
+            self.models = [picker(label) for label in ("One model", "The other model")]
+        with gr.Row():
+            self._windows = [chat_window("36vh", label, min_width=300) for label in "AB"]
+        with gr.Row():
+            labels = ("A is better", "Neither", "B is better")
+            self._votes = [gr.Button(label, interactive=False, min_width=90) for label in labels]
+        self._textbox = gr.Textbox(
+            show_label=False, placeholder="Ask both models", submit_btn=True, stop_btn=True, elem_id="both"
+        )
+        self.status = text_area("verdict")
+        self._tally = text_area("tally")
+        self.train = gr.Button("Train on my votes", visible=False)
+
+    @property
+    def refresh_outputs(self) -> list[gr.Component]:
+        return [*self.models, self._tally, self.train]
+
+    def connect(self) -> list[object]:
+        """Return the events after which the tally changes."""
+        view = [self.status, *self._windows, *self._votes]
+        asked = on(self._textbox.submit, self._ask, [self._state, self._textbox, *self.models], [*view, self._textbox])
+        asked.then(
+            self._reply,
+            {self._state, *self._controls.inputs},
+            view,
+            show_progress="hidden",
+            api_visibility="private",
+            trigger_mode="multiple",
+            concurrency_id="model",
+        )
+        on(self._textbox.stop, self._stop, [self._state], view)
+        handlers = (reporting_to(self.status, partial(self._vote, side)) for side in (0, None, 1))
+        buttons = zip(self._votes, handlers, strict=True)
+        return [on(button.click, handler, [self._state], view, concurrency_id="vote") for button, handler in buttons]
+
+    def refresh(self, values: Inputs) -> Updates:
+        names = self._controls.models.catalog.text_models()
+        pairs = count_pairs(self._root)
+        updates: Updates = {each: offer(names, values[each], default) for default, each in enumerate(self.models)}
+        return updates | {
+            self._tally: fragment("table", rows=tally(self._root)),
+            self.train: gr.update(value=f"Train on my votes ({plural(pairs, 'pair')})", visible=pairs > 0),
+        }
+
+    def _view(self, comparison: Comparison) -> Updates:
+        sides = zip(self._windows, comparison.turns, strict=False)
+        updates: Updates = {window: turn.render(comparison.is_blind) for window, turn in sides}
+        return updates | {button: gr.update(interactive=comparison.awaits_vote) for button in self._votes}
+
+    def _ask(self, values: Inputs) -> Updates:
+        comparison: Comparison = values[self._state]
+        if values[self._textbox].strip():
+            comparison.stop()
+            turns = [Turn(values[self._textbox], str(values[model])) for model in self.models]
+            comparison.turns = random.sample(turns, len(turns))
+            comparison.is_blind = True
+        return self._view(comparison) | {self.status: "", self._textbox: ""}
+
+    def _stop(self, values: Inputs) -> Updates:
+        values[self._state].stop()
+        return self._view(values[self._state])
+
+    def _reply(self, values: Inputs) -> Iterator[Updates]:
+        comparison: Comparison = values[self._state]
+        for _ in zip_longest(*(self._controls.answer(turn, values) for turn in comparison.turns)):
+            yield self._view(comparison)
+        yield self._view(comparison)
+
+    def _vote(self, side: int | None, values: Inputs) -> Updates:
+        comparison: Comparison = values[self._state]
+        if not comparison.turns:
+            return {self.status: note("The server has restarted, so this vote is not saved. Ask again.", "problem")}
+        if not comparison.awaits_vote:  # This is the second click of a double click.
+            return {self.status: gr.skip()}
+        first, second = comparison.turns
+        outcome = "Nothing was saved."
+        if side is not None:
+            flaw = save_vote(self._root, comparison.turns[side], comparison.turns[1 - side])
+            outcome = f"The vote counts, but is not for training: {flaw}." if flaw else "Saved as a preference pair."
+        comparison.is_blind = False
+        return self._view(comparison) | {self.status: note(f"A was {first.model}, and B was {second.model}. {outcome}")}

@@ -1,0 +1,142 @@
+"""Generate and render the turns of a conversation. Text from users and models is always escaped."""
+
+import html
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+import gradio as gr
+from markdown_it import MarkdownIt
+
+from ....chat.conversation import Assistant, Event
+from ....chat.documents import passage_prompt
+from ....device.errors import UserError
+from ....device.text import plural
+from ....model.inference.context import document_prompt
+from ....model.inference.generation import stream
+from ....model.text.messages import Message, with_default_system
+
+MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
+PANEL_TITLES = {
+    "system": "System prompt from training",
+    "reasoning": "Thinking",
+    "call": "Tool call",
+    "result": "Tool result",
+}
+PLACEHOLDERS = {"waiting": "Waiting for its turn…", "running": "Reading…", "ended": "There is no reply."}
+REDRAW_SECONDS = 0.05
+STAR_PLACEHOLDER = "\ue000"  # This replaces each * in 2*3*4, which Markdown would read as emphasis.
+
+
+@dataclass(eq=False)
+class Turn:
+    """A user's message and one model's reply to it. The browser stores it as JSON."""
+
+    question: str
+    model: str
+    state: Literal["waiting", "running", "ended"] = "waiting"  # Setting this to ended stops the reply.
+    system: str | None = None  # The system prompt that the reply was generated with.
+    tools: list[dict[str, Any]] = field(default_factory=list)  # The schemas of the tools that were offered.
+    passages: str = ""  # Those of the documents that the model was given, with their sources.
+    asked: str = ""  # The question with those passages.
+    events: list[Event] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)  # These are set once the reply has ended.
+    is_whole: bool = False  # Whether the model ended the reply itself.
+    speed: str = ""
+
+    def history(self) -> list[Message]:
+        """Return this turn's messages for later prompts.
+
+        A stopped reply keeps its partial text. A reply that failed is left out, together with its question.
+        """
+        question: Message = {"role": "user", "content": self.question}
+        if self.messages:
+            return [question, *cast(list[Message], self.messages)]
+        partial_text = "".join(text for kind, text in self.events if kind == "content")
+        return [question, {"role": "assistant", "content": partial_text}] if partial_text else []
+
+    def generate(self, assistant: Assistant, history: Sequence[Message]) -> Iterator[None]:
+        """Generate the reply, and yield whenever the page should be redrawn."""
+        started = time.perf_counter()
+        last_redraw = 0.0
+        for event, num_tokens in self._stream_events(assistant, history):
+            if self.state == "ended":
+                return
+            if self.events and event.kind == self.events[-1].kind and event.kind in ("content", "reasoning"):
+                self.events[-1] = Event(event.kind, self.events[-1].text + event.text)
+            else:
+                self.events.append(event)
+            now = time.perf_counter()
+            self.speed = f"{plural(num_tokens, 'token')}, {num_tokens / (now - started):,.0f} tokens/s"
+            if now - last_redraw >= REDRAW_SECONDS:
+                last_redraw = now
+                yield
+
+    def _stream_events(self, assistant: Assistant, history: Sequence[Message]) -> Iterator[tuple[Event, int]]:
+        """Yield each event with the number of tokens generated so far, and set `messages` at the end."""
+        model = assistant.model
+        self.asked = self.question
+        if model.lineage.chats:
+            question: Message = {"role": "user", "content": self.question}
+            answer = assistant.stream(with_default_system([*history, question], self.system))
+            self.tools = [dict(schema) for schema in assistant.toolbox.schemas]
+            self.asked = passage_prompt(self.question, answer.passages)
+            self.passages = "\n\n".join(f"{passage.source}:\n{passage.text}" for passage in answer.passages)
+            for event in answer:
+                yield event, answer.tokens
+            self.messages = [dict(message) for message in answer.messages]
+            self.is_whole = answer.finished
+            return
+        yield Event("notice", "This model has not been tuned to chat, so it continues your text."), 0
+        if assistant.documents:
+            yield Event("notice", "The documents are searched only for a chat model."), 0
+        for completion in stream(model, document_prompt(model, self.question), assistant.sampling):
+            yield Event("content", completion.latest), len(completion.ids)
+        self.messages = [{"role": "assistant", "content": completion.text}]
+        self.is_whole = completion.finish == "stop"
+
+    def fail(self, error: UserError) -> None:
+        self.events.append(Event("notice", str(error)))
+
+    def render(self, blind: bool = False) -> list[gr.ChatMessage]:
+        """Return the chat window's messages. `blind` leaves out what would tell which model replied."""
+        events = [event for event in self.events if not (blind and event.kind == "system")]
+        spoken = [event for event in events if event.kind in ("content", "reasoning") and event.text.strip()]
+        # A model that never closes <think> has put its answer there, so that panel stays open.
+        unfolded = spoken[-1] if spoken else None
+        messages = [gr.ChatMessage(_verbatim(self.question), "user")]
+        messages += [_render_event(event, is_open=event is unfolded) for event in events]
+        if not events:
+            messages.append(gr.ChatMessage(_paragraph(PLACEHOLDERS[self.state], "notice")))
+        if self.passages and self.messages:
+            messages.append(gr.ChatMessage(_verbatim(self.passages), metadata={"title": "Passages", "status": "done"}))
+        if not blind and self.state == "ended":
+            messages.append(gr.ChatMessage(_paragraph(" · ".join(filter(None, (self.model, self.speed))), "caption")))
+        return messages
+
+
+def _render_event(event: Event, is_open: bool) -> gr.ChatMessage:
+    if event.kind in PANEL_TITLES:
+        message = gr.ChatMessage(_verbatim(event.text), metadata={"title": PANEL_TITLES[event.kind]})
+        if not is_open:
+            message.metadata["status"] = "done"
+        return message
+    if event.kind in ("notice", "sources"):
+        return gr.ChatMessage(_paragraph(f"Sources: {event.text}" if event.kind == "sources" else event.text, "notice"))
+    protected = re.sub(r"(?<=[\d)])\*+(?=[\d(])", lambda stars: STAR_PLACEHOLDER * len(stars[0]), event.text)
+    return gr.ChatMessage(_on_one_line(MARKDOWN.render(protected).strip().replace(STAR_PLACEHOLDER, "*")))
+
+
+def _verbatim(text: str) -> str:
+    return _paragraph(text, "verbatim")
+
+
+def _paragraph(text: str, style: str) -> str:
+    return _on_one_line(f'<p class="{style}">{html.escape(text)}</p>')
+
+
+def _on_one_line(markup: str) -> str:
+    """Write line breaks and tabs as entities, because Gradio removes the indentation of a message's lines."""
+    return markup.replace("\n", "&#10;").replace("\t", "&#9;")

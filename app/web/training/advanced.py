@@ -1,0 +1,69 @@
+"""The Advanced panel of the Train tab. It has a field for each flag, made from the commands' settings classes."""
+
+from collections import defaultdict
+
+import gradio as gr
+
+from ....device.settings import Flag
+from ...cli.flags import shown_default
+from ..widgets import Inputs, Updates
+from .goals import GOALS, MODEL_FLAGS, Goal
+
+DEFAULT = "default"
+
+
+class Advanced:
+    """An empty field leaves its flag out, so every goal keeps its own defaults."""
+
+    def __init__(self) -> None:
+        flags = {name: flag for goal in reversed(GOALS.values()) for name, flag in goal.flags.items()}
+        first = next(iter(GOALS.values())).flags
+        by_group: dict[str, list[Flag]] = defaultdict(list)
+        for name in dict.fromkeys([*first, *flags]):
+            if name not in MODEL_FLAGS:
+                by_group[flags[name].group].append(flags[name])
+        self.fields: dict[str, gr.Textbox | gr.Dropdown] = {}
+        self._groups: dict[gr.Accordion, list[str]] = {}
+        with gr.Accordion("Advanced", open=False):
+            for title, members in by_group.items():
+                names = [flag.name for flag in members]
+                with gr.Accordion(title, open=False, visible=not first.keys().isdisjoint(names)) as group, gr.Row():
+                    self.fields |= {flag.name: _field(flag, visible=flag.name in first) for flag in members}
+                self._groups[group] = names
+
+    @property
+    def components(self) -> list[gr.Accordion | gr.Textbox | gr.Dropdown]:
+        return [*self._groups, *self.fields.values()]
+
+    def given(self, goal: Goal, values: Inputs) -> dict[str, str]:
+        """Return what is typed in the fields that are shown for this goal."""
+        flags = goal.flags
+        typed = {name: str(values[field] or "") for name, field in self.fields.items() if name in flags}
+        return {name: text for name, text in typed.items() if text.strip() and not _is_default(flags[name], text)}
+
+    def show(self, goal: Goal) -> Updates:
+        flags = goal.flags
+        updates: Updates = {each: gr.update(visible=not flags.keys().isdisjoint(names)) for each, names in self._groups.items()}
+        for name, field in self.fields.items():
+            updates[field] = gr.update(visible=True, info=_info(flags[name])) if name in flags else gr.update(visible=False)
+        return updates
+
+
+def _choices(flag: Flag) -> list[str]:
+    return ["yes", "no"] if flag.type is bool else list(flag.limits.choices or ())
+
+
+def _is_default(flag: Flag, text: str) -> bool:
+    return text == DEFAULT and bool(_choices(flag))
+
+
+def _info(flag: Flag) -> str:
+    default = ("yes" if flag.default else "no") if isinstance(flag.default, bool) else shown_default(flag)
+    text = flag.help.replace("<", "&lt;").replace("*", r"\*")  # Gradio reads it as Markdown.
+    return f"{text} (default: {default})" if default else text
+
+
+def _field(flag: Flag, visible: bool) -> gr.Textbox | gr.Dropdown:
+    if choices := _choices(flag):
+        return gr.Dropdown([DEFAULT, *choices], label=flag.name, info=_info(flag), visible=visible, min_width=260)
+    return gr.Textbox(label=flag.name, info=_info(flag), visible=visible, min_width=260)

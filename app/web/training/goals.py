@@ -1,0 +1,108 @@
+"""What can be trained from the page, and the command line that does it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ....dataset.files.reader import Reader
+from ....dataset.files.stage_detection import detect_stage
+from ....dataset.settings import DataSettings
+from ....device.errors import UserError
+from ....device.settings import Flag, Settings
+from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
+from ...cli.commands import COMMANDS, find_command
+from ...cli.flags import parse
+
+# A flag that takes free text could name a path or an address. So the page offers only these, and picks models itself.
+TEXT_FLAGS = ("columns", "system", "sheet", "encoding", "lora_targets", "reward")
+MODEL_FLAGS = ("teacher", "reward_model_path")
+# The form has a field of its own for the first, and a button for the second. The others need a terminal.
+LEFT_OUT = ("minutes", "from_resume", "shard", "use_wandb")
+NOTES_MODEL = "answers"  # The step of the notes recipe that makes its model.
+
+
+class Goal(NamedTuple):
+    label: str
+    command: str
+    records: str  # How its data is read: a key of dataset.records.STAGES.
+    has_base: bool = True
+
+    @property
+    def is_recipe(self) -> bool:
+        return self.command == "quickstart"
+
+    @property
+    def flags(self) -> dict[str, Flag]:
+        """Return the flags of its command that the page offers."""
+        flags: dict[str, Flag] = find_command(self.command)[0].flags()
+        return {name: flag for name, flag in flags.items() if _is_offered(flag)}
+
+    def parse(self, arguments: list[str]) -> Settings:
+        """Check a command line as `kindling` would, and return its settings."""
+        settings: Settings = parse(find_command(self.command)[0], arguments[1:], self.command, COMMANDS[self.command])
+        return settings
+
+    def run_name(self, name: str) -> str:
+        """Return the name under which the page lists the model. A recipe gets a folder, with its models inside."""
+        return f"{name}/{NOTES_MODEL}" if self.is_recipe else name
+
+
+# For each kind of records, the first goal is the default.
+GOALS = {
+    goal.label: goal
+    for goal in (
+        Goal("Fine-tune with LoRA", "lora", "sft"),
+        Goal("Fine-tune every weight", "sft", "sft"),
+        Goal("Distill a teacher", "distill", "sft"),
+        Goal("Answer from these documents", "quickstart", "pretrain"),
+        Goal("Continue pretraining", "pretrain", "pretrain"),
+        Goal("Pretrain a new model", "pretrain", "pretrain", has_base=False),
+        Goal("Prefer the chosen replies (DPO)", "dpo", "dpo"),
+        Goal("Train a reward model", "reward", "dpo"),
+        Goal("Train a process reward model", "prm", "prm"),
+        Goal("Reinforce with GRPO", "grpo", "grpo"),
+        Goal("Reinforce with PPO", "ppo", "grpo"),
+        Goal("Reinforce tool use", "agent", "grpo"),
+    )
+}
+
+
+def suitable_goals(data: DataSettings) -> list[Goal]:
+    """Return the goals whose reader takes the data's first record. Those of the stage that it is made for lead."""
+    detected = detect_stage(data)
+    kinds = {goal.records for goal in GOALS.values()}
+    readable = {kind for kind in kinds if kind == detected or _reads(data, kind)}
+    return sorted((goal for goal in GOALS.values() if goal.records in readable), key=lambda goal: goal.records != detected)
+
+
+def _reads(data: DataSettings, stage: str) -> bool:
+    try:
+        next(iter(Reader(data.files(), data, stage, quiet=True)))
+    except UserError:
+        return False
+    return True
+
+
+def _is_offered(flag: Flag) -> bool:
+    takes_text = flag.type in (str, tuple) and not flag.limits.choices
+    return flag.name not in LEFT_OUT and (not takes_text or flag.name in (*TEXT_FLAGS, *MODEL_FLAGS))
+
+
+def command_line(command: str, flags: Mapping[str, str | Path]) -> list[str]:
+    """Return the arguments of `kindling`. No value can be taken for a flag."""
+    arguments = [command]
+    for name, value in ((name, str(value)) for name, value in flags.items()):
+        if "\0" in value:
+            raise UserError(f"--{name} has a NUL character. Remove it.")
+        if name == "reward":
+            arguments += ["--reward", *_built_in_rewards(value)]
+        else:
+            arguments += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    return arguments
+
+
+def _built_in_rewards(text: str) -> list[str]:
+    specs = text.replace(",", " ").split()
+    if any(split_reward_weight(spec)[0] not in BUILT_IN_REWARDS for spec in specs):
+        raise UserError(f"The page takes only these rewards: {', '.join(BUILT_IN_REWARDS)}. Your own need a terminal.")
+    return specs

@@ -1,0 +1,50 @@
+"""Show how the data was understood, as `kindling inspect` does."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ....dataset.files.containers import RowStream, open_container
+from ....dataset.files.row_parser import RowParser
+from ....dataset.files.stats import ReadStats
+from ....dataset.settings import DataSettings
+from ....device.errors import UserError
+from ...cli.commands import COMMANDS
+from ...cli.flags import parse
+from ...data_view import LEGENDS, Span, sample_records, summarize_corpus
+from ...inspection import InspectSettings, open_corpus
+from ..widgets import fragment
+from .goals import Goal, command_line
+
+NUM_RECORDS = 3
+
+
+def inspect_settings(flags: Mapping[str, str | Path]) -> InspectSettings:
+    """Return the settings of `kindling inspect`, from those of a training command's flags that it has too."""
+    own = {name: value for name, value in flags.items() if name in InspectSettings.flags()}
+    return parse(InspectSettings, command_line("inspect", own)[1:], "inspect", COMMANDS["inspect"])
+
+
+def render_preview(settings: InspectSettings, goal: Goal) -> str:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        corpus = open_corpus(settings, goal.records, Path(scratch))
+        seq_len = settings.max_seq_len or corpus.default_seq_len()
+        summary = summarize_corpus(corpus, seq_len)[1:]  # The form already shows the stage.
+        records = sample_records(corpus, seq_len, NUM_RECORDS)
+    if not goal.is_recipe:
+        return fragment("preview", summary=summary, legend=LEGENDS[goal.records], records=records)
+    summary = [line for line in summary if line[0] not in ("Split", "Packed")]
+    summary.append(("Next", "A teacher writes questions and answers about the passages, and the model learns those."))
+    unmarked = [[Span(0, span.text) for span in spans] for spans in records]
+    return fragment("preview", summary=summary, legend={}, records=unmarked)
+
+
+def column_names(settings: DataSettings) -> list[str]:
+    """Return the fields of the first row of a table or a JSON file. Other files, and unreadable ones, have none."""
+    try:
+        known = RowParser(settings, None, ReadStats(), columns_required=False).known_names
+        with open_container(settings.files().found[0].path, settings, known, False, lambda _: None) as container:
+            _, first_row = next(iter(container.values), (0, None)) if isinstance(container, RowStream) else (0, None)
+    except (UserError, ValueError):  # The preview reports the cause.
+        return []
+    return [str(name) for name in first_row] if isinstance(first_row, dict) else []

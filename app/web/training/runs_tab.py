@@ -1,0 +1,109 @@
+"""The Runs tab. It shows how a run stands, with its report and its output, and overlays other runs' curves."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import gradio as gr
+
+from ....device.errors import UserError
+from ...jobs.job import submit
+from ...report import render_runs
+from ..catalog import Catalog
+from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
+from .run_state import ListedRun, list_runs
+
+
+class RunsTab:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        with gr.Row():
+            self.run = picker("Run")
+            self.overlay = picker("Overlay other runs", multiselect=True)
+        self._status = text_area("run-status")
+        with gr.Row():
+            self._stop = gr.Button("Stop training", visible=False)
+            self._resume = gr.Button("Resume", visible=False, variant="primary")
+            self.chat = gr.Button("Chat with it", visible=False, variant="primary")
+            self.compare = gr.Button("Compare with its base", visible=False)
+            self.export = gr.Button("Export it", visible=False)
+        self.problem = text_area()
+        self._report = text_area("run")
+        self._log = text_area("run-log")
+
+    @property
+    def refresh_outputs(self) -> list[gr.Component]:
+        return [self.run, self.overlay, self._status, *self._buttons, self._report, self._log]
+
+    @property
+    def _buttons(self) -> list[gr.Button]:
+        return [self._stop, self._resume, self.chat, self.compare, self.export]
+
+    def connect(self) -> list[object]:
+        """Return the events after which the run's state changes."""
+        handlers = {self._stop: self._stop_run, self._resume: self._resume_run}
+        return [
+            on(button.click, reporting_to(self.problem, handler), [self.run], [self.problem])
+            for button, handler in handlers.items()
+        ]
+
+    def refresh(self, values: Inputs) -> Updates:
+        runs = list_runs(self._catalog)
+        run = runs.get(str(values[self.run])) or next(iter(runs.values()), None)
+        updates: Updates = {
+            self.run: offer(list(runs), values[self.run]),
+            self.overlay: gr.update(choices=sorted(name for name, each in runs.items() if each.folder)),
+            self._report: "",
+            self._log: "",
+        }
+        updates |= {button: gr.update(visible=False) for button in self._buttons}
+        if run is None:
+            return updates | {self._status: note("Nothing has been trained here yet. The Train tab starts a run.")}
+        others = [runs[name] for name in map(str, values[self.overlay] or ()) if name in runs and name != run.name]
+        try:
+            return updates | self._describe(run, others)
+        except UserError as error:
+            return updates | {self._status: note(str(error), "problem")}
+
+    def _describe(self, run: ListedRun, others: list[ListedRun]) -> Updates:
+        model = self._catalog.models().get(run.name) if run.state == "finished" else None
+        chats = model is not None and model.writes_text
+        shown = {
+            self._stop: run.can_stop,
+            self._resume: run.can_resume,
+            self.chat: chats,
+            self.compare: chats and model is not None and self._catalog.base_of(model) is not None,
+            self.export: chats,
+        }
+        updates: Updates = {button: gr.update(visible=visible) for button, visible in shown.items()}
+        folders = tuple(each.folder for each in (run, *others) if each.folder)
+        modified = tuple(path.stat().st_mtime_ns for folder in folders for path in folder.glob("[!.]*.json*"))
+        output = f"$ {run.job.command_line}\n{run.job.log}" if run.job else ""
+        return updates | {
+            self._status: run.status(),
+            self._report: _report(folders, modified) if folders else "",
+            self._log: fragment("log", text=output),
+        }
+
+    def _chosen(self, values: Inputs) -> ListedRun:
+        run = list_runs(self._catalog).get(str(values[self.run]))
+        if run is None:
+            raise UserError("Choose one of the listed runs.")
+        return run
+
+    def _stop_run(self, values: Inputs) -> Updates:
+        run = self._chosen(values)
+        if run.job and run.can_stop:
+            run.job.stop()
+        return {}
+
+    def _resume_run(self, values: Inputs) -> Updates:
+        run = self._chosen(values)
+        if not (run.job and run.job.is_alive):  # After a double click, it is.
+            submit(self._catalog.root, "train", run.name, run.resume_arguments())
+        return {}
+
+
+@lru_cache(maxsize=8)
+def _report(folders: tuple[Path, ...], _modified: tuple[int, ...]) -> str:
+    """Draw the curves only when a file has changed, because drawing slows a run on the same CPU."""
+    return render_runs(list(folders), compare=len(folders) > 1)
