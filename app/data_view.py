@@ -65,8 +65,8 @@ def sample_records(corpus: Corpus, seq_len: int, count: int) -> list[list[Span]]
     return [_decode_record(corpus, int(corpus.train.numbers[index]), seq_len) for index in indices]
 
 
-def summarize_corpus(corpus: Corpus, seq_len: int) -> list[tuple[str, str]]:
-    """Return the summary's lines, each as a heading and a text."""
+def summarize_corpus(corpus: Corpus, seq_len: int, with_zeros: bool = True) -> list[tuple[str, str]]:
+    """Return the summary's lines, each as a heading and a text. `with_zeros` also lists what was not found."""
     usable = corpus.train.reachable(seq_len)
     stats = corpus.stats
     files = corpus.files
@@ -86,7 +86,8 @@ def summarize_corpus(corpus: Corpus, seq_len: int) -> list[tuple[str, str]]:
         lines.append(("Packed", describe_packing(rows)))
     if stats.tools:
         lines.append(("Tools", f"{len(stats.tools):,}: {', '.join(list(stats.tools)[:8])}"))
-    for number, (finding, count) in enumerate(corpus.findings(seq_len).items()):
+    findings = {finding: count for finding, count in corpus.findings(seq_len).items() if count or with_zeros}
+    for number, (finding, count) in enumerate(findings.items()):
         lines.append(("" if number else "Findings", f"{count:,} {finding}"))
         lines += [("", f"    {example}") for example in stats.examples.get(finding, [])]
     for number, warning in enumerate(corpus.label_warnings()):

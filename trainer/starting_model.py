@@ -24,10 +24,10 @@ from ..model.transformer import new_model
 from .adapter import choose_adapter
 from .algorithm import Stage
 from .data import PackedData, TrainingData
-from .other_families import check_family_settings, report_family
 from .planning.fitting import memory_estimator, require_memory
 from .planning.shape import check_shape, new_config
 from .planning.size import choose_config
+from .run.other_families import check_family_settings, report_family
 from .settings import TrainSettings
 from .tokenizer import TokenizerSettings, learn_tokenizer
 

@@ -19,12 +19,12 @@ from .monitoring.interrupt import Interrupted, StopSignals, deferring_signals
 from .monitoring.monitor import Monitor
 from .monitoring.validation import Validator
 from .optimizer import Optimizer
-from .other_families import exceeds_context
 from .planning.fitting import fit_to_memory
 from .planning.narrow_task import with_narrow_task_defaults
 from .planning.plan import Plan, decided_settings, make_plan
 from .run.checkpoint import read_state, restore_checkpoint
 from .run.folder import RunFolder, RunLog
+from .run.other_families import exceeds_context
 from .run.record import NO_RECIPE, RecipeStep, Run, describe_run, describe_training
 from .run.start import Start, check_settings, find_start
 from .run.starter import missing_stages, with_starter_data

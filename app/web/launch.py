@@ -20,6 +20,10 @@ from .chatting.model_cache import ModelCache
 from .guard import UPLOAD_ROUTE, PageGuard
 from .page import Page
 
+THEME = gr.themes.Default(primary_hue="orange").set(
+    block_info_text_color="*neutral_500", button_large_text_size="*text_md", button_large_text_weight="400"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class WebSettings(Settings):
@@ -57,7 +61,7 @@ def make_app(controls: Controls, password: str | None, max_upload_mb: float) -> 
         "/",
         auth=check_login if password else None,
         auth_message="Only the password is needed.",
-        theme=gr.themes.Default(primary_hue="orange"),
+        theme=THEME,
         css=resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"),
         max_file_size=int(1e6 * max_upload_mb),
         allowed_paths=[str((controls.models.catalog.root / EXPORTS).resolve())],

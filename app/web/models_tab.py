@@ -37,7 +37,9 @@ class ModelsTab:
         self._message = text_area("models-message")
         self._exported = text_area("export")
         with gr.Row(equal_height=True):
-            self._hub_id = gr.Textbox(PUBLIC_MODEL, label="A public model's Hub id", max_lines=1, scale=3, min_width=280)
+            self._hub_id = gr.Textbox(
+                PUBLIC_MODEL, label="A public model's Hub id", max_lines=1, scale=3, min_width=280
+            )
             self._fetch = gr.Button("Fetch")
         self._fetching = text_area("fetching")
 

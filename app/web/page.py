@@ -15,7 +15,7 @@ from .models_tab import ModelsTab
 from .training.runs_tab import RunsTab
 from .training.train_tab import TrainTab
 from .welcome import Welcome
-from .widgets import Handler, Inputs, Updates, fragment, on, reporting_to
+from .widgets import Handler, Inputs, Updates, fragment, on, reporting_to, then
 
 POLL_SECONDS = 2
 TABS = ("Chat", "Train", "Runs", "Compare", "Models")
@@ -62,9 +62,23 @@ class Page:
             actions.append(on(button.click, reporting_to(area, self._opening(tab, handler)), inputs, outputs))
 
         link(self._welcome.own_data, "Train", lambda _: {}, train.problem, [self._open_tab], [])
-        link(train.start_button, "Runs", lambda values: {runs.run: train.start(values)}, train.problem, train.inputs, [runs.run])
+        link(
+            train.start_button,
+            "Runs",
+            lambda values: {runs.run: train.start(values)},
+            train.problem,
+            train.inputs,
+            [runs.run],
+        )
         link(runs.chat, "Chat", lambda values: {chat.model: values[runs.run]}, runs.problem, [runs.run], [chat.model])
-        link(runs.export, "Models", lambda values: {models.model: values[runs.run]}, runs.problem, [runs.run], [models.model])
+        link(
+            runs.export,
+            "Models",
+            lambda values: {models.model: values[runs.run]},
+            runs.problem,
+            [runs.run],
+            [models.model],
+        )
         link(runs.compare, "Compare", self._pair_with_base, runs.problem, [runs.run], compare.models)
         link(compare.train, "Train", self._train_on_votes, compare.status, compare.models, train.prefill_outputs)
 
@@ -73,8 +87,9 @@ class Page:
         refreshed = [self._welcome, train, runs, compare, models]
         outputs = [chat.model, *(component for tab in refreshed for component in tab.refresh_outputs)]
         triggers = [self.blocks.load, gr.Timer(POLL_SECONDS).tick, *(choice.change for choice in choices)]
-        triggers += [action.then for action in actions]
-        on(triggers, self._refresh, inputs, outputs, trigger_mode="always_last")
+        on(triggers, self._refresh, inputs, outputs, trigger_mode="always_last", concurrency_id="refresh")
+        for action in actions:
+            then(action, self._refresh, inputs, outputs, queue="refresh")
 
     def _opening(self, tab: str, handler: Handler, select: bool = True) -> Handler:
         """Return a handler that does what `handler` does, and then shows a tab."""

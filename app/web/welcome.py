@@ -17,7 +17,7 @@ class Welcome:
         self._catalog = catalog
         with gr.Column(visible=False) as self._panel:
             gr.HTML(note("There is no model to chat with yet. These are three ways to get one.", ""), padding=False)
-            with gr.Row():
+            with gr.Row(equal_height=True):
                 self._fetch = gr.Button(f"Fetch {PUBLIC_MODEL.partition('/')[2]} (270 MB)", variant="primary")
                 self._starter = gr.Button("Train the starter model (a few minutes)")
                 self.own_data = gr.Button("Tune a model on my own data")

@@ -19,6 +19,7 @@ Handler = Callable[[Inputs], Updates]
 FRAGMENTS = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
     resources.files(__package__).joinpath("fragments.jinja").read_text(encoding="utf-8")
 )
+QUIETLY: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "undocumented"}
 STATE_NOTES = {
     "waiting": "It starts when the run before it has ended.",
     "stopping": "It is saving what it has done.",
@@ -79,5 +80,10 @@ def reporting_to(area: gr.HTML, handler: Handler) -> Handler:
 
 
 def on(triggers: Any, handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], **more: Any) -> Any:
-    """Call `handler(values)` at each of these events. Gradio's own spinner is left out."""
-    return gr.on(triggers, handler, set(inputs), list(outputs), show_progress="hidden", api_visibility="private", **more)
+    """Call `handler(values)` at each of these events."""
+    return gr.on(triggers, handler, set(inputs), list(outputs), **QUIETLY, **more)
+
+
+def then(event: Any, handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], queue: str) -> None:
+    """Call `handler(values)` after another event's handler. Those of one `queue` run one at a time."""
+    event.then(handler, set(inputs), list(outputs), trigger_mode="multiple", concurrency_id=queue, **QUIETLY)

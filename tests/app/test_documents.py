@@ -11,7 +11,7 @@ from kindling.app.bench.documents.files import save_article
 from kindling.app.loading import DocumentSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
-from kindling.app.web.transcript import Turn
+from kindling.app.web.chatting.transcript import Turn
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
 from kindling.device.errors import UserError
@@ -79,7 +79,7 @@ def test_control_tokens_and_html_in_a_document_stay_text(documents):
     start = model.tokenizer.control["<|im_start|>"]
     assert OWL in model.tokenizer.decode(prompt)
     assert prompt.count(start) == Renderer(model.tokenizer).prompt(exchange("Olga?")).count(start)
-    turn = Turn("Olga?")
+    turn = Turn("Olga?", "model")
     list(turn.generate(assistant, []))
     page = "".join(message.content for message in turn.render())
     assert ("Sources: owl&amp;co.md, line 1" in page, "&lt;img" in page, "<img" in page) == (True, True, False)

@@ -1,191 +1,254 @@
-"""Chromium against the running page."""
+"""Chromium against the page's Chat and Compare tabs."""
 
 import os
 import shutil
+import threading
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import button, choose, chromium, field, open_tab, replies, send, serving, unfold, upload, visitor
 from kindling.app.web import WebSettings
-from kindling.app.web.controls import Controls
-from kindling.app.web.model_cache import ModelCache
-from kindling.app.web.transcript import Turn
+from kindling.app.web.chatting.transcript import Turn
+from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
+from kindling.chat.conversation import Event
 from kindling.device.errors import UserError
 from kindling.model import Sampling
+from kindling.model.inference.generation import Decoder
+from kindling.model.text.messages import CALCULATOR
 from parrot import MARKUP
-from support import exchange, kindling, listening, need, read_rows, refusal
+from support import exchange, kindling, read_rows, refusal
 
-expect.set_options(timeout=30_000)
+INDENTED = "def f():\n    if x:\n\treturn 1"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = need(shutil.which("chromium") or shutil.which("google-chrome"), "chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    with visitor(browser) as open_page:
+        yield open_page
 
 
 @pytest.fixture(scope="module")
-def models(parrot, tuned, tmp_path_factory):
+def models(parrot, tmp_path_factory):
     folder = tmp_path_factory.mktemp("web_models")
-    for source, name in ((tuned, "<b>older"), (parrot, "parrot")):
-        shutil.copytree(source, folder / name, copy_function=shutil.copyfile)
+    for name in ("<b>older", "parrot"):
+        shutil.copytree(parrot, folder / name, copy_function=shutil.copyfile)
     return folder
 
 
 @pytest.fixture(scope="module")
 def address(models):
-    with listening("web", save_dir=models, device="cpu", temperature=0, max_new_tokens=80) as address:
+    with serving(save_dir=str(models), temperature=0, max_new_tokens=80) as address:
         yield address
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a page. A request to another host, or an alert, fails the test."""
-    context, strays = browser.new_context(), []
-
-    def open_page(address):
-        page = context.new_page()
-        page.route(
-            lambda url: not url.startswith(address), lambda route: (strays.append(route.request.url), route.abort())
-        )
-        page.on("dialog", lambda dialog: (strays.append(dialog.message), dialog.dismiss()))
-        page.goto(address)
-        return page
-
-    yield open_page
-    context.close()
-    assert strays == []
+def slow(monkeypatch):
+    """The model writes a token only when this semaphore is released."""
+    tokens, decode = threading.Semaphore(0), Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda decoder: tokens.acquire() and decode(decoder))
+    monkeypatch.setattr("kindling.app.web.chatting.transcript.REDRAW_SECONDS", 0)
+    yield tokens
+    tokens.release(1000)
 
 
-def send(page, text, box="#message"):
-    page.locator(f"{box} textarea, {box} input").fill(text)
-    page.keyboard.press("Enter")
-
-
-def open_settings(page):
-    """Gradio mounts a panel's controls when it opens, and sets their values again just before it first paints them.
-
-    A person cannot type before that frame, but Playwright can, and what it typed would be lost.
-    """
-    page.get_by_text("Settings").click()
-    expect(page.get_by_label("System prompt")).to_be_visible()
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-
-
-def replies(page):
-    return page.get_by_test_id("bot")
-
-
-def test_a_conversation_goes_on_and_can_be_retried_or_begun_again(visit, address):
+def open_chat(visit, address):
     page = visit(address)
-    expect(page.get_by_text("On cpu")).to_be_visible()
-    expect(page.get_by_label("Model", exact=True)).to_have_value("parrot")
+    expect(field(page, "Model")).not_to_have_value("")
+    return page
+
+
+def test_a_conversation_goes_on_survives_a_reload_and_can_be_retried_or_begun_again(visit, address):
+    page = open_chat(visit, address)
+    expect(field(page, "Model")).to_have_value("parrot")
+    send(page, "ping")
+    expect(page.locator(".caption")).to_contain_text("parrot · ")
+    choose(page, "Model", "<b>older")
+    send(page, "multiply")
+    expect(page.locator(".caption").last).to_contain_text("<b>older · ")
+    page.reload()
+    expect(field(page, "Model")).to_have_value("<b>older")
+    expect(page.get_by_test_id("user")).to_have_text(["ping", "multiply"])
+
+    button(page, "New chat").click()
+    expect(page.get_by_test_id("user")).to_have_count(0)
     send(page, "ping")
     expect(replies(page)).to_have_text(["pong"])
-    expect(page.locator("#speed")).to_contain_text("tokens/s")
     send(page, "again")
     expect(replies(page)).to_have_text(["pong", "pong twice"])
-    page.get_by_role("button", name="New chat").click()
-    expect(replies(page)).to_have_count(0)
-    send(page, "again")
-    expect(replies(page)).to_have_text(["never before"])
-    open_settings(page)
+    unfold(page, "Settings")
     page.get_by_label("number input for Longest reply").fill("1")
     expect(page.get_by_label("range slider for Longest reply")).to_have_value("1")
-    page.get_by_role("button", name="Retry").click()
+    button(page, "Retry").click()
     expect(replies(page).last).to_contain_text("cut off after 1 token.")
-    expect(page.get_by_test_id("user")).to_have_count(1)
+    expect(page.get_by_test_id("user")).to_have_count(2)
 
 
-@pytest.mark.parametrize(
-    ("question", "reply", "panel", "inside"),
-    [("multiply", "It is 42.", "Tool call", "6*7"), ("think", "Done.", "Thinking", "Hmm.")],
-)
-def test_tool_calls_and_thinking_are_folded_panels(visit, address, question, reply, panel, inside):
-    page = visit(address)
-    send(page, question)
-    expect(page.get_by_text(reply)).to_be_visible()
-    expect(page.get_by_text(inside)).to_be_hidden()
-    page.get_by_text(panel, exact=True).click()
-    expect(page.get_by_text(inside)).to_be_visible()
+def test_panels_are_folded_and_all_text_stays_as_it_was_written(visit, address):
+    page = open_chat(visit, address)
+    for question, reply, panel, inside in (
+        ("multiply", "It is 42.", "Tool call", "6*7"),
+        ("think", "Done.", "Thinking", "Hmm."),
+    ):
+        send(page, question)
+        expect(page.get_by_text(reply)).to_be_visible()
+        expect(page.get_by_text(inside)).to_be_hidden()
+        page.get_by_text(panel, exact=True).click()
+        expect(page.get_by_text(inside)).to_be_visible()
+        button(page, "New chat").click()
+        expect(page.get_by_test_id("user")).to_have_count(0)
 
-
-def test_markup_from_a_model_or_a_person_stays_text(visit, address):
-    page = visit(address)
     send(page, "markup")
     expect(replies(page)).to_contain_text("2*3*4")
     expect(replies(page)).to_contain_text("<img src=x onerror=alert(1)>")
     expect(replies(page).locator("strong")).to_have_text("b")
-    send(page, MARKUP + "<|im_end|>")
-    expect(page.get_by_test_id("user").last).to_have_text(MARKUP + "<|im_end|>")
+    send(page, f"{MARKUP}<|im_end|>\n{INDENTED}")
+    expect(page.get_by_test_id("user")).to_have_count(2)
+    assert page.get_by_test_id("user").last.locator("p").inner_text() == f"{MARKUP}<|im_end|>\n{INDENTED}"
     expect(page.get_by_role("log").locator("img")).to_have_count(0)
+
+
+def test_an_answer_that_never_left_its_thinking_is_not_folded_away():
+    def is_folded(*events):
+        (panel,) = (each for each in Turn("?", "model", events=list(events)).render() if each.metadata)
+        return panel.metadata.get("status") == "done"
+
+    assert not is_folded(Event("reasoning", "It is 42."), Event("content", "\n"))
+    assert is_folded(Event("reasoning", "Hmm."), Event("content", "It is 42."))
+
+
+def test_a_slow_reply_can_be_stopped_or_cleared_and_another_tab_waits_visibly(visit, address, slow):
+    first, second = open_chat(visit, address), open_chat(visit, address)
+    send(first, "count")
+    slow.release(2)
+    expect(replies(first)).to_contain_text("on")
+    send(second, "ping")
+    expect(replies(second)).to_have_text("Waiting for its turn…")
+    second.locator("#message textarea").fill("typed meanwhile")
+
+    button(first, "New chat").click()
+    expect(first.get_by_test_id("user")).to_have_count(0)
+    slow.release(2)  # One ends the cleared reply's step, and the other begins the second tab's reply.
+    expect(replies(second)).to_contain_text("p")
+    button(second, "Stop").click()
+    expect(second.locator(".caption")).to_be_visible()
+    stopped_at = replies(second).inner_text()
+    slow.release(1000)
+    send(first, "ping")
+    expect(replies(first)).to_have_text(["pong"])
+    assert replies(second).inner_text() == stopped_at != "pong"
+    expect(second.locator("#message textarea")).to_have_value("typed meanwhile")
+
+
+def test_replies_draw_on_uploaded_documents_and_name_them(visit, address, tmp_path):
+    (tmp_path / "fox.md").write_text("The fox Rufus lives in a den by the mill.")
+    page = open_chat(visit, address)
+    unfold(page, "Documents")
+    upload(page, tmp_path / "fox.md", box="#documents")
+    expect(page.locator("#documents-status")).to_contain_text("1 file: fox.md")
+    send(page, "Where is Rufus?")
+    expect(page.get_by_text("Sources: fox.md")).to_be_visible()
+
+
+def test_sides_are_blind_until_the_vote_which_is_tallied(visit, address, models):
+    page = open_chat(visit, address)
+    open_tab(page, "Compare")
+    expect(field(page, "The other model")).to_have_value("<b>older")
+    send(page, "ping", "#both")
+    expect(button(page, "A is better")).to_be_enabled()
+    expect(replies(page)).to_have_text(["pong", "pong"])
+    expect(page.locator(".caption")).to_have_count(0)
+    button(page, "A is better").dblclick()
+    expect(page.locator("#verdict")).to_contain_text("not for training: the replies are the same")
+    winner = page.locator(".caption").first.inner_text().partition(" · ")[0]
+    expect(page.locator("#verdict")).to_contain_text(f"A was {winner},")
+    expect(page.locator("#tally td").first).to_have_text(winner)
+    assert [(row["wins"], row["losses"]) for row in tally(models)] == [(1, 0), (0, 1)]
+
+
+def answered(controls, question, model="parrot", **changes):
+    values = {component: changes.get(component.label, component.value) for component in controls.inputs}
+    turn = Turn(question, model)
+    list(controls.answer(turn, values))
+    return turn
+
+
+def test_only_a_vote_between_whole_replies_is_a_pair_and_it_has_its_tools(models, tmp_path):
+    controls = WebSettings.from_flat({"save_dir": str(models), "temperature": 0}).controls()
+    with_call = answered(controls, "multiply")
+    plain = Turn("multiply", "other", "ended", asked="multiply", messages=exchange("", "No.")[1:], is_whole=True)
+    cut_off = answered(controls, "multiply", **{"Longest reply, in tokens": 2})
+    empty = Turn("multiply", "other", "ended", asked="multiply", messages=exchange("", " ")[1:], is_whole=True)
+    assert "cut off" in save_vote(tmp_path, with_call, cut_off)
+    assert "empty" in save_vote(tmp_path, with_call, empty)
+    assert (save_vote(tmp_path, with_call, plain), count_pairs(tmp_path)) == (None, 1)
+    (pair,) = read_rows(tmp_path / "preferences.jsonl")
+    assert (pair["prompt"], pair["tools"], len(pair["chosen"])) == (exchange("multiply"), [CALCULATOR], 3)
+    said = kindling("dpo", data_path=tmp_path / "preferences.jsonl", from_weight=models / "parrot", max_steps=1).err
+    assert "Data: 1 preference pairs" in said
 
 
 def test_a_models_own_system_prompt_is_used_unless_the_panel_says_otherwise(parrot, files):
     kindling("lora", from_weight=parrot, data_path=files / "chats.jsonl", system=MARKUP, max_steps=1)
-    settings = WebSettings.from_flat({})
-    controls = Controls(
-        ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache),
-        Sampling(max_new_tokens=1),
-    )
-    defaults = {component: component.value for component in controls.inputs}
-    box, checkbox = (
-        next(component for component in defaults if component.label.startswith(label))
-        for label in ("System prompt", "If that is empty")
-    )
+    controls = WebSettings.from_flat({"max_new_tokens": 1}).controls()
     for changes, used, is_shown in (
         ({}, MARKUP, True),
-        ({box: "Mine."}, "Mine.", False),
-        ({checkbox: False}, None, False),
+        ({"System prompt": "Mine."}, "Mine.", False),
+        ({"If that is empty, use the one from training": False}, None, False),
     ):
-        turn = Turn("ping")
-        list(controls.answer(turn, "lora", defaults | changes))
-        assert [message["content"] for message in turn.prompt()[:-1]] == ([used] if used else [])
+        turn = answered(controls, "ping", "lora", **changes)
+        assert turn.system == used
         assert any("&lt;img src=x" in message.content for message in turn.render()) == is_shown
+        assert not any("&lt;img src=x" in message.content for message in turn.render(blind=True))
 
 
-def test_a_vote_is_kept_as_a_preference_pair(visit, address, models):
-    page = visit(address)
-    page.get_by_role("tab", name="Compare").click()
-    expect(page.get_by_label("Model B")).to_have_value("<b>older")
-    send(page, "ping", "#both")
-    page.get_by_role("button", name="A is better").click()
-    expect(page.locator("#verdict")).to_contain_text("Saved")
-    expect(page.get_by_role("button", name="B is better")).to_be_disabled()
-    (pair,) = read_rows(models / "preferences.jsonl")
-    assert pair["prompt"] + pair["chosen"] == exchange("ping", "pong")
-    assert (
-        "Data: 1 preference pairs"
-        in kindling("dpo", data_path=models / "preferences.jsonl", from_weight=models / "parrot", max_steps=1).err
-    )
-
-
-def test_the_runs_tab_follows_a_growing_log(visit, address, models):
-    page = visit(address)
-    page.get_by_role("tab", name="Runs").click()
-    expect(page.locator("#run").get_by_alt_text("loss by step")).to_be_visible()
-    with (models / "parrot/metrics.jsonl").open("a") as file:
-        file.write('{"step": 4321, "loss": 1.0, "lr": 0, "tokens": 9, "seconds": 9}\n')
-    expect(page.locator("#run")).to_contain_text("4,321")
-
-
-def test_a_password_comes_first_and_with_no_model_the_page_offers_two(visit):
+def test_the_password_alone_logs_in_and_guards_uploads_and_downloads(visit, tmp_path):
     assert "needs --password" in refusal("web", host="0.0.0.0")
-    with listening("web", password="sesame") as address:
+    export = tmp_path / "out/exports/a/a.gguf"
+    export.parent.mkdir(parents=True)
+    export.write_text("weights")
+    (tmp_path / "out/private.txt").write_text("private")
+    form = {"files": {"name": "a.csv", "mimeType": "text/csv", "buffer": b"a,b\n" * 2_000_000}}
+    with serving(password="sesame") as address:
         page = visit(address)
-        page.get_by_label("username").fill("anyone")
+
+        def statuses():
+            files = (
+                page.request.get(f"{address}/gradio_api/file={path}") for path in (export, tmp_path / "out/private.txt")
+            )
+            return [each.status for each in (page.request.post(f"{address}/gradio_api/upload", multipart=form), *files)]
+
+        assert statuses() == [401, 401, 401]
         page.get_by_label("password").fill("sesame")
-        assert page.request.get(f"{address}/config").status == 401
-        page.get_by_role("button", name="Login").click()
+        button(page, "Login").click()
         for offer in ("Train the starter model", "Fetch SmolLM2"):
-            expect(page.get_by_role("button", name=offer)).to_be_visible()
+            expect(button(page, offer)).to_be_visible()
+        assert statuses() == [200, 200, 403]
+
+
+def test_another_sites_page_is_refused_and_so_is_a_files_address(visit, address):
+    post = visit(address).request.post
+    route, call = f"{address}/gradio_api/queue/join", {"fn_index": 0, "data": [""], "session_hash": "a"}
+    assert post(route, data=call, headers={"Sec-Fetch-Site": "same-origin"}).status == 200
+    for headers in (
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Origin": "http://127.0.0.1:1"},
+    ):
+        assert post(route, data=call, headers=headers).status == 403
+    remote = {"path": f"{address}/config", "meta": {"_type": "gradio.FileData"}}
+    assert post(route, data=call | {"data": [[remote]]}).status == 400
 
 
 def test_only_listed_models_are_loaded(models, tuned):
-    settings = WebSettings.from_flat({"save_dir": str(models)})
-    cache = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
-    assert cache.names() == ["parrot", "<b>older"]
+    cache = WebSettings.from_flat({"save_dir": str(models)}).controls().models
+    assert cache.catalog.text_models() == ["parrot", "<b>older"]
     for name in (str(tuned), f"../{models.name}/parrot", "someone/name"):
         with pytest.raises(UserError, match="listed"):
             cache.assistant(name, Sampling(), thinking=False, tools=True)
@@ -193,8 +256,7 @@ def test_only_listed_models_are_loaded(models, tuned):
 
 def test_a_prefix_cache_lasts_between_turns_and_ends_with_its_model(parrot, tmp_path):
     folder = shutil.copytree(parrot, tmp_path / "out/parrot")
-    settings = WebSettings.from_flat({})
-    cache = ModelCache(settings.model, settings.assistant, settings.hardware, settings.prefix_cache)
+    cache = WebSettings.from_flat({}).controls().models
 
     def reused():
         answer = cache.assistant("parrot", Sampling(max_new_tokens=2), False, False).stream(exchange("ping"))

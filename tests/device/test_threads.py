@@ -8,13 +8,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from kindling.app.web.controls import Controls
-from kindling.model import Sampling
+from kindling.app.loading import AssistantSettings, DocumentSettings
+from kindling.app.web.chatting.controls import Controls
 
 
 @pytest.mark.parametrize("locked", [True, False])
 def test_the_web_page_computes_in_one_thread_at_a_time(locked):
-    """Gradio leaves a stopped reply's thread running, and starts the next reply in another."""
+    """Gradio leaves a closed tab's thread running, and starts the next reply in another."""
     both_inside = threading.Barrier(2)
 
     def generate(assistant, history):
@@ -22,11 +22,12 @@ def test_the_web_page_computes_in_one_thread_at_a_time(locked):
             both_inside.wait(timeout=0.3 if locked else 60)
         yield
 
-    controls = Controls(Mock(chat=SimpleNamespace(system="", open_thinking=False)), Sampling())
+    controls = Controls(Mock(chat=AssistantSettings(system="")), DocumentSettings())
     if not locked:
         controls._device_lock = nullcontext()
-    values = {component: component.value for component in controls.inputs}
-    replies = [controls.answer(SimpleNamespace(generate=generate), "model", values) for _ in range(2)]
+    values = {component: component.value for component in controls.inputs} | {controls._search: False}
+    turns = [SimpleNamespace(generate=generate, state="waiting", model="model") for _ in range(2)]
+    replies = [controls.answer(turn, values) for turn in turns]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(list, replies))
     assert both_inside.broken == locked

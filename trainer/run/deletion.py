@@ -22,7 +22,9 @@ def delete_run(folder: Path, save_dir: Path) -> list[Path]:
         if read_run(staging_folder(folder)):
             remove(staging_folder(folder))
         # After a crash in between, what is left is not taken for a model, and is still known to be Kindling's.
-        for entry in sorted(own_entries(folder), key=lambda path: (path.name not in CONFIG_FILES, path.name == RUN_FILE)):
+        for entry in sorted(
+            own_entries(folder), key=lambda path: (path.name not in CONFIG_FILES, path.name == RUN_FILE)
+        ):
             remove(entry)
         for directory in (folder / "checkpoints", folder):
             with suppress(OSError):  # It is absent, or holds the user's files.

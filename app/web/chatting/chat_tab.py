@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import gradio as gr
 
-from ..widgets import Inputs, Updates, offer, on, picker
+from ..widgets import Inputs, Updates, offer, on, picker, then
 from .controls import Controls, chat_window
 from .conversation import Conversation
 from .transcript import Turn
@@ -35,19 +35,17 @@ class ChatTab:
         on([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
         asked = [
-            on(self._textbox.submit, self._ask, [*inputs, self._textbox], [*view, self._textbox], trigger_mode="multiple"),
+            on(
+                self._textbox.submit,
+                self._ask,
+                [*inputs, self._textbox],
+                [*view, self._textbox],
+                trigger_mode="multiple",
+            ),
             on(retry.click, self._retry, inputs, view),
         ]
         for event in asked:
-            event.then(
-                self._reply,
-                {self._state, *self._controls.inputs},
-                view,
-                show_progress="hidden",
-                api_visibility="private",
-                trigger_mode="multiple",
-                concurrency_id="model",
-            )
+            then(event, self._reply, [self._state, *self._controls.inputs], view, queue="model")
 
     def refresh(self, values: Inputs) -> Updates:
         names = self._controls.models.catalog.text_models()

@@ -9,7 +9,7 @@ from itertools import zip_longest
 import gradio as gr
 
 from ....device.text import plural
-from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
+from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area, then
 from .controls import Controls, chat_window
 from .transcript import Turn
 from .votes import count_pairs, save_vote, tally
@@ -56,15 +56,7 @@ class CompareTab:
         """Return the events after which the tally changes."""
         view = [self.status, *self._windows, *self._votes]
         asked = on(self._textbox.submit, self._ask, [self._state, self._textbox, *self.models], [*view, self._textbox])
-        asked.then(
-            self._reply,
-            {self._state, *self._controls.inputs},
-            view,
-            show_progress="hidden",
-            api_visibility="private",
-            trigger_mode="multiple",
-            concurrency_id="model",
-        )
+        then(asked, self._reply, [self._state, *self._controls.inputs], view, queue="model")
         on(self._textbox.stop, self._stop, [self._state], view)
         handlers = (reporting_to(self.status, partial(self._vote, side)) for side in (0, None, 1))
         buttons = zip(self._votes, handlers, strict=True)

@@ -1,7 +1,6 @@
 """One browser tab's conversation. The browser stores a copy, so that it survives a reload and a restart."""
 
 from dataclasses import dataclass, field
-from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,10 +14,10 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
 
     @classmethod
-    def from_json(cls, stored: object) -> Self:
+    def from_json(cls, stored: object) -> "Conversation":
         """Read the browser's copy. A first visit has none, and another version's may not fit: both start anew."""
         try:
-            conversation = TypeAdapter(cls).validate_json(str(stored))
+            conversation = ADAPTER.validate_json(str(stored))
         except ValidationError:
             return cls()
         conversation.stop()

@@ -43,9 +43,13 @@ class Advanced:
 
     def show(self, goal: Goal) -> Updates:
         flags = goal.flags
-        updates: Updates = {each: gr.update(visible=not flags.keys().isdisjoint(names)) for each, names in self._groups.items()}
+        updates: Updates = {
+            each: gr.update(visible=not flags.keys().isdisjoint(names)) for each, names in self._groups.items()
+        }
         for name, field in self.fields.items():
-            updates[field] = gr.update(visible=True, info=_info(flags[name])) if name in flags else gr.update(visible=False)
+            updates[field] = (
+                gr.update(visible=True, info=_info(flags[name])) if name in flags else gr.update(visible=False)
+            )
         return updates
 
 

@@ -72,7 +72,9 @@ def suitable_goals(data: DataSettings) -> list[Goal]:
     detected = detect_stage(data)
     kinds = {goal.records for goal in GOALS.values()}
     readable = {kind for kind in kinds if kind == detected or _reads(data, kind)}
-    return sorted((goal for goal in GOALS.values() if goal.records in readable), key=lambda goal: goal.records != detected)
+    # Conversations can be read as plain text too, but they are no documents to search.
+    goals = [goal for goal in GOALS.values() if goal.records in ({detected} if goal.is_recipe else readable)]
+    return sorted(goals, key=lambda goal: goal.records != detected)
 
 
 def _reads(data: DataSettings, stage: str) -> bool:

@@ -29,7 +29,7 @@ def render_preview(settings: InspectSettings, goal: Goal) -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         corpus = open_corpus(settings, goal.records, Path(scratch))
         seq_len = settings.max_seq_len or corpus.default_seq_len()
-        summary = summarize_corpus(corpus, seq_len)[1:]  # The form already shows the stage.
+        summary = summarize_corpus(corpus, seq_len, with_zeros=False)[1:]  # The form already shows the stage.
         records = sample_records(corpus, seq_len, NUM_RECORDS)
     if not goal.is_recipe:
         return fragment("preview", summary=summary, legend=LEGENDS[goal.records], records=records)

@@ -87,7 +87,12 @@ class TrainTab:
         changes = [self._upload_id.change, self._goal.input, self._base.change, *edits]
         outputs = [self._preview, self._goal, self._columns, *pickers, self._understood]
         on(changes, self._understand, [*self.inputs, self._understood], outputs, trigger_mode="always_last")
-        on(self._goal.change, self._show_fields, [self._goal], [self._base, *self._others.values(), *self._advanced.components])
+        on(
+            self._goal.change,
+            self._show_fields,
+            [self._goal],
+            [self._base, *self._others.values(), *self._advanced.components],
+        )
         changes = [field.change for field in self.inputs]
         on(changes, self._show_command, self.inputs, [self._command], trigger_mode="always_last")
 
@@ -209,6 +214,6 @@ class TrainTab:
 
     def _show_command(self, values: Inputs) -> Updates:
         try:
-            return {self._command: fragment("command", line=shlex.join(["kindling", *self._arguments(values)]))}
+            return {self._command: fragment("command", words=map(shlex.quote, self._arguments(values)))}
         except UserError as error:
             return {self._command: note(str(error))}

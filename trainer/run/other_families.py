@@ -2,12 +2,12 @@
 
 import logging
 
-from ..device.errors import UserError
-from ..model.config import TASK_NAMES
-from ..model.hf.config import HfConfig
-from ..model.io.folder import LanguageModel
-from .data import TrainingData
-from .settings import TrainSettings
+from ...device.errors import UserError
+from ...model.config import TASK_NAMES
+from ...model.hf.config import HfConfig
+from ...model.io.folder import LanguageModel
+from ..data import TrainingData
+from ..settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def exceeds_context(config: object, data: TrainingData) -> bool:
 
 def report_family(model: LanguageModel, config: HfConfig) -> None:
     """Say what was measured on loading, and what the saved model will be."""
-    from ..model.hf.config_json import has_stock_class
-    from ..model.hf.probe import describe_training
+    from ...model.hf.config_json import has_stock_class
+    from ...model.hf.probe import describe_training
 
     log.info(f"transformers runs this family. Measured: {describe_training(model)}.")
     if config.text_model_of:
