@@ -1,9 +1,11 @@
 import gc
 import os
 
+import psutil
 import pytest
 from hypothesis import settings
 
+from kindling.app.jobs.job import list_jobs
 from kindling.device.choice import present_devices
 from parrot import train_parrot
 from stand_in_hub import StandInHub
@@ -79,6 +81,15 @@ def tuned(pretrained, files):
 @pytest.fixture(scope="session")
 def parrot(files, tmp_path_factory):
     return train_parrot(tmp_path_factory.mktemp("parrot"), files / "tokenizer")
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    """Return the save folder. The jobs that a test leaves there are killed, since they would outlive it."""
+    yield tmp_path / "out"
+    for job in list_jobs(tmp_path / "out"):
+        if job.is_alive:
+            psutil.Process(job.pid).kill()
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ class StandInHub(ThreadingHTTPServer):
         self.files, self.error_code, self.fetched = {}, None, []
         self.exists, self.private, self.commits, self.commit_status = True, False, 0, 200
         self.tokens = {"writer": "write", "reader": "read"}  # Their roles, in the account "someone".
+        self.cut_short = set()  # The files whose download breaks off in the middle.
         self.large_files = {}  # By their SHA-256, as Git LFS stores them.
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -116,7 +117,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            is_cut = self.path.rpartition("/")[2] in self.server.cut_short
+            self.wfile.write(body[: len(body) // 2] if is_cut else body)
 
     def log_message(self, *_):
         pass

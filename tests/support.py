@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -237,7 +238,7 @@ def interrupted(monkeypatch, command, step, number=signal.SIGINT, **flags):
 @contextlib.contextmanager
 def listening(command, **flags):
     """A server in a process of its own, on a free loopback port. Yields its address."""
-    with spawn(command, port=0, **flags) as process:
+    with spawn(command, **{"port": 0} | flags) as process:
         try:
             said = ""
             while not (address := re.search(r"http://127.0.0.1:\d+", said)):
@@ -251,3 +252,10 @@ def listening(command, **flags):
 def spawn(command, options=None, **flags):
     arguments = [sys.executable, "-m", "kindling.app", *words(command, flags)]
     return subprocess.Popen(arguments, **{"stderr": subprocess.PIPE, "text": True} | (options or {}))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

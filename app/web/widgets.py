@@ -48,9 +48,9 @@ def job_status(job: Job, title: str) -> str:
     return fragment("status", title=title, state=state, percent=percent, detail=STATE_NOTES.get(state, detail))
 
 
-def picker(label: str, **options: Any) -> gr.Dropdown:
+def picker(label: str, value: str | None = None, **options: Any) -> gr.Dropdown:
     """Return a list to choose from. Its handlers check the value, since a restarted server has forgotten the list."""
-    return gr.Dropdown([], label=label, interactive=True, allow_custom_value=True, **options)
+    return gr.Dropdown([value] if value else [], label=label, interactive=True, allow_custom_value=True, **options)
 
 
 def offer(names: Sequence[str], chosen: object, default: int = 0) -> dict[str, Any]:

@@ -69,6 +69,8 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
         raise UserError(
             f"{name} is not downloaded yet, and Hugging Face cannot be reached. Connect, or give a folder."
         ) from None
+    except errors.HTTPError:  # type: ignore[attr-defined]  # This is the base error of the Hub's HTTP library.
+        raise UserError(f"The download of {name} broke off. Check the connection, and try again.") from None
     return Path(folder)
 
 

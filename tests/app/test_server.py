@@ -5,7 +5,6 @@ import http.client
 import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Literal
@@ -28,7 +27,7 @@ from kindling.model.inference.generation import Decoder
 from kindling.model.text.messages import CALCULATOR
 from kindling.model.text.renderer import Renderer
 from parrot import MARKUP, SPLIT_CHARACTERS, WITH_CALLS
-from support import exchange, kindling, listening, refusal
+from support import exchange, kindling, listening, refusal, wait_until
 
 MAX_BATCH, MAX_QUEUE = 4, 2
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
@@ -120,13 +119,6 @@ def raw(client, route, body=None, headers=None):
         connection.request("GET" if body is None else "POST", route, body, headers or {})
         response = connection.getresponse()
         return response.status, json.loads(response.read())
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def wait_for_load(client, replies):

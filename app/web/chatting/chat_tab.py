@@ -1,6 +1,7 @@
 """The Chat tab. Every update draws the conversation as it is then, so a late one cannot bring back a cleared chat."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import gradio as gr
 
@@ -29,36 +30,38 @@ class ChatTab:
         upload_id = self._controls.upload_id
         inputs = [self._state, self._stored, self.model, upload_id]
         view = [self._state, self._stored, self._window]
-        on(page.load, self._restore, [self._stored], [*view, self.model, upload_id])
-        on([self.model.change, upload_id.change], self._remember, inputs, [self._state, self._stored])
-        on(stop.click, self._stop, inputs, view)
-        on([clear.click, self._window.clear], self._clear, inputs, view)
+        in_order = partial(on, concurrency_id="conversation")
+        in_order(page.load, self._restore, [self._state, self._stored], [*view, self.model, upload_id])
+        in_order([self.model.change, upload_id.change], self._remember, inputs, [self._state, self._stored])
+        in_order(stop.click, self._stop, inputs, view)
+        in_order([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
         asked = [
-            on(
+            in_order(
                 self._textbox.submit,
                 self._ask,
                 [*inputs, self._textbox],
                 [*view, self._textbox],
                 trigger_mode="multiple",
             ),
-            on(retry.click, self._retry, inputs, view),
+            in_order(retry.click, self._retry, inputs, view),
         ]
         for event in asked:
             then(event, self._reply, [self._state, *self._controls.inputs], view, queue="model")
 
     def refresh(self, values: Inputs) -> Updates:
         names = self._controls.models.catalog.text_models()
-        if values[self.model] is None and values[self._state] is None:  # The page has yet to restore its choice.
+        conversation: Conversation | None = values[self._state]
+        if conversation is None:  # The page has yet to restore its choice.
             return {self.model: gr.update(choices=names)}
-        return {self.model: offer(names, values[self.model])}
+        return {self.model: offer(names, values[self.model] or conversation.model)}
 
     @property
     def refresh_inputs(self) -> list[gr.Component]:
         return [self.model, self._state]
 
     def _restore(self, values: Inputs) -> Updates:
-        conversation = Conversation.from_json(values[self._stored])
+        conversation = values[self._state] or Conversation.from_json(values[self._stored])
         catalog = self._controls.models.catalog
         names = catalog.text_models()
         if conversation.model not in names or (catalog.requested and not conversation.turns):
@@ -70,7 +73,8 @@ class ChatTab:
 
     def _conversation(self, values: Inputs) -> Conversation:
         conversation: Conversation = values[self._state] or Conversation.from_json(values[self._stored])
-        conversation.model = str(values[self.model] or "")
+        first_listed = self._controls.models.catalog.text_models()[:1]  # A question may come before `_restore` has.
+        conversation.model = str(values[self.model] or conversation.model or "".join(first_listed))
         conversation.documents = values[self._controls.upload_id] or ""
         return conversation
 

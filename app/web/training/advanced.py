@@ -7,7 +7,7 @@ import gradio as gr
 from ....device.settings import Flag
 from ...cli.flags import shown_default
 from ..widgets import Inputs, Updates
-from .goals import GOALS, MODEL_FLAGS, Goal
+from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal
 
 DEFAULT = "default"
 
@@ -17,7 +17,7 @@ class Advanced:
 
     def __init__(self) -> None:
         flags = {name: flag for goal in reversed(GOALS.values()) for name, flag in goal.flags.items()}
-        first = next(iter(GOALS.values())).flags
+        first = DEFAULT_GOAL.flags
         by_group: dict[str, list[Flag]] = defaultdict(list)
         for name in dict.fromkeys([*first, *flags]):
             if name not in MODEL_FLAGS:

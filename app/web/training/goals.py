@@ -65,6 +65,13 @@ GOALS = {
         Goal("Reinforce tool use", "agent", "grpo"),
     )
 }
+DEFAULT_GOAL = next(iter(GOALS.values()))
+
+
+def find_goal(label: object) -> Goal:
+    if str(label) not in GOALS:
+        raise UserError("Choose one of the listed goals.")
+    return GOALS[str(label)]
 
 
 def suitable_goals(data: DataSettings) -> list[Goal]:

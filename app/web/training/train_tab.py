@@ -18,7 +18,7 @@ from ..uploads import keep_upload, upload_path
 from ..widgets import Inputs, Updates, fragment, note, on, picker, reporting_to, text_area
 from .advanced import Advanced
 from .bases import suggested_bases
-from .goals import GOALS, MODEL_FLAGS, Goal, command_line, suitable_goals
+from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, find_goal, suitable_goals
 from .preview import column_names, inspect_settings, render_preview
 
 DEFAULT_MINUTES = 5
@@ -40,12 +40,19 @@ class TrainTab:
             self._prompt_columns = picker("The prompt's columns", multiselect=True, info="Empty lets Kindling choose.")
             self._reply_columns = picker("The reply's columns", multiselect=True, info="Several are joined.")
         gr.HTML(fragment("step", number=2, title="What to train"), padding=False)
-        self._goal = gr.Radio(list(GOALS), value=next(iter(GOALS)), show_label=False, visible=False, elem_id="goal")
         with gr.Row():
-            self._base = picker("Start from", info="Yours, a suggested one, or any Hub id.", scale=2, min_width=280)
-            self._base.value = self._suggested[0]
-            self._minutes = gr.Number(DEFAULT_MINUTES, label="Minutes", info="The time for training.", min_width=130)
-            self._name = gr.Textbox(label="Name", info="The new model's name.", max_lines=1, min_width=160)
+            self._goal = picker(
+                "Goal", value=DEFAULT_GOAL.label, info="Those that suit the data.", scale=2, min_width=260
+            )
+            self._base = picker(
+                "Start from",
+                value=self._suggested[0],
+                info="Yours, a suggested one, or any Hub id.",
+                scale=2,
+                min_width=280,
+            )
+            self._minutes = gr.Number(DEFAULT_MINUTES, label="Minutes", info="For training.", min_width=110)
+            self._name = gr.Textbox(label="Name", info="For the new model.", max_lines=1, min_width=130)
         self._others = {flag: picker(MODEL_LABELS[flag], visible=False) for flag in MODEL_FLAGS}
         self._advanced = Advanced()
         gr.HTML(fragment("step", number=3, title="Start"), padding=False)
@@ -108,7 +115,7 @@ class TrainTab:
 
     def start(self, values: Inputs) -> str:
         """Start the run, and return its name. What `kindling` would refuse at once is refused here."""
-        goal = GOALS[values[self._goal]]
+        goal = find_goal(values[self._goal])
         arguments = self._arguments(values)
         settings = goal.parse(arguments)
         name = goal.run_name(values[self._name].strip())
@@ -123,7 +130,7 @@ class TrainTab:
         dpo = next(label for label, goal in GOALS.items() if goal.command == "dpo")
         return {
             self._upload_id: keep_upload(self._catalog.root, [pairs]),
-            self._goal: gr.update(choices=[dpo], value=dpo),
+            self._goal: dpo,
             self._base: base,
             self._advanced.fields["lora_rank"]: "16",
             self._name: name,
@@ -157,7 +164,7 @@ class TrainTab:
         return flags | advanced
 
     def _arguments(self, values: Inputs) -> list[str]:
-        goal = GOALS[values[self._goal]]
+        goal = find_goal(values[self._goal])
         flags: dict[str, str | Path] = {"config": "notes"} if goal.is_recipe else {}
         flags |= self._data_flags(goal, values)
         if goal.has_base:
@@ -178,9 +185,9 @@ class TrainTab:
         """Read the data, offer the goals that it suits, and show it as the chosen one would train on it."""
         updates: Updates = {self._preview: "", self._columns: gr.update(visible=False)}
         if not values[self._upload_id]:
-            return updates | {self._goal: gr.update(visible=False)}
-        goal = GOALS[values[self._goal]]
+            return updates
         try:
+            goal = find_goal(values[self._goal])
             data = inspect_settings(self._data_flags(goal, values)).updated(system=None).data
             names = column_names(data)
             updates[self._columns] = gr.update(visible=bool(names or data.columns))
@@ -190,7 +197,7 @@ class TrainTab:
             if goal not in goals or (is_new_data and goal.records != goals[0].records):
                 goal = goals[0]
             updates[self._understood] = values[self._upload_id]
-            updates[self._goal] = gr.update(choices=[each.label for each in goals], value=goal.label, visible=True)
+            updates[self._goal] = gr.update(choices=[each.label for each in goals], value=goal.label)
             flags = self._data_flags(goal, values) | self._tokenizer_flags(goal, values[self._base])
             updates[self._preview] = render_preview(inspect_settings(flags), goal)
         except UserError as error:
@@ -208,7 +215,7 @@ class TrainTab:
         return {"load_from" if is_local else "tokenizer": self._catalog.reference(base)}
 
     def _show_fields(self, values: Inputs) -> Updates:
-        goal = GOALS[values[self._goal]]
+        goal = GOALS.get(str(values[self._goal]), DEFAULT_GOAL)
         others = {field: gr.update(visible=flag in goal.flags) for flag, field in self._others.items()}
         return {self._base: gr.update(visible=goal.has_base)} | others | self._advanced.show(goal)
 

@@ -1,0 +1,106 @@
+"""The page's jobs are real processes. What the page says of them comes from their folders alone."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from kindling.app.jobs.job import find_job, list_jobs, submit
+from kindling.app.loading import SourceSettings
+from kindling.app.web.catalog import Catalog
+from kindling.app.web.models_tab import start_fetch
+from kindling.app.web.training.goals import GOALS, command_line
+from kindling.app.web.training.run_state import list_runs
+from kindling.app.web.uploads import keep_upload, upload_path
+from kindling.app.web.widgets import job_status
+from kindling.device.errors import UserError
+from kindling.device.settings import DeviceSettings
+from kindling.trainer.run.deletion import delete_run
+from kindling.trainer.run.locks import exclusive
+from support import kindling, read_rows, wait_until
+
+
+def catalog():
+    return Catalog(SourceSettings(), DeviceSettings())
+
+
+def test_one_run_trains_while_others_wait_and_a_killed_or_stopped_one_resumes(pretraining, jobs):
+    def start(name):
+        flags = pretraining | {"max_steps": 10**6, "log_interval": 1, "val_fraction": 0, "save_weight": name}
+        return submit(jobs, "train", name, command_line("pretrain", flags))
+
+    with ThreadPoolExecutor(2) as pool:  # This is a double click.
+        first, again = pool.map(start, ["first", "first"])
+    second, third = start("second"), start("third")
+    assert (first, len(list_jobs(jobs))) == (again, 3)
+    with pytest.raises(UserError, match="busy"):
+        submit(jobs, "train", "first", ["pretrain"])
+    wait_until(lambda: "%  step" in first.log)
+    assert [job.state for job in (first, second, third)] == ["running", "waiting", "waiting"]
+    assert "<progress" in job_status(first, "first")
+
+    second.stop()
+    third.stop()
+    wait_until(lambda: second.state == third.state == "stopped")
+    assert list_runs(catalog())["second"].resume_arguments() == second.arguments
+    first.stop()
+    wait_until(lambda: first.state == "stopped")
+    assert "saved at step" in first.log
+    saved_step = read_rows(jobs / "first/metrics.jsonl")[-1]["step"]
+
+    resumed = submit(jobs, "train", "first", list_runs(catalog())["first"].resume_arguments())
+    wait_until(lambda: "%  step" in resumed.log)
+    assert f"Resuming from step {saved_step}" in resumed.log
+    psutil.Process(resumed.pid).kill()
+    wait_until(lambda: not psutil.pid_exists(resumed.pid))
+    run = list_runs(catalog())["first"]
+    assert (resumed.state, run.can_resume, run.can_stop, "killed" in run.status()) == ("dead", True, False, True)
+
+
+def test_a_download_that_breaks_is_reported_and_a_whole_one_stays_listed(parrot, hub, jobs):
+    hub.files = {path.name: path.read_bytes() for path in parrot.glob("*.*")}
+    hub.cut_short = {"model.safetensors"}
+    for state, listed in (("failed", []), ("finished", ["someone/model"])):
+        start_fetch(catalog(), "someone/model")
+        job = find_job(jobs, "fetch", "someone/model")
+        wait_until(lambda: not job.is_alive)  # noqa: B023
+        assert (job.state, catalog().text_models(), "Traceback" in job.log) == (state, listed, False), job.log
+        hub.cut_short = set()
+
+
+def test_a_browser_can_name_no_path_reward_file_or_address(parrot, tmp_path):
+    upload_id = keep_upload(tmp_path / "out", list(parrot.glob("*.*")))
+    shutil.copytree(parrot, "mine/model")
+    for name in (str(parrot), "../model", "mine/model", f"uploads/{upload_id}", "http://127.0.0.1:1/v1#a", "~/a", ""):
+        with pytest.raises(UserError, match="Hub id"):
+            catalog().reference(name)
+    assert (catalog().reference("someone/model"), catalog().models()) == ("someone/model", {})
+    for name in ("..", f"{upload_id}/../..", "0123456789"):
+        with pytest.raises(UserError, match="no such upload"):
+            upload_path(tmp_path / "out", name)
+    offered = {name for goal in GOALS.values() for name in goal.flags}
+    assert offered.isdisjoint({"data_path", "val_path", "tokenizer", "tools_file", "save_dir", "config", "use_wandb"})
+    for reward in ("mine.py:score", "answer --tools_file a.py"):
+        with pytest.raises(UserError, match="only these rewards"):
+            command_line("grpo", {"reward": reward})
+    goal = GOALS["Reinforce with GRPO"]
+    settings = goal.parse(command_line("grpo", {"system": "--tools_file=a.py", "reward": "match, length:0.1"}))
+    assert (settings.data.system, settings.rollout.tools_file) == ("--tools_file=a.py", None)
+    assert settings.rollout.reward == ("match", "length:0.1")
+
+
+def test_deleting_spares_what_is_needed_in_use_or_the_users_own(parrot, files, tmp_path):
+    root = tmp_path / "out"
+    base = shutil.copytree(parrot, root / "base")
+    (base / "notes.txt").write_text("mine")
+    kindling("lora", from_weight="base", data_path=files / "chats.jsonl", max_steps=1, val_fraction=0)
+    assert catalog().base_of(catalog().model("lora")) == "base"
+    with pytest.raises(UserError, match="Your adapter"):
+        delete_run(base, root)
+    with exclusive(root / "lora", ""), pytest.raises(UserError, match="Stop it first"):
+        delete_run(root / "lora", root)
+    assert (delete_run(root / "lora", root), (root / "lora").exists()) == ([], False)
+    assert delete_run(base, root) == [base / "notes.txt"]
+    with pytest.raises(UserError, match="not written by Kindling"):
+        delete_run(base, root)

@@ -1,0 +1,172 @@
+"""Chromium takes real, tiny runs from a file to a GGUF, and from votes to DPO."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from browsing import button, choose, chromium, field, open_tab, replies, send, serving, unfold, upload, visitor
+from kindling.app.jobs.job import list_jobs
+from kindling.model.export.llama_cpp import llama_server
+from kindling.trainer.run.locks import exclusive
+from support import exchange, listening, program, read_run, refusal, stories, wait_until, write_rows
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    with visitor(browser) as open_page:
+        yield open_page
+
+
+@pytest.fixture
+def root(parrot, jobs):
+    shutil.copytree(parrot, jobs / "parrot")
+    return jobs
+
+
+def limit_steps(page, steps):
+    unfold(page, "Advanced")
+    unfold(page, "Optimization")
+    page.get_by_label("max_steps").fill(str(steps))
+    expect(page.locator("#command")).to_contain_text(f"--max_steps {steps}")
+
+
+def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restarts(visit, root, tmp_path):
+    program("llama-server")
+    rows = [f"{' '.join(text.replace(',', '').split()[:8])},pong" for text in stories(60)]
+    (tmp_path / "labels.csv").write_text("\n".join(["text,label", *rows, "ping,pong"]))
+    with listening("web", temperature=0) as address:
+        page = visit(address)
+        open_tab(page, "Train")
+        choose(page, "Start from", "parrot")
+        upload(page, tmp_path / "labels.csv")
+        expect(page.locator("#preview .records .mask-1").first).to_have_text("pong<|im_end|>")
+        limit_steps(page, 30)
+        shown = page.locator("#command").inner_text()
+        button(page, "Start training").dblclick()
+        wait_until((root / "labels/run.json").exists)
+        (job,) = list_jobs(root)
+        psutil.Process(job.pid).suspend()  # This holds the run in the middle of its training.
+        assert " ".join(shown.split()) == job.command_line
+        expect(page.locator("#run-status")).to_contain_text("running")
+        page.close()
+        bystander = visit(address)
+        send(bystander, "ping")
+        expect(replies(bystander)).to_have_text(["pong"])
+
+    with listening("web", temperature=0, port=address.rpartition(":")[2]):
+        send(bystander, "again")  # This page was open all along.
+        expect(replies(bystander)).to_have_text(["pong", "pong twice"])
+        bystander.close()
+        page = visit(address)
+        open_tab(page, "Runs")
+        choose(page, "Run", "labels")
+        expect(page.locator("#run-status")).to_contain_text("running")
+        assert read_run(root / "labels")["status"] == "training"
+        psutil.Process(job.pid).resume()
+        expect(page.locator("#run-status")).to_contain_text("finished")
+        expect(page.locator("#run")).to_contain_text("The model improved")
+        expect(page.locator("#run").get_by_alt_text("exact match")).to_be_visible()
+        choose(page, "Overlay other runs", "parrot")
+        expect(page.get_by_alt_text("training loss by step, for every run")).to_be_visible()
+        page.keyboard.press("Escape")
+
+        button(page, "Compare with its base").click()
+        expect(field(page, "The other model")).to_have_value("parrot")
+        open_tab(page, "Runs")
+        button(page, "Chat with it").click()
+        expect(field(page, "Model")).to_have_value("labels")
+        open_tab(page, "Models")
+        button(page, "Export as GGUF").click()
+        downloaded = []
+        for name in ("labels-q8_0.gguf", "Modelfile"):
+            with page.expect_download() as download:
+                page.get_by_role("link", name=f"Download {name}").click(timeout=120_000)
+            downloaded.append(Path(download.value.path()))
+        expect(page.locator("#export")).to_contain_text("Verified in llama.cpp")
+    assert "./labels-q8_0.gguf" in downloaded[1].read_text()
+    with llama_server(downloaded[0], None, 256) as server:
+        reply = server.call("/v1/chat/completions", {"messages": exchange("ping"), "temperature": 0, "max_tokens": 8})
+    assert reply["choices"][0]["message"]["content"] == "pong"
+
+
+def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit, root, tmp_path):
+    (tmp_path / "odd.csv").write_text(
+        "left,middle,<b>right</b>\n" + "one two three,four five six,seven eight nine\n" * 3
+    )
+    (tmp_path / "large.txt").write_text("word " * 40_000)
+    with serving(max_upload_mb=0.1) as address:
+        page = visit(address)
+        open_tab(page, "Train")
+        choose(page, "Start from", "parrot")
+        page.get_by_label("Name").fill("../mine")
+        upload(page, tmp_path / "large.txt")
+        expect(page.get_by_text("exceeds the maximum")).to_be_visible()
+        upload(page, tmp_path / "odd.csv")
+        expect(page.locator("#preview")).to_contain_text("--columns")
+        (kept,) = root.glob("uploads/*/odd.csv")
+        assert page.locator("#preview").inner_text() in refusal("inspect", data_path=kept.relative_to(tmp_path))
+        choose(page, "The prompt's columns", "middle")
+        page.keyboard.press("Escape")
+        choose(page, "The reply's columns", "left")
+        expect(page.locator("#preview .records .mask-1").first).to_contain_text("one two three")
+        field(page, "Goal").click()
+        expect(page.get_by_role("option", name="GRPO")).to_be_visible()
+        expect(page.get_by_role("option", name="DPO")).to_have_count(0)
+        page.keyboard.press("Enter")
+
+        for name, problem in ((None, "must be a plain name"), ("parrot", "already in use")):
+            if name:
+                page.get_by_label("Name").fill(name)
+            button(page, "Start training").click()
+            expect(page.locator("#train-problem")).to_contain_text(problem)
+        expect(page.locator("#command")).to_contain_text("--columns prompt=middle,response=left")
+    assert list_jobs(root) == []
+
+
+def test_votes_become_a_dpo_run_which_waits_for_a_terminals_and_can_be_deleted(visit, root):
+    pairs = [{"prompt": exchange(text[:30]), "chosen": "pong", "rejected": text[30:50]} for text in stories(10)]
+    write_rows(
+        root / "preferences.jsonl", [pair | {"chosen_model": "parrot", "rejected_model": "gone"} for pair in pairs]
+    )
+    with serving() as address:
+        page = visit(address)
+        open_tab(page, "Compare")
+        button(page, "Train on my votes (10 pairs)").click()
+        expect(page.locator("#preview .records .mask-3").first).to_be_visible()
+        expect(page.locator("#command")).to_contain_text("kindling dpo")
+        limit_steps(page, 2)
+        with exclusive(root / "parrot", ""):  # A run that was started in a terminal holds this lock.
+            button(page, "Start training").click()
+            expect(page.locator("#run-status")).to_contain_text("waiting")
+            button(page, "Stop training").click()
+            expect(page.locator("#run-status")).to_contain_text("stopped")
+        button(page, "Resume").click()
+        expect(page.locator("#run-status")).to_contain_text("finished")
+        run = read_run(root / "votes")
+        assert (run["stage"], run["settings"]["from_weight"]) == ("dpo", "out/parrot")
+        log = page.locator("#run-log .log")
+        assert log.evaluate("box => box.scrollHeight > box.clientHeight && box.scrollTop == 0")  # That is its bottom.
+
+        open_tab(page, "Models")
+        for name, answer, outcome in (
+            ("parrot", "Yes, delete it", "needs"),
+            ("votes", "Keep it", ""),
+            ("votes", "Yes, delete it", "votes is deleted"),
+        ):
+            assert (root / "votes").exists()
+            choose(page, "Model to export or delete", name)
+            button(page, "Delete…").click()
+            expect(page.get_by_text(f"Delete {name}, with")).to_be_visible()
+            button(page, answer).click()
+            expect(page.locator("#models-message")).to_contain_text(outcome)
+        expect(page.locator("#models")).not_to_contain_text("votes")
+    assert not (root / "votes").exists()
