@@ -1,6 +1,7 @@
 """The Models tab: list, fetch, export and delete. Fetching and exporting are jobs, so they outlive the page."""
 
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import gradio as gr
@@ -13,7 +14,7 @@ from ..jobs.job import find_job, list_jobs, submit
 from .catalog import EXPORTS, Catalog, Model
 from .training.goals import command_line
 from .training.run_state import list_runs
-from .widgets import Inputs, Updates, fragment, job_status, note, offer, on, picker, reporting_to, text_area
+from .widgets import Handler, Inputs, Updates, fragment, job_status, note, offer, on, picker, reporting_to, text_area
 
 QUANTS = ("q8_0", "q4_k_m", "q4_0", "f16")
 
@@ -50,7 +51,7 @@ class ModelsTab:
     def connect(self) -> list[object]:
         """Return the events after which the tab's contents change."""
         question = [self._doomed, self._question, self._question_text]
-        actions = [
+        actions: list[tuple[Any, Handler, list[Any], list[Any]]] = [
             (self._export.click, self._start_export, [self.model, self.quant], []),
             ([self._fetch.click, self._hub_id.submit], self._start_fetch, [self._hub_id], []),
             (self._delete.click, self._ask, [self.model], question),

@@ -84,7 +84,7 @@ class Page:
 
         choices = [runs.run, runs.overlay, models.model, models.quant]
         inputs = [self._open_tab, self._sent, *chat.refresh_inputs, *compare.models, *choices]
-        refreshed = [self._welcome, train, runs, compare, models]
+        refreshed = (self._welcome, train, runs, compare, models)
         outputs = [chat.model, *(component for tab in refreshed for component in tab.refresh_outputs)]
         triggers = [self.blocks.load, gr.Timer(POLL_SECONDS).tick, *(choice.change for choice in choices)]
         on(triggers, self._refresh, inputs, outputs, trigger_mode="always_last", concurrency_id="refresh")

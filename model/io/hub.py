@@ -34,7 +34,7 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
         """This bar appears only after a delay, so cached files draw none. Without a terminal, it logs plain lines."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options, delay=PROGRESS_SECONDS)
+            super().__init__(*args, **options, delay=PROGRESS_SECONDS)  # type: ignore[no-untyped-call]
             # One bar counts files, and another the bytes on the network, of which the Hub states no total.
             self._logs = self.disable and options.get("unit") == "B" and "transfer" not in options.get("name", "")
             self._written = 0.0

@@ -50,7 +50,7 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
         upload(page, tmp_path / "labels.csv")
         expect(page.locator("#preview .records .mask-1").first).to_have_text("pong<|im_end|>")
         limit_steps(page, 30)
-        shown = page.locator("#command").inner_text()
+        shown = page.locator("#command pre").inner_text()
         button(page, "Start training").dblclick()
         wait_until((root / "labels/run.json").exists)
         (job,) = list_jobs(root)
@@ -62,8 +62,11 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
         send(bystander, "ping")
         expect(replies(bystander)).to_have_text(["pong"])
 
+    expect(bystander.get_by_text("Connection to the server was lost")).to_be_visible()
     with listening("web", temperature=0, port=address.rpartition(":")[2]):
-        send(bystander, "again")  # This page was open all along.
+        expect(bystander.get_by_text("Connection to the server was lost")).to_be_hidden()  # It reloads itself.
+        expect(replies(bystander)).to_have_text(["pong"])
+        send(bystander, "again")
         expect(replies(bystander)).to_have_text(["pong", "pong twice"])
         bystander.close()
         page = visit(address)
@@ -85,11 +88,12 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
         button(page, "Chat with it").click()
         expect(field(page, "Model")).to_have_value("labels")
         open_tab(page, "Models")
+        expect(field(page, "Model to export or delete")).to_have_value("labels")
         button(page, "Export as GGUF").click()
         downloaded = []
         for name in ("labels-q8_0.gguf", "Modelfile"):
             with page.expect_download() as download:
-                page.get_by_role("link", name=f"Download {name}").click(timeout=120_000)
+                page.get_by_role("link", name=f"Download {name}").click(timeout=90_000)
             downloaded.append(Path(download.value.path()))
         expect(page.locator("#export")).to_contain_text("Verified in llama.cpp")
     assert "./labels-q8_0.gguf" in downloaded[1].read_text()
@@ -109,11 +113,13 @@ def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit,
         choose(page, "Start from", "parrot")
         page.get_by_label("Name").fill("../mine")
         upload(page, tmp_path / "large.txt")
-        expect(page.get_by_text("exceeds the maximum")).to_be_visible()
+        expect(page.get_by_text("exceed the maximum allowed size")).to_be_visible()
         upload(page, tmp_path / "odd.csv")
         expect(page.locator("#preview")).to_contain_text("--columns")
         (kept,) = root.glob("uploads/*/odd.csv")
-        assert page.locator("#preview").inner_text() in refusal("inspect", data_path=kept.relative_to(tmp_path))
+        assert page.locator("#preview .problem").inner_text() in refusal(
+            "inspect", data_path=kept.relative_to(tmp_path)
+        )
         choose(page, "The prompt's columns", "middle")
         page.keyboard.press("Escape")
         choose(page, "The reply's columns", "left")

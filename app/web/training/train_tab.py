@@ -21,6 +21,8 @@ from .bases import suggested_bases
 from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, find_goal, suitable_goals
 from .preview import column_names, inspect_settings, render_preview
 
+Field = gr.Textbox | gr.Dropdown | gr.Number
+
 DEFAULT_MINUTES = 5
 MODEL_LABELS = {"teacher": "Teacher", "reward_model_path": "Reward model (optional)"}
 
@@ -33,7 +35,9 @@ class TrainTab:
         self._understood = gr.State("")  # The upload for which the goal was chosen.
         self._suggested_name = gr.Textbox(visible=False)
         gr.HTML(fragment("step", number=1, title="Your data"), padding=False)
-        label = f"A table, conversations or documents, of up to {max_upload_mb:,g} MB each"
+        label = (
+            f"A table, conversations or documents, of up to {max_upload_mb:,g} MB each. Larger ones need a terminal."
+        )
         self._files = gr.File(file_count="multiple", label=label, height=150, elem_id="data")
         self._preview = text_area("preview")
         with gr.Row(visible=False) as self._columns:
@@ -48,7 +52,7 @@ class TrainTab:
                 "Start from",
                 value=self._suggested[0],
                 info="Yours, a suggested one, or any Hub id.",
-                scale=2,
+                scale=3,
                 min_width=280,
             )
             self._minutes = gr.Number(DEFAULT_MINUTES, label="Minutes", info="For training.", min_width=110)
@@ -61,7 +65,7 @@ class TrainTab:
         self.problem = text_area("train-problem")
 
     @property
-    def inputs(self) -> list[gr.Component]:
+    def inputs(self) -> list[Field]:
         return [self._upload_id, *self._reading_fields, self._goal, self._base, *self._other_fields]
 
     @property
@@ -74,13 +78,13 @@ class TrainTab:
         return [self._upload_id, self._advanced.fields["lora_rank"], *fields]
 
     @property
-    def _reading_fields(self) -> list[gr.Component]:
+    def _reading_fields(self) -> list[Field]:
         """The fields that change how the data is read."""
         fields = [field for name, field in self._advanced.fields.items() if name in InspectSettings.flags()]
         return [self._prompt_columns, self._reply_columns, *fields]
 
     @property
-    def _other_fields(self) -> list[gr.Component]:
+    def _other_fields(self) -> list[Field]:
         fields = [field for name, field in self._advanced.fields.items() if name not in InspectSettings.flags()]
         return [self._minutes, self._name, *self._others.values(), *fields]
 
@@ -88,7 +92,8 @@ class TrainTab:
         naming = [self._name, self._suggested_name]
         pickers = [self._prompt_columns, self._reply_columns]
         keep = reporting_to(self.problem, self._keep)
-        on(self._files.change, keep, [self._files, *naming], [self._upload_id, *naming, *pickers, self.problem])
+        outputs = [self._upload_id, *naming, *pickers, self._preview, self.problem]
+        on(self._files.change, keep, [self._files, self._upload_id, *naming], outputs)
         # A list is read again when it changes, and a text box only when the user leaves it.
         edits = [field.blur if isinstance(field, gr.Textbox) else field.change for field in self._reading_fields]
         changes = [self._upload_id.change, self._goal.input, self._base.change, *edits]
@@ -142,6 +147,8 @@ class TrainTab:
     def _keep(self, values: Inputs) -> Updates:
         files = [Path(file) for file in values[self._files] or ()]
         updates: Updates = {self._upload_id: keep_upload(self._catalog.root, files) if files else ""}
+        if files and updates[self._upload_id] != values[self._upload_id]:
+            updates[self._preview] = note("Reading…")
         if files and values[self._name] in (None, "", values[self._suggested_name]):
             name = self._free_name(files[0].name.partition(".")[0] if len(files) == 1 else "documents")
             updates |= {self._name: name, self._suggested_name: name}
