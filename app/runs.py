@@ -94,6 +94,11 @@ def find_runs(folder: Path) -> list[Path]:
     return [path.parent for path in metrics_files if path.with_name(RUN_FILE).is_file()]
 
 
+def find_save_dirs(root: Path) -> list[Path]:
+    """Return a save folder, and the folders in it that are not runs themselves, where a recipe may keep its runs."""
+    return [root, *(folder for folder in sorted(root.glob("[!.]*/")) if not (folder / RUN_FILE).exists())]
+
+
 def read_training_run(folder: Path) -> dict[str, Any]:
     run = read_run(folder)
     if run is None or "settings" not in run:

@@ -74,6 +74,11 @@ class Job:
     def last_active(self) -> float:
         return max((path.stat().st_mtime for path in self.folder.glob("*")), default=0)
 
+    def has_written(self, path: Path) -> bool:
+        """Return whether the file has changed since the job's turn came."""
+        started = self.folder / STARTED
+        return started.exists() and path.stat().st_mtime >= started.stat().st_mtime
+
     def stop(self) -> None:
         """Ask it to save and stop."""
         (self.folder / STOP).touch()

@@ -36,14 +36,18 @@ def _stop_on_request(folder: Path) -> None:
 
 
 def _wait_for_turn(root: Path, job_id: str) -> None:
-    """Wait for the training jobs that came earlier, and then for any run that was started in a terminal."""
+    """Wait for the training jobs that came earlier, and then for any run or recipe that was started in a terminal."""
     while any(job.folder.name < job_id and job.is_alive for job in list_jobs(root, "train")):
         time.sleep(POLL_SECONDS)
     # These import torch, whose memory a job should not take while it waits behind others.
     from ...trainer.run.locks import is_locked
-    from ..runs import find_runs
+    from ..recipes.results import MANIFEST_FILE
+    from ..runs import find_runs, find_save_dirs
 
-    while any(map(is_locked, find_runs(root))):
+    def is_busy(save_dir: Path) -> bool:
+        return any(map(is_locked, (save_dir / MANIFEST_FILE, *find_runs(save_dir))))
+
+    while any(map(is_busy, find_save_dirs(root))):
         time.sleep(POLL_SECONDS)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from ...device.errors import UserError
 from ...device.settings import DeviceSettings
 from ...model.io.hub import is_hub_id
-from ...model.io.lineage import RUN_FILE, read_run
+from ...model.io.lineage import read_run
 from ...model.io.lookup import is_causal_lm, list_models
 from ...model.io.replacement import STAGING_SUFFIX
 from ..fetch import fetched_models, require_hub_id
 from ..loading import SourceSettings
-from ..runs import find_runs
+from ..runs import find_runs, find_save_dirs
 
 # The page's own folders under --save_dir.
 UPLOADS = "uploads"
@@ -52,7 +52,7 @@ class Catalog:
 
     def models(self) -> dict[str, Model]:
         """Return the requested model, those under --save_dir, and the public ones that were fetched or tuned."""
-        folders = [folder for save_dir in self._save_dirs() for folder in list_models(save_dir)]
+        folders = [folder for save_dir in self.save_dirs() for folder in list_models(save_dir)]
         local = [Model(self._name(each), self._source(str(each)), each, is_causal_lm(each)) for each in folders]
         bases = (model.run.get("settings", {}).get("from_weight", "") for model in local)
         hub_ids = [*fetched_models(self.root), *filter(self._is_public, bases)]
@@ -101,7 +101,7 @@ class Catalog:
     def runs(self) -> dict[str, Path]:
         """Return the folder of each name's latest run. One that will replace a model is in a staging folder."""
         runs: dict[str, Path] = {}
-        for folder in (folder for save_dir in self._save_dirs() for folder in find_runs(save_dir)):
+        for folder in (folder for save_dir in self.save_dirs() for folder in find_runs(save_dir)):
             name = self._name(folder).removesuffix(STAGING_SUFFIX)
             if name not in runs or folder.name.endswith(STAGING_SUFFIX):
                 runs[name] = folder
@@ -112,10 +112,10 @@ class Catalog:
         flags = {name: str(value) for name, value in self.hardware.changed().items()} if device else {}
         return flags if self.source.save_dir == "out" else flags | {"save_dir": self.source.save_dir}
 
-    def _save_dirs(self) -> list[Path]:
+    def save_dirs(self) -> list[Path]:
         """Return --save_dir, and the folders in it that hold a recipe's runs."""
-        inner = (folder for folder in sorted(self.root.glob("[!.]*/")) if not (folder / RUN_FILE).exists())
-        return [self.root, *(folder for folder in inner if folder.name != UPLOADS and find_runs(folder))]
+        root, *inner = find_save_dirs(self.root)
+        return [root, *(folder for folder in inner if folder.name != UPLOADS and find_runs(folder))]
 
     def _name(self, folder: Path) -> str:
         return folder.name if folder == self.root else folder.relative_to(self.root).as_posix()

@@ -143,7 +143,7 @@ class ModelsTab:
             if job.is_alive and (job.name == name or str(folder) in job.arguments):
                 raise UserError(f"{name} is in use. Wait for this to end, or stop it: {job.command_line}")
         fetched_marker(root, name).unlink(missing_ok=True)
-        kept = delete_run(folder, root) if folder.exists() else []
+        kept = delete_run(folder, self._catalog.save_dirs()) if folder.exists() else []
         for job in list_jobs(root):
             if job.name == name:
                 job.forget()

@@ -18,6 +18,7 @@ from .welcome import Welcome
 from .widgets import Handler, Inputs, Updates, fragment, on, reporting_to, then
 
 POLL_SECONDS = 2
+DAY_SECONDS = 86_400  # Gradio keeps a copy of each upload in a temporary folder, for about this long.
 TABS = ("Chat", "Train", "Runs", "Compare", "Models")
 TABS_WITH_CONTROLS = ("Chat", "Compare")
 
@@ -26,7 +27,7 @@ class Page:
     def __init__(self, controls: Controls, max_upload_mb: float) -> None:
         catalog = self._catalog = controls.models.catalog
         runtime = controls.models.runtime
-        self.blocks = gr.Blocks(title="Kindling", analytics_enabled=False)
+        self.blocks = gr.Blocks(title="Kindling", analytics_enabled=False, delete_cache=(DAY_SECONDS, DAY_SECONDS))
         with self.blocks:
             gr.HTML(fragment("header", runtime=runtime), padding=False)
             self._open_tab = gr.Textbox(TABS[0], visible=False)

@@ -31,10 +31,14 @@ def keep_upload(root: Path, files: Sequence[Path]) -> str:
     return upload_id
 
 
+def has_upload(root: Path, upload_id: str) -> bool:
+    is_id = re.fullmatch(f"[0-9a-f]{{{ID_LENGTH}}}", upload_id or "")
+    return bool(is_id) and any((root / UPLOADS / upload_id).glob("*"))
+
+
 def upload_path(root: Path, upload_id: str) -> Path:
     """Return the upload's only file, or its folder if it has several."""
-    is_id = re.fullmatch(f"[0-9a-f]{{{ID_LENGTH}}}", upload_id or "")
-    files = list((root / UPLOADS / upload_id).glob("*")) if is_id else []
-    if not files:
+    if not has_upload(root, upload_id):
         raise UserError("There is no such upload. Add the files again." if upload_id else "Add a file first.")
-    return files[0] if len(files) == 1 else files[0].parent
+    first, *others = (root / UPLOADS / upload_id).glob("*")
+    return first.parent if others else first

@@ -54,7 +54,8 @@ class DoubtfulGuess(WrongLayout):
 def parse_columns(text: str | None) -> Columns:
     """Parse the value of --columns, such as prompt=title+body,response=answers.0.text."""
     columns = {}
-    for entry in filter(str.strip, (text or "").split(",")):
+    # A field's own name may contain a comma, so only one before the next PART= separates entries.
+    for entry in filter(str.strip, re.split(r",(?=\s*(?:\w+\s*=|$))", text or "")):
         part, _, paths = (side.strip() for side in entry.partition("="))
         part = PART_SYNONYMS.get(part.lower(), part.lower())
         if part not in FIELD_NAMES or not paths or part in columns:

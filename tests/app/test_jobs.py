@@ -47,6 +47,12 @@ def test_one_run_trains_while_others_wait_and_a_killed_or_stopped_one_resumes(pr
     first.stop()
     wait_until(lambda: first.state == "stopped")
     assert "saved at step" in first.log
+    with exclusive(jobs / "first", ""):  # A run that was started in a terminal holds this lock.
+        replacement = submit(jobs, "train", "first", [*first.arguments, "--overwrite"])
+        replacement.stop()
+        wait_until(lambda: replacement.state == "stopped")
+    assert list_runs(catalog())["first"].resume_arguments() == replacement.arguments  # It is not the older run's.
+    replacement.forget()
     saved_step = read_rows(jobs / "first/metrics.jsonl")[-1]["step"]
 
     resumed = submit(jobs, "train", "first", list_runs(catalog())["first"].resume_arguments())
@@ -94,13 +100,15 @@ def test_deleting_spares_what_is_needed_in_use_or_the_users_own(parrot, files, t
     root = tmp_path / "out"
     base = shutil.copytree(parrot, root / "base")
     (base / "notes.txt").write_text("mine")
-    kindling("lora", from_weight="base", data_path=files / "chats.jsonl", max_steps=1, val_fraction=0)
-    assert catalog().base_of(catalog().model("lora")) == "base"
+    flags = {"data_path": files / "chats.jsonl", "max_steps": 1, "val_fraction": 0}
+    kindling("lora", **flags, from_weight="out/base", save_dir="out/notes")
+    adapter = root / "notes/lora"
+    assert catalog().base_of(catalog().model("notes/lora")) == "base"
     with pytest.raises(UserError, match="Your adapter"):
-        delete_run(base, root)
-    with exclusive(root / "lora", ""), pytest.raises(UserError, match="Stop it first"):
-        delete_run(root / "lora", root)
-    assert (delete_run(root / "lora", root), (root / "lora").exists()) == ([], False)
-    assert delete_run(base, root) == [base / "notes.txt"]
+        delete_run(base, catalog().save_dirs())
+    with exclusive(adapter, ""), pytest.raises(UserError, match="Stop it first"):
+        delete_run(adapter, catalog().save_dirs())
+    assert (delete_run(adapter, catalog().save_dirs()), adapter.exists()) == ([], False)
+    assert delete_run(base, catalog().save_dirs()) == [base / "notes.txt"]
     with pytest.raises(UserError, match="not written by Kindling"):
-        delete_run(base, root)
+        delete_run(base, catalog().save_dirs())

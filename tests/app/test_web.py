@@ -7,7 +7,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, choose, chromium, field, open_tab, replies, send, serving, unfold, upload, visitor
+from browsing import button, choose, field, open_tab, replies, send, serving, unfold, upload
 from kindling.app.web import WebSettings
 from kindling.app.web.chatting.transcript import Turn
 from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
@@ -20,18 +20,6 @@ from parrot import MARKUP
 from support import exchange, kindling, read_rows, refusal
 
 INDENTED = "def f():\n    if x:\n\treturn 1"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    with visitor(browser) as open_page:
-        yield open_page
 
 
 @pytest.fixture(scope="module")

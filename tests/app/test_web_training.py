@@ -7,23 +7,11 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, choose, chromium, field, open_tab, replies, send, serving, unfold, upload, visitor
+from browsing import button, choose, field, open_tab, replies, send, serving, unfold, upload
 from kindling.app.jobs.job import list_jobs
 from kindling.model.export.llama_cpp import llama_server
 from kindling.trainer.run.locks import exclusive
 from support import exchange, listening, program, read_run, refusal, stories, wait_until, write_rows
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    with visitor(browser) as open_page:
-        yield open_page
 
 
 @pytest.fixture
@@ -104,7 +92,7 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
 
 def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit, root, tmp_path):
     (tmp_path / "odd.csv").write_text(
-        "left,middle,<b>right</b>\n" + "one two three,four five six,seven eight nine\n" * 3
+        'left,"middle, mostly",<b>right</b>\n' + "one two three,four five six,seven eight nine\n" * 3
     )
     (tmp_path / "large.txt").write_text("word " * 40_000)
     with serving(max_upload_mb=0.1) as address:
@@ -120,7 +108,7 @@ def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit,
         assert page.locator("#preview .problem").inner_text() in refusal(
             "inspect", data_path=kept.relative_to(tmp_path)
         )
-        choose(page, "The prompt's columns", "middle")
+        choose(page, "The prompt's columns", "middle, mostly")
         page.keyboard.press("Escape")
         choose(page, "The reply's columns", "left")
         expect(page.locator("#preview .records .mask-1").first).to_contain_text("one two three")
@@ -134,7 +122,7 @@ def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit,
                 page.get_by_label("Name").fill(name)
             button(page, "Start training").click()
             expect(page.locator("#train-problem")).to_contain_text(problem)
-        expect(page.locator("#command")).to_contain_text("--columns prompt=middle,response=left")
+        expect(page.locator("#command")).to_contain_text("--columns 'prompt=middle, mostly,response=left'")
     assert list_jobs(root) == []
 
 
@@ -150,7 +138,7 @@ def test_votes_become_a_dpo_run_which_waits_for_a_terminals_and_can_be_deleted(v
         expect(page.locator("#preview .records .mask-3").first).to_be_visible()
         expect(page.locator("#command")).to_contain_text("kindling dpo")
         limit_steps(page, 2)
-        with exclusive(root / "parrot", ""):  # A run that was started in a terminal holds this lock.
+        with exclusive(root / "notes/recipe.json", ""):  # A recipe that was started in a terminal holds this lock.
             button(page, "Start training").click()
             expect(page.locator("#run-status")).to_contain_text("waiting")
             button(page, "Stop training").click()
@@ -158,7 +146,7 @@ def test_votes_become_a_dpo_run_which_waits_for_a_terminals_and_can_be_deleted(v
         button(page, "Resume").click()
         expect(page.locator("#run-status")).to_contain_text("finished")
         run = read_run(root / "votes")
-        assert (run["stage"], run["settings"]["from_weight"]) == ("dpo", "out/parrot")
+        assert (run["stage"], run["settings"]["from_weight"], run["settings"]["lora_rank"]) == ("dpo", "out/parrot", 16)
         log = page.locator("#run-log .log")
         assert log.evaluate("box => box.scrollHeight > box.clientHeight && box.scrollTop == 0")  # That is its bottom.
 

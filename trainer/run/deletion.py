@@ -1,5 +1,6 @@
 """Delete a model or an unfinished run, by the rules that apply to replacing one."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,13 +12,16 @@ from .dependents import describe_dependent
 from .locks import exclusive
 
 
-def delete_run(folder: Path, save_dir: Path) -> list[Path]:
-    """Delete what Kindling wrote in the folder. Return the user's own files there, which stay."""
+def delete_run(folder: Path, save_dirs: Iterable[Path]) -> list[Path]:
+    """Delete what Kindling wrote in the folder, unless something in `save_dirs` needs it.
+
+    Return the user's own files there, which stay.
+    """
     if folder.is_symlink() or not read_run(folder):
         raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
     with exclusive(folder, f"A run is writing to {folder}. Stop it first."):
-        for place in (save_dir, folder.parent):
-            if dependent := describe_dependent(folder, place):
+        for save_dir in save_dirs:
+            if dependent := describe_dependent(folder, save_dir):
                 raise UserError(f"{dependent}.")
         if read_run(staging_folder(folder)):
             remove(staging_folder(folder))

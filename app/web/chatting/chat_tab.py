@@ -5,6 +5,7 @@ from functools import partial
 
 import gradio as gr
 
+from ..uploads import has_upload
 from ..widgets import Inputs, Updates, offer, on, picker, then
 from .controls import Controls, chat_window
 from .conversation import Conversation
@@ -66,6 +67,8 @@ class ChatTab:
         names = catalog.text_models()
         if conversation.model not in names or (catalog.requested and not conversation.turns):
             conversation.model = next(iter(names), None)
+        if not has_upload(catalog.root, conversation.documents):
+            conversation.documents = ""
         return self._view(conversation) | {
             self.model: gr.update(choices=names, value=conversation.model),
             self._controls.upload_id: conversation.documents,

@@ -65,7 +65,10 @@ class Controls:
         with gr.Accordion("Documents", open=False):
             files = gr.File(file_count="multiple", show_label=False, height=120, elem_id="documents")
             status = text_area("documents-status")
-            self._search.render()
+            with gr.Row(equal_height=True):
+                self._search.render()
+                remove = gr.Button("Remove the uploaded documents", size="sm")
+        on(remove.click, lambda _: {files: None, self.upload_id: ""}, [remove], [files, self.upload_id])
         keep = reporting_to(status, lambda values: self._keep_documents(values[files]))
         on(files.change, keep, [files], [self.upload_id, status])
         describe = reporting_to(status, lambda values: {status: self._describe_documents(values[self.upload_id])})

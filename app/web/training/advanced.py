@@ -54,7 +54,11 @@ class Advanced:
 
 
 def _choices(flag: Flag) -> list[str]:
-    return ["yes", "no"] if flag.type is bool else list(flag.limits.choices or ())
+    """Return the choices of every goal's flag of this name. The command refuses one that is not its own."""
+    if flag.type is bool:
+        return ["yes", "no"]
+    namesakes = (goal.flags.get(flag.name, flag) for goal in GOALS.values()) if flag.limits.choices else ()
+    return list(dict.fromkeys(choice for namesake in namesakes for choice in namesake.limits.choices or ()))
 
 
 def _is_default(flag: Flag, text: str) -> bool:
@@ -64,6 +68,8 @@ def _is_default(flag: Flag, text: str) -> bool:
 def _info(flag: Flag) -> str:
     default = ("yes" if flag.default else "no") if isinstance(flag.default, bool) else shown_default(flag)
     text = flag.help.replace("<", "&lt;").replace("*", r"\*")  # Gradio reads it as Markdown.
+    if flag.limits.choices and list(flag.limits.choices) != _choices(flag):
+        text += f"; here one of {', '.join(flag.limits.choices)}"
     return f"{text} (default: {default})" if default else text
 
 

@@ -26,6 +26,7 @@ class Goal(NamedTuple):
     command: str
     records: str  # How its data is read: a key of dataset.records.STAGES.
     has_base: bool = True
+    lora_rank: int | None = None  # For a command whose own default is to train every weight.
 
     @property
     def is_recipe(self) -> bool:
@@ -57,7 +58,8 @@ GOALS = {
         Goal("Answer from these documents", "quickstart", "pretrain"),
         Goal("Continue pretraining", "pretrain", "pretrain"),
         Goal("Pretrain a new model", "pretrain", "pretrain", has_base=False),
-        Goal("Prefer the chosen replies (DPO)", "dpo", "dpo"),
+        Goal("DPO with LoRA", "dpo", "dpo", lora_rank=16),
+        Goal("DPO on every weight", "dpo", "dpo"),
         Goal("Train a reward model", "reward", "dpo"),
         Goal("Train a process reward model", "prm", "prm"),
         Goal("Reinforce with GRPO", "grpo", "grpo"),

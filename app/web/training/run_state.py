@@ -14,6 +14,7 @@ from ..catalog import Catalog
 from ..widgets import fragment, job_status
 from .goals import command_line
 
+MACHINE_FLAGS = ("device", "max_memory", "num_workers")  # --from_resume does not restore these.
 NOTES_WITHOUT_A_JOB = {
     "running": "It was started in a terminal, which shows its progress.",
     "stopped": "It was stopped or killed before it had finished. No process is working on it.",
@@ -62,13 +63,16 @@ class ListedRun:
         """Return the command that continues it. A recipe, or a run that never began, is simply started again."""
         if not self.can_resume:
             raise UserError(f"{self.name} is {self.state}, so there is nothing to resume.")
-        has_begun = self.folder is not None and self._record["status"] == "training"
-        if self.job and (self.job.arguments[0] == "quickstart" or not has_begun):
-            return self.job.arguments
+        if self.job:
+            has_begun = self.folder is not None and self.job.has_written(self.folder / RUN_FILE)
+            if self.job.arguments[0] == "quickstart" or not has_begun:
+                return self.job.arguments
         assert self.folder
         name = self.folder.name.removesuffix(STAGING_SUFFIX)
         flags = {"from_resume": "1", "save_dir": str(self.folder.parent), "save_weight": name}
-        return command_line(self._record["stage"], flags | {"device": self._record["settings"]["device"]})
+        stored = self._record["settings"]
+        flags |= {name: stored[name] for name in MACHINE_FLAGS if stored.get(name)}
+        return command_line(self._record["stage"], flags)
 
 
 def list_runs(catalog: Catalog) -> dict[str, ListedRun]:

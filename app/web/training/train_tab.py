@@ -9,6 +9,7 @@ import gradio as gr
 
 from ....device.errors import UserError
 from ....device.runtime import Runtime
+from ....model.io.lineage import RUN_FILE
 from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
 from ...inspection import InspectSettings
@@ -75,7 +76,7 @@ class TrainTab:
     @property
     def prefill_outputs(self) -> list[gr.Component]:
         fields = [self._goal, self._base, self._name, self._suggested_name, self._prompt_columns, self._reply_columns]
-        return [self._upload_id, self._advanced.fields["lora_rank"], *fields]
+        return [self._upload_id, *fields]
 
     @property
     def _reading_fields(self) -> list[Field]:
@@ -137,7 +138,6 @@ class TrainTab:
             self._upload_id: keep_upload(self._catalog.root, [pairs]),
             self._goal: dpo,
             self._base: base,
-            self._advanced.fields["lora_rank"]: "16",
             self._name: name,
             self._suggested_name: name,
             self._prompt_columns: [],
@@ -174,6 +174,8 @@ class TrainTab:
         goal = find_goal(values[self._goal])
         flags: dict[str, str | Path] = {"config": "notes"} if goal.is_recipe else {}
         flags |= self._data_flags(goal, values)
+        if goal.lora_rank:
+            flags.setdefault("lora_rank", str(goal.lora_rank))
         if goal.has_base:
             flags["from_weight"] = self._catalog.reference(values[self._base])
         for flag, field in self._others.items():
@@ -186,6 +188,8 @@ class TrainTab:
         folder = OutputSettings(save_dir=self._catalog.source.save_dir, save_weight=name).folder
         if name in (UPLOADS, EXPORTS):
             raise UserError(f"The page keeps files in {folder}. Choose another name.")
+        if goal.is_recipe and (folder / RUN_FILE).exists():
+            raise UserError(f"{folder} holds a model, and this goal needs a folder of its own. Choose another name.")
         return command_line(goal.command, flags | ({"save_dir": folder} if goal.is_recipe else {"save_weight": name}))
 
     def _understand(self, values: Inputs) -> Updates:
