@@ -68,8 +68,10 @@ def open_tab(page, name):
 
 
 def choose(page, label, name):
+    """Look in this field's own list, since another field's may still be fading out."""
     field(page, label).click()
-    page.get_by_role("option", name=name, exact=True).click()
+    options = page.locator(f"#{field(page, label).get_attribute('aria-controls')}")
+    options.get_by_role("option", name=name, exact=True).click()
 
 
 def send(page, text, box="#message"):
