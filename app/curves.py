@@ -55,9 +55,10 @@ def draw_curves(history: History) -> dict[str, str]:
     logged = ["reward" if name == "train_reward" else name for record in history.metrics for name in record]
     charts = {}
     for chart in dict.fromkeys(["loss", *history.before, *logged]):
-        if chart in NO_OWN_CHART:
-            continue
         names = SHARED_CHARTS.get(chart, [chart])
+        is_only_before = not any(name in logged for name in names)  # One point at step 0 makes no curve.
+        if chart in NO_OWN_CHART or is_only_before:
+            continue
         axes = _new_axes()
         for name in names:
             color, label = (ORANGE, "validation") if name in history.before else (BLUE, "training")

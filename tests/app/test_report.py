@@ -2,6 +2,7 @@ import base64
 import re
 import shutil
 
+from kindling.app.curves import History, draw_curves
 from support import kindling, read_run, refusal
 
 
@@ -29,3 +30,10 @@ def test_a_report_replaces_only_a_report(tuned, tmp_path):
     (tmp_path / "page.html").write_text("mine")
     assert "--overwrite" in refusal(f"report {tuned}", output="page.html")
     assert "no training run" in refusal("report")
+
+
+def test_a_validation_metric_gets_its_chart_once_it_has_been_measured_again():
+    history = History([{"step": 1, "loss": 2.0}], before={"val_loss": 3.0, "val_bpb": 1.5}, best_step=0)
+    assert list(draw_curves(history)) == ["loss (lower is better)"]
+    history.metrics.append({"step": 2, "val_loss": 2.5, "val_bpb": 1.2})
+    assert list(draw_curves(history)) == ["loss (lower is better)", "bits per byte (lower is better)"]
