@@ -1,1 +1,5 @@
 """The user interfaces: the command line, the Python API, chat, the server, the web page and the benchmarks."""
+
+from ..device.threads import spin_briefly
+
+spin_briefly()
