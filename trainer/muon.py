@@ -6,10 +6,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from ..device.capabilities import capabilities
 from ..device.kernels.matmul import frobenius_norms
 from ..device.runtime import Runtime
 
@@ -22,11 +24,30 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """Return about U V^T for each U S V^T in [count, rows, columns], by Newton-Schulz iteration."""
     x: Tensor = matrices / (frobenius_norms(matrices)[:, None, None] * 1.01 + 1e-12)
     is_tall = x.size(1) > x.size(2)  # The Gram matrix is that of the shorter side, which is cheaper.
+    is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    if is_narrow and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
+        return x @ _inverse_square_root(x.mT @ x) if is_tall else _inverse_square_root(x @ x.mT) @ x
     for a, b, c in NEWTON_SCHULZ:
         gram = x.mT @ x if is_tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
+
+
+def _inverse_square_root(gram: Tensor) -> Tensor:
+    """Return the product of all the iteration's polynomials, which is about gram^(-1/2).
+
+    The iteration then stays on the small Gram matrix, and takes less arithmetic. But it takes more kernels, and it
+    squares the range of the numbers, so it suits only float32 on a CPU.
+    """
+    polynomials: list[Tensor] = []
+    for a, b, c in NEWTON_SCHULZ:
+        if polynomials:
+            gram = polynomials[-1] @ gram @ polynomials[-1]
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        polynomials.append(polynomial)
+    return reduce(torch.bmm, polynomials)
 
 
 class Muon(torch.optim.Optimizer):

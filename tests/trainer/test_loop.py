@@ -145,6 +145,14 @@ def test_muon_brings_every_singular_value_near_1():
     assert (singular - torch.eye(32)).abs().max() < 0.25
 
 
+@pytest.mark.parametrize("shape", [(2, 32, 96), (2, 96, 32)])
+def test_muon_on_the_gram_matrix_equals_the_plain_iteration_in_float64(shape):
+    generator = torch.Generator().manual_seed(0)
+    u, _, vh = torch.linalg.svd(torch.randn(shape, generator=generator), full_matrices=False)
+    matrices = u * torch.logspace(0, -6, 32) @ vh  # A gradient's singular values span many orders of magnitude.
+    assert (orthogonalize(matrices) - orthogonalize(matrices.double())).abs().max() < 1e-3
+
+
 def test_float16_backs_off_and_then_steps(pretraining, tmp_path, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, 2.0**24, **options))
