@@ -20,6 +20,7 @@ from .monitoring.monitor import Monitor
 from .monitoring.validation import Validator
 from .optimizer import Optimizer
 from .planning.fitting import fit_to_memory
+from .planning.initialization import init_from_cooccurrence
 from .planning.narrow_task import with_narrow_task_defaults
 from .planning.plan import Plan, decided_settings, make_plan
 from .run.checkpoint import read_state, restore_checkpoint
@@ -116,6 +117,10 @@ def _run_loop(
     state = read_state(start.checkpoint)
     if start.is_extension:
         state = replace(state, cooldown=None, validations_since_best=0)
+    if plan.embedding_init == "cooccurrence" and not start.checkpoint:
+        started = time.perf_counter()
+        init_from_cooccurrence(model, data, plan.seed, world)
+        run["setup_seconds"] += time.perf_counter() - started
     state, run["estimated_memory"] = fit_to_memory(settings, data, model, plan.batch_size, state, world)
     model.transformer.gradient_checkpointing = state.gradient_checkpointing
     if plan.shard:

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs torchrun 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "KINDLING_DEVICE": "cpu"}
 SAME_PROCESSES = ROOT / "tests/several_runs.py"
 STEPS = {"max_steps": 8, "log_interval": 1, "optimizer": "adamw"}
+MUON = {"optimizer": "muon", "use_moe": 0, "embedding_init": "cooccurrence"}
 
 
 def free_port():
@@ -89,7 +90,7 @@ def together(stages, coin, spaces, tmp_path_factory):
     runs["agent"] = ("agent", spaces | {"max_steps": 2, "batch_size": 2})
     runs["muon"] = (
         "pretrain",
-        stages["pretrain"] | halves | {"optimizer": "muon", "use_moe": 0, "gradient_checkpointing": 1},
+        stages["pretrain"] | halves | MUON | {"gradient_checkpointing": 1},
     )
     runs["timed"] = ("pretrain", stages["pretrain"] | {"max_steps": 10_000, "minutes": 0.04})
     runs["half"] = ("sft", stages["sft"] | halves | {"shard": 1, "dtype": "float16", "max_steps": 12})
@@ -120,7 +121,7 @@ def test_two_ranks_follow_one_process(stage, stages, together, tmp_path):
 
 
 def test_muon_follows_one_process_too(stages, together, tmp_path):
-    kindling("pretrain", **stages["pretrain"] | {"optimizer": "muon", "use_moe": 0}, batch_size=6)
+    kindling("pretrain", **stages["pretrain"] | MUON, batch_size=6)
     assert losses(together / "muon") == pytest.approx(losses(tmp_path / "out/pretrain"), abs=1e-4)
 
 

@@ -18,6 +18,7 @@ from ...dataset.packing import TextRows
 from ...dataset.starter import starter_text
 from ...device.distributed.world import World
 from ...device.errors import UserError
+from ...device.settings import setting
 from ...model.io.folder import LanguageModel
 from ..algorithm import MicroBatch, Stage, Step, StepData
 from ..data import PackedData
@@ -29,16 +30,24 @@ SHIFT_STREAM = 1  # This keeps the shifts' random numbers apart from those that 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainSettings):
+    TITLE = "Pretraining"
     HAS_BALANCE_LOSS = True
 
     model: ModelSettings = ModelSettings(from_weight="none")
     output: OutputSettings = OutputSettings(save_weight="pretrain")
     repetition: RepetitionSettings = RepetitionSettings()
+    embedding_init: str | None = setting(
+        None,
+        "start a new model's embeddings at random, or from which tokens are neighbors; by default that in a short run",
+        choices=("random", "cooccurrence"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.repetition.decay_embeddings and self.lora.lora_rank:
             raise UserError("LoRA does not train the embeddings, so --decay_embeddings cannot apply. Leave it out.")
+        if self.embedding_init and not self.model.is_new:
+            raise UserError("--embedding_init is for a new model, and --from_weight names a trained one. Give one.")
 
 
 class Pretraining(NextTokenPrediction):

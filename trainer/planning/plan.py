@@ -14,6 +14,7 @@ from ..algorithm import S, Stage
 from ..data import ChatData, DataSize, TrainingData
 from ..optimizer import OptimizerConfig
 from ..settings import OptimizationSettings, RepetitionSettings
+from .initialization import choose_embedding_init
 from .optimization import choose_optimizer
 from .repetition import max_useful_epochs
 from .schedule import RunLength
@@ -37,6 +38,7 @@ class Plan:
     batch_size: int  # The rows in a micro-batch, unless memory forces fewer.
     accumulation_steps: int
     optimizer: OptimizerConfig
+    embedding_init: str | None  # None unless a new model is pretrained.
     num_validations: int  # How often to validate, unless the user gave an interval.
     val_samples: int | None  # How many held-out conversations to validate on, or None for all.
     keep: str  # Which weights to save: "best" or "last".
@@ -105,11 +107,16 @@ def make_plan(
     if val_samples is None and asked.minutes and is_new_run and isinstance(training_data, ChatData):
         val_samples = _choose_val_samples(60 * asked.minutes * tokens_per_second, training_data)
 
+    embedding_init = settings.flat().get("embedding_init")
+    if embedding_init is None and is_new_run and stage.is_pretraining and settings.model.is_new:
+        embedding_init = choose_embedding_init(settings, data.tokens, expected_epochs)
+
     plan = Plan(
         length=length,
         batch_size=batch_size,
         accumulation_steps=accumulation_steps,
         optimizer=choose_optimizer(stage, settings, model, length, expected_epochs),
+        embedding_init=embedding_init,
         num_validations=_choose_num_validations(expected_epochs * data.rows, rows_per_step, training_data),
         val_samples=val_samples,
         keep=asked.keep or ("best" if stage.is_pretraining else "last"),
@@ -144,6 +151,8 @@ def decided_settings(settings: S, data: TrainingData, model: LanguageModel, plan
     if RepetitionSettings.flags().keys() <= settings.flags().keys():
         choices["decay_embeddings"] = plan.optimizer.decay_embeddings
         choices["average_weights"] = plan.optimizer.average_weights
+    if plan.embedding_init and "embedding_init" in settings.flags():
+        choices["embedding_init"] = plan.embedding_init
     if plan.val_samples:
         choices["val_samples"] = plan.val_samples
     if settings.model.is_new and not has_size(settings.model):

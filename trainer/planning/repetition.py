@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+REGULARIZED_EPOCHS = 1.5  # From here on, a new model would start to memorize.
 FRESH_EPOCHS = 4  # Up to here, repeated text teaches nearly as much as new text (Muennighoff et al. 2023).
 MAX_USEFUL_EPOCHS = 32  # Past this, even a regularized model gains next to nothing.
 MIN_TIMESCALE_STEPS = 20  # With a shorter memory, the weights cannot grow enough to learn anything.
@@ -26,7 +27,7 @@ def max_useful_epochs(from_scratch: bool) -> int:
 
 def regularization(epochs: float, steps_per_epoch: float, learning_rate: float) -> Regularization:
     """Return what keeps a new model from memorizing text that it sees this many times."""
-    if epochs < 1.5:
+    if epochs < REGULARIZED_EPOCHS:
         return NO_REGULARIZATION
     # Decay makes a weight forget an update in 1 / (learning rate x decay) steps. The best value of that is about one
     # epoch in a long run, whatever the size of the data, and more in a short one.

@@ -1,0 +1,53 @@
+"""Start a new model's embeddings from counts in its training text, where that is known to pay."""
+
+import logging
+import math
+
+import numpy as np
+import torch
+
+from ...dataset.packing import TextRows
+from ...device.distributed.world import World
+from ...model.cooccurrence import cooccurrence_embeddings
+from ...model.io.folder import LanguageModel
+from ...model.transformer import Transformer
+from ..data import PackedData, TrainingData
+from ..settings import TrainSettings
+from .repetition import REGULARIZED_EPOCHS
+
+log = logging.getLogger(__name__)
+
+# The gain shrinks as a run gets longer, and it has not been measured on little text. See docs/training.md.
+MIN_DATA_TOKENS = 500_000
+MAX_RUN_TOKENS = 1_500_000
+
+MAX_COUNTED_TOKENS = 1_000_000  # This bounds the time and the memory.
+LOGIT_SCALE = 1.7  # This is the last norm's weight, times the square root of the width.
+
+
+def choose_embedding_init(settings: TrainSettings, data_tokens: int, epochs: float) -> str:
+    """Return the value of --embedding_init for a new model that is pretrained for this many epochs."""
+    is_real_text = bool(settings.data.data_path) and data_tokens >= MIN_DATA_TOKENS
+    is_short = epochs < REGULARIZED_EPOCHS and epochs * data_tokens <= MAX_RUN_TOKENS
+    return "cooccurrence" if is_real_text and is_short else "random"
+
+
+@torch.no_grad()
+def init_from_cooccurrence(model: LanguageModel, data: TrainingData, seed: int, world: World) -> None:
+    """Replace the embeddings, which are also the LM head. Only training text is counted, and no held-out text."""
+    transformer = model.transformer
+    assert isinstance(transformer, Transformer) and isinstance(data, PackedData) and isinstance(data.train, TextRows)
+    vocab_size, width = transformer.embed_tokens.weight.shape
+    table = None
+    if world.is_main:  # Another machine could round differently, so the other ranks take this one's table.
+        text = data.train
+        num_rows = min(len(text), math.ceil(MAX_COUNTED_TOKENS / text.length))
+        rows = np.linspace(0, len(text), num_rows, endpoint=False, dtype=np.int64)
+        input_ids = torch.cat([text.batch(part.tolist()).input_ids for part in np.array_split(rows, 16) if len(part)])
+        log.info(f"Embeddings: from the neighbors of {input_ids.numel():,} tokens (--embedding_init)")
+        table = cooccurrence_embeddings(input_ids, vocab_size, width, seed)
+    table = world.broadcast(table)
+    assert table is not None
+    # Vectors this long are not drowned by the first updates. The last norm scales the logits back down.
+    transformer.embed_tokens.weight.copy_(table)
+    transformer.norm.weight.fill_(LOGIT_SCALE / math.sqrt(width))
