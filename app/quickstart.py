@@ -119,7 +119,7 @@ def _default_steps(settings: QuickstartSettings) -> list[Step]:
 
 
 def _warn_if_too_little_text(settings: QuickstartSettings) -> None:
-    characters = sum(map(len, text_sample(settings.data, "pretrain")))
+    characters = sum(map(len, text_sample(settings.data, "pretrain", quiet=True)))
     if characters < MIN_CHARACTERS:
         log.warning(
             f"A text of {plural(characters, 'character')} is too little to learn a language from; "

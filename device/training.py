@@ -27,15 +27,22 @@ def tensor_cores(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def training_on(device: torch.device) -> Iterator[None]:
-    """Set the device up for training, and restore it afterward."""
-    with tensor_cores(device), memory_cap(device), ExitStack() as stack:
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Let glibc's allocator keep what a pass on the CPU has freed, for the next pass."""
+    with ExitStack() as stack:
         if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
             # Else each pass's memory goes back to the system, and new pages take a fifth of a small model's time.
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(M_MMAP_THRESHOLD, 1 << 25)
             mallopt(M_TRIM_THRESHOLD, 1 << 30)
             stack.callback(mallopt, M_TRIM_THRESHOLD, 1 << 26)
+        yield
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Set the device up for training, and restore it afterward."""
+    with tensor_cores(device), memory_cap(device), reusing_memory(device):
         yield
 
 

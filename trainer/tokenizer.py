@@ -61,7 +61,7 @@ def learn_tokenizer(settings: TokenizerSettings, record_type: str | None = None)
     key = ("tokenizer", record_type, settings.data.reading, vocabulary.vocab_size, vocabulary.tokenizer_type, CHATML)
 
     def build(folder: Path) -> None:
-        _train(text_sample(settings.data, record_type), vocabulary).save(folder)
+        _train(text_sample(settings.data, record_type, quiet=record_type is not None), vocabulary).save(folder)
 
     return Tokenizer.load(Cache(root / ".cache").get_or_build(settings.data.files(), key, build))
 

@@ -15,7 +15,7 @@ SPEED_FLAGS = (*DEVICE_FLAGS, "load_from", "chats_path", "labels_path", "pairs_p
 BENCHMARK_FLAGS = {
     **dict.fromkeys(("speed", *SPEED_BENCHMARKS), SPEED_FLAGS),
     "kernels": DEVICE_FLAGS,
-    "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, "minutes", "preset", "peer_batch_size", "peer_learning_rate"),
+    "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, "minutes", "preset", "own_size", "peer_batch_size", "peer_learning_rate"),
     "serve": (*DEVICE_FLAGS, "load_from", "requests"),
     "turns": (*DEVICE_FLAGS, "load_from"),
     "structured": (*DEVICE_FLAGS, "load_from", "replies"),
@@ -37,12 +37,13 @@ class BenchSettings(Settings):
     labels_path: str | None = setting(None, "labels: a table of texts and labels; by default they are generated")
     pairs_path: str | None = setting(None, "dpo: a file of preference pairs; by default they are generated")
     prompts_path: str | None = setting(None, "grpo: a file of prompts; by default they are generated")
-    minutes: float = setting(8.0, "pretrain: the baseline's training time", above=0)
-    preset: str = setting("5m", "pretrain: the size of both models", choices=tuple(PRESETS))
+    minutes: float = setting(8.0, "pretrain: the time for each run of a baseline; a sweep has a dozen or more", above=0)
+    preset: str = setting("5m", "pretrain: the size of every model", choices=tuple(PRESETS))
+    own_size: bool = setting(False, "pretrain: give each trainer its own best size and precision, instead of --preset")
     peer_batch_size: int = setting(
-        2, "pretrain: the baseline's batch size; the default is tuned for 8 minutes on a CPU", least=1
+        2, "pretrain: the baselines' batch size; unless it is given, it is swept from the default", least=1
     )
-    peer_learning_rate: float = setting(7e-4, "pretrain: the baseline's learning rate, tuned in the same way", above=0)
+    peer_learning_rate: float = setting(7e-4, "pretrain: their learning rate, which is swept in the same way", above=0)
     requests: int = setting(1000, "serve: the number of short requests over which memory is tracked", least=10)
     replies: int = setting(200, "structured: the number of replies, which share ten schemas", least=10)
     megabytes: float = setting(
@@ -59,3 +60,5 @@ class BenchSettings(Settings):
         """Raise `UserError` for a flag that the chosen benchmark would ignore."""
         if ignored := self.given().keys() - {"benchmark", "json", *BENCHMARK_FLAGS[self.benchmark]}:
             raise UserError(f"--{min(ignored)} does not apply to `kindling bench {self.benchmark}`. Leave it out.")
+        if self.own_size and "preset" in self.given():
+            raise UserError("--own_size lets each trainer choose its size, so --preset cannot apply. Leave one out.")

@@ -12,18 +12,18 @@ from .reader import Reader
 MAX_SAMPLE_CHARS = 20_000_000  # A tokenizer gains nothing from more text than this.
 
 
-def text_sample(settings: DataSettings, stage: str | None = None) -> list[str]:
+def text_sample(settings: DataSettings, stage: str | None = None, quiet: bool = False) -> list[str]:
     """Return all of the data's text, or a uniform sample if there is too much, without special tokens.
 
     Each record draws a random number and is kept if that is below a threshold, which falls as the sample fills up.
+    It logs which files it leaves out, unless it is `quiet` because the data will be read again for training.
     """
     template = ChatTemplate(CHATML, {})
     rng = random.Random(0)
     threshold = 1.0
     size = 0
     kept: list[tuple[float, str]] = []
-    # With a stage, the data is read again for training, which then says how.
-    reader = Reader(settings.files(), settings, stage, splits=settings.splits(TRAINING), quiet=stage is not None)
+    reader = Reader(settings.files(), settings, stage, splits=settings.splits(TRAINING), quiet=quiet)
     for record, _, _ in reader:
         draw = rng.random()
         if draw >= threshold:

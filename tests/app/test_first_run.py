@@ -1,5 +1,4 @@
 import io
-import json
 
 from kindling.model.inference.runner import ModelRunner
 from support import TINY, interrupted, kindling, read_run, refusal, stories
@@ -77,13 +76,3 @@ def test_yarn_lets_a_longer_prompt_in(tuned):
     flags = {"load_from": tuned, "max_new_tokens": 1, "inference_rope_scaling": 1}
     kindling("chat", **flags, prompt="7" * 900)
     assert "context is 1024 tokens" in refusal("chat", **flags, prompt="7" * 1100)
-
-
-def test_the_pretraining_benchmark_reports_runs_that_it_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (1,))
-    monkeypatch.setattr("kindling.app.bench.pretrain.FIRST_SPEEDUP", 1)
-    (tmp_path / "text.txt").write_text("\n\n".join(stories(600)))
-    report = json.loads(kindling("bench pretrain --json", data_path="text.txt", minutes=0.02, preset="1m").out)
-    peer, ours = report["rows"]
-    assert (peer["trainer"], ours["trainer"]) == ("plain recipe", "Kindling")
-    assert (report["figures"]["speedup"] is None) == (ours["bits_per_byte"] > peer["bits_per_byte"])

@@ -171,7 +171,8 @@ torch.mps.is_available = torch.backends.mps.is_available = forbid
 for layer in ("device", "model", "dataset", "chat", "eval", "trainer", "app"):
     package = importlib.import_module("kindling." + layer)
     for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if not found.name.endswith(("__main__", "trl_training", "plain_recipe")): importlib.import_module(found.name)
+        if not found.name.endswith(("__main__", "trl_training", "peer_pretraining")):
+            importlib.import_module(found.name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -12,7 +12,7 @@ import transformers
 import trl
 
 from ....device.runtime import Runtime
-from ....device.training import tensor_cores
+from ....device.training import reusing_memory, tensor_cores
 from .protocol import RoundTimer
 
 
@@ -74,7 +74,7 @@ def run(command: str, flags: dict[str, Any], unit: str, steps_per_round: int, tr
         return training_step(model, inputs, *rest)
 
     trainer.training_step = counted_step
-    with tensor_cores(runtime.device):
+    with tensor_cores(runtime.device), reusing_memory(runtime.device):
         trainer.train()
 
 

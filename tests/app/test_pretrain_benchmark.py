@@ -1,0 +1,64 @@
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from kindling.app.bench.pretrain import PEERS, search_speedups
+from kindling.app.bench.pretrain.sweep import (
+    PeerChoice,
+    hill_climb,
+    scaled_batch_size,
+    scaled_learning_rate,
+    shifted_preset,
+)
+from kindling.app.bench.workers.peer_pretraining import packed_rows, padded_rows
+from kindling.model.loss import IGNORED
+from support import kindling, refusal, stories
+
+
+def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (1,))
+    monkeypatch.setattr("kindling.app.bench.pretrain.PEERS", [peer._replace(first_speedup=1) for peer in PEERS])
+    (tmp_path / "text.txt").write_text("\n\n".join(stories(600)))
+    flags = {"minutes": 0.02, "preset": "1m", "peer_batch_size": 2, "peer_learning_rate": 1e-3}
+    (tmp_path / "text_test.txt").write_text("This is a split of its own.")
+    outcome = kindling("bench pretrain --json", data_path="text*.txt", **flags)
+    assert "--split" in outcome.err  # It says that it leaves the test file out.
+    report = json.loads(outcome.out)
+    plain, packed, ours = report["rows"]
+    assert [row["trainer"] for row in report["rows"]] == ["plain recipe", "packed recipe", "Kindling"]
+    assert {(row["preset"], row["dtype"]) for row in report["rows"]} == {("1m", plain["dtype"])}
+    for peer, figure in ((plain, "speedup"), (packed, "packed_speedup")):
+        reached = ours["bits_per_byte"] <= peer["bits_per_byte"]
+        assert report["figures"][figure] == (peer["seconds"] / ours["seconds"] if reached else None)
+    assert "--preset cannot apply" in refusal("bench pretrain", own_size=1, preset="5m")
+
+
+@pytest.mark.parametrize("optimum", [PeerChoice("1m", 1, 0.004), PeerChoice("8m", 16, 0.00025)])
+def test_a_sweep_finds_the_best_choice_in_either_direction(optimum):
+    sizes = ["1m", "2m", "5m", "8m", "15m"]
+
+    def loss(choice):
+        ratios = (choice.batch_size / optimum.batch_size, choice.learning_rate / optimum.learning_rate)
+        return abs(sizes.index(choice.preset) - sizes.index(optimum.preset)) + sum(abs(math.log(r)) for r in ratios)
+
+    first = PeerChoice("2m", 4, 0.001)
+    assert hill_climb(first, [scaled_learning_rate, scaled_batch_size, shifted_preset], loss) == optimum
+    assert hill_climb(first, [scaled_batch_size], loss) == first._replace(batch_size=optimum.batch_size)
+
+
+@pytest.mark.parametrize(("target", "tried"), [(4.2, [3, 3.5, 4, 5]), (2.2, [3, 2.5, 2])])
+def test_kindlings_time_changes_until_the_outcome_does(target, tried):
+    speedups = []
+    search_speedups(lambda speedup: speedups.append(speedup) or SimpleNamespace(bits_per_byte=speedup), target, 3)
+    assert speedups == tried
+
+
+def test_the_baselines_rows_are_padded_or_full():
+    documents = [[5, 6], [7, 8, 9, 10, 11, 12]]
+    assert list(padded_rows(iter(documents), 5, 0)) == [
+        ([0, 5, 6, 0, 0], [0, 5, 6, 0, IGNORED]),
+        ([0, 7, 8, 9, 0], [0, 7, 8, 9, 0]),
+    ]
+    assert [ids for ids, _ in packed_rows(iter(documents), 5, 0)] == [[0, 5, 6, 0, 7], [8, 9, 10, 11, 12]]
