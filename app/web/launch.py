@@ -21,7 +21,7 @@ from .guard import UPLOAD_ROUTE, PageGuard
 from .page import Page
 
 # Gradio's semibold file of this font has no Latin letters, so its bold one takes that place.
-FONTS = [gr.themes.LocalFont("Source Sans Pro", weights=(400, 700)), "system-ui", "sans-serif"]
+FONTS = (gr.themes.LocalFont("Source Sans Pro", weights=(400, 700)), "system-ui", "sans-serif")
 THEME = gr.themes.Default(primary_hue="orange", font=FONTS).set(
     block_info_text_color="*neutral_500", button_large_text_size="*text_md", button_large_text_weight="400"
 )
