@@ -4,6 +4,7 @@ A short run meets most tokens too rarely to learn that by gradient descent. Coun
 vectors are the leading singular vectors of the counts' square roots, as in Hellinger PCA (Lebret and Collobert 2014).
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .transformer import Transformer
+
 NEIGHBORS = {(1,): 1.0, (2, 3): 0.5}  # The distances that are counted together, and their weight.
 POWER_ITERATIONS = 8
+LOGIT_SCALE = 1.7  # This is the last norm's weight, times the square root of the width.
 
 
 class SparseMatrix(NamedTuple):
@@ -55,6 +59,13 @@ def cooccurrence_embeddings(input_ids: Tensor, vocab_size: int, width: int, seed
     unseen = token_counts == 0  # Such tokens, as the chat template's are, would otherwise all be zero.
     vectors[unseen] = torch.randn(int(unseen.sum()), width, generator=generator)
     return F.rms_norm(vectors, (width,))
+
+
+@torch.no_grad()
+def set_embeddings(model: Transformer, table: Tensor) -> None:
+    """Vectors this long are not drowned by the first updates. The last norm scales the logits back down."""
+    model.embed_tokens.weight.copy_(table)
+    model.norm.weight.fill_(LOGIT_SCALE / math.sqrt(table.size(1)))
 
 
 def _neighbor_matrices(

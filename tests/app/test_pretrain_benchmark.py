@@ -20,7 +20,7 @@ from support import kindling, refusal, stories
 def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
     monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (1,))
     monkeypatch.setattr("kindling.app.bench.pretrain.PEERS", [peer._replace(first_speedup=1) for peer in PEERS])
-    (tmp_path / "text.txt").write_text("\n\n".join(stories(600)))
+    (tmp_path / "text_train.txt").write_text("\n\n".join(stories(600)))
     flags = {"minutes": 0.02, "preset": "1m", "peer_batch_size": 2, "peer_learning_rate": 1e-3}
     (tmp_path / "text_test.txt").write_text("This is a split of its own.")
     outcome = kindling("bench pretrain --json", data_path="text*.txt", **flags)

@@ -99,6 +99,7 @@ def test_panels_are_folded_and_all_text_stays_as_it_was_written(visit, address):
     send(page, f"{MARKUP}<|im_end|>\n{INDENTED}")
     expect(page.get_by_test_id("user")).to_have_count(2)
     assert page.get_by_test_id("user").last.locator("p").inner_text() == f"{MARKUP}<|im_end|>\n{INDENTED}"
+    expect(page.locator(".caption")).to_have_count(2)  # A reply left running would take the next test's steps.
     expect(page.get_by_role("log").locator("img")).to_have_count(0)
 
 

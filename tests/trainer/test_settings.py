@@ -25,6 +25,7 @@ CHANGES_THE_WEIGHTS = {
     "weight_decay": 0,
     "grad_clip": 1e-3,
     "decay_embeddings": 1,
+    "embedding_init": "cooccurrence",
     "seed": 1,
     "dtype": "bfloat16",
     "val_fraction": 0.3,

@@ -8,7 +8,7 @@ import torch
 
 from ...dataset.packing import TextRows
 from ...device.distributed.world import World
-from ...model.cooccurrence import cooccurrence_embeddings
+from ...model.cooccurrence import cooccurrence_embeddings, set_embeddings
 from ...model.io.folder import LanguageModel
 from ...model.transformer import Transformer
 from ..data import PackedData, TrainingData
@@ -22,7 +22,6 @@ MIN_DATA_TOKENS = 500_000
 MAX_RUN_TOKENS = 1_500_000
 
 MAX_COUNTED_TOKENS = 1_000_000  # This bounds the time and the memory.
-LOGIT_SCALE = 1.7  # This is the last norm's weight, times the square root of the width.
 
 
 def choose_embedding_init(settings: TrainSettings, data_tokens: int, epochs: float) -> str:
@@ -32,12 +31,11 @@ def choose_embedding_init(settings: TrainSettings, data_tokens: int, epochs: flo
     return "cooccurrence" if is_real_text and is_short else "random"
 
 
-@torch.no_grad()
 def init_from_cooccurrence(model: LanguageModel, data: TrainingData, seed: int, world: World) -> None:
     """Replace the embeddings, which are also the LM head. Only training text is counted, and no held-out text."""
     transformer = model.transformer
     assert isinstance(transformer, Transformer) and isinstance(data, PackedData) and isinstance(data.train, TextRows)
-    vocab_size, width = transformer.embed_tokens.weight.shape
+    vocab_size, width = transformer.head.shape
     table = None
     if world.is_main:  # Another machine could round differently, so the other ranks take this one's table.
         text = data.train
@@ -48,6 +46,4 @@ def init_from_cooccurrence(model: LanguageModel, data: TrainingData, seed: int, 
         table = cooccurrence_embeddings(input_ids, vocab_size, width, seed)
     table = world.broadcast(table)
     assert table is not None
-    # Vectors this long are not drowned by the first updates. The last norm scales the logits back down.
-    transformer.embed_tokens.weight.copy_(table)
-    transformer.norm.weight.fill_(LOGIT_SCALE / math.sqrt(width))
+    set_embeddings(transformer, table)
