@@ -4,6 +4,7 @@ Queries, keys and values are [rows, heads, length, head_dim], and keys and value
 A mask is [rows or 1, 1, queries, keys]: 0 where a query may see a key, and -inf elsewhere.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,10 @@ from .matmul import sliced_matmul
 
 HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 CPU_TILE = 128  # Queries.
+CPU_TILED_LENGTH = 1024  # In longer rows, torch's CPU kernel is the fastest as it is.
 RECOMPUTED_TILE = 1024
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # It takes the queries, keys, values and mask.
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -27,8 +31,11 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     device = capabilities(query.device)
     if query.dtype not in device.fused_attention:
         return _recomputed_attention(query, key, value, mask)
-    if not device.accelerator and _tiles_are_faster(query):
-        return tiled_attention(query, key, value, mask)
+    if not device.accelerator and query.size(2) <= CPU_TILED_LENGTH:
+        if _plain_products_are_faster(query):
+            return tiled_attention(query, key, value, mask)
+        if query.size(2) > 2 * CPU_TILE:  # The kernel takes 512 keys at a time, even if most lie in a query's future.
+            return _attend_in_tiles(masked_attention, CPU_TILE, query, key, value, mask)
     if mask is not None:
         return masked_attention(query, key, value, mask)
     is_flash = device.varlen_attention and query.dtype != torch.float32
@@ -64,13 +71,12 @@ def causal_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.devic
     return torch.full((1, 1, queries, keys), -torch.inf, dtype=dtype, device=device).triu_(keys - queries + 1)
 
 
-def _tiles_are_faster(query: Tensor) -> bool:
-    """Up to this length, plain products beat torch's CPU kernel: twice over in bfloat16, and by a half under AVX2.
+def _plain_products_are_faster(query: Tensor) -> bool:
+    """Plain products beat torch's CPU kernel: twice over in bfloat16, and by a half under AVX2.
 
     They keep their scores, so in float32 they are left to the long runs that compile.
     """
-    pays = query.dtype == torch.bfloat16 or (HAS_ONLY_AVX2 and torch.compiler.is_compiling())
-    return pays and query.size(2) <= 1024
+    return query.dtype == torch.bfloat16 or (HAS_ONLY_AVX2 and torch.compiler.is_compiling())
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, tile: int = CPU_TILE) -> Tensor:
@@ -99,15 +105,24 @@ def _recomputed_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tenso
     if length <= tile:
         mask = _shared_causal_mask(length, length, query.dtype, query.device) if mask is None else mask
         return _RecomputedAttention.apply(query, key, value, mask)  # type: ignore[no-any-return]
-    # Each tile's causal mask is the bottom right corner of the last tile's.
-    corner = _shared_causal_mask(tile, length, query.dtype, query.device)
+    return _attend_in_tiles(_RecomputedAttention.apply, tile, query, key, value, mask)
+
+
+def _attend_in_tiles(
+    kernel: Kernel, tile: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Call `kernel` for a tile of queries at a time, without the keys that lie in their future."""
+    length = query.size(2)
+    # Each tile's causal mask is the bottom right corner of this one, which serves rows of many lengths.
+    make_mask = causal_mask if torch.compiler.is_compiling() else _shared_causal_mask
+    corner = make_mask(tile, length + -length % tile, query.dtype, query.device)
     outputs, end = [], 0
     for queries in query.split(tile, dim=2):
         start, end = end, end + queries.size(2)
         seen = key.size(2) - length + end
         tile_mask = corner[:, :, start - end :, -end:] if mask is None else mask[:, :, start:end, :seen]
-        outputs.append(_RecomputedAttention.apply(queries, key[:, :, :seen], value[:, :, :seen], tile_mask))
-    return torch.cat(outputs, dim=2)
+        outputs.append(kernel(queries, key[:, :, :seen], value[:, :, :seen], tile_mask).transpose(1, 2))
+    return torch.cat(outputs, dim=1).transpose(1, 2)  # The output projection wants it token by token.
 
 
 _shared_causal_mask = lru_cache(maxsize=16)(causal_mask)

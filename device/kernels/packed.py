@@ -26,6 +26,7 @@ Layout = Callable[[], Attend]
 Indices = NDArray[np.int64]
 
 CAUSAL_WINDOW = (-1, 0)  # This is how the varlen kernel spells causal attention.
+SHORTEST_LONE_SEQUENCE = 64  # Below this mean length, a call for each sequence costs more than batching them.
 VARLEN_TAKES_GROUPED_QUERIES = torch.torch_version.TorchVersion(torch.__version__) >= "2.13"
 
 
@@ -61,8 +62,27 @@ def packed_layout(sequence_ids: Indices, completion_ids: Indices | None, runtime
         completions = None if completion_ids is None else runtime.put(completion_ids)
         return partial(_masked_attend, runtime.put(sequence_ids), completions, runtime.dtype)
     sequences = unpack(sequence_ids, completion_ids)
-    attend = VarlenAttention(sequences, length, runtime) if uses_varlen else BucketedAttention(sequences, runtime)
+    attend = VarlenAttention(sequences, length, runtime) if uses_varlen else separate_attention(sequences, runtime)
     return lambda: attend
+
+
+def separate_attention(sequences: list[Indices], runtime: Runtime, window: int | None = None) -> Attend:
+    """Return attention within each of the sequences, which are given as indices of tokens.
+
+    In float32, a CPU runs any shape equally well. So it takes long sequences where they lie, with no copy or padding.
+    """
+    indices = np.concatenate(sequences)
+    takes_any_shape = not runtime.is_accelerator and runtime.dtype == torch.float32
+    are_long = len(indices) >= SHORTEST_LONE_SEQUENCE * len(sequences)
+    if takes_any_shape and are_long and np.array_equal(indices, np.arange(len(indices))):
+        return partial(_attend_one_by_one, lengths=[len(sequence) for sequence in sequences], window=window)
+    return BucketedAttention(sequences, runtime, window)
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def _attend_one_by_one(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], window: int | None) -> Tensor:
+    sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+    return torch.cat([attend_in_window(q, k, v, 1, window) for q, k, v in sequences])
 
 
 def prefixed_layout(sequence_ids: Indices, prefix_len: int, runtime: Runtime) -> Layout:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...device.distributed.sharding import is_sharded
-from ...device.kernels.packed import Attend, BucketedAttention, Indices, attend_in_window
+from ...device.kernels.packed import Attend, Indices, attend_in_window, separate_attention
 from ...device.runtime import Runtime
 from ..backbone import Backbone, Output, ParameterKind, score_head
 from ..batching.batch import DeviceBatch
@@ -127,7 +127,7 @@ class HfBackbone(Backbone):
         by_window = dict.fromkeys((layer.window for layer in self.fast.attention_layers), attend)
         for window in by_window:
             if window and window < longest:
-                by_window[window] = BucketedAttention(batch.source.sequences(padding=True), runtime, window)
+                by_window[window] = separate_attention(batch.source.sequences(padding=True), runtime, window)
         output: Output = self(batch.input_ids, None, runtime.put(positions).view_as(batch.input_ids), by_window)
         return output
 

@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...device.capabilities import capabilities
-from ...device.kernels.attention import additive_mask, masked_attention
+from ...device.kernels.attention import Kernel, additive_mask, masked_attention
 from ...device.kernels.matmul import sliced_matmul
 from ...device.kernels.packed import Attend
 from ..hf.config import Config
-
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # It takes the queries, keys, values and mask.
 
 
 class CacheShape(NamedTuple):

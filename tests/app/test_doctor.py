@@ -49,7 +49,7 @@ def has_a_wrong_gradient(monkeypatch):
 
 
 def leaks_between_documents(monkeypatch):
-    monkeypatch.setattr(packed, "BucketedAttention", lambda *_: partial(packed.attend_in_rows, rows=1))
+    monkeypatch.setattr(packed, "separate_attention", lambda *_: partial(packed.attend_in_rows, rows=1))
 
 
 def forgets_its_cache(monkeypatch):

@@ -32,8 +32,17 @@ def test_long_packed_rows_get_no_mask_and_the_same_result(monkeypatch):
     for longest in (512, 256):
         with_capabilities(monkeypatch, max_masked_length=longest)
         results.append(states_and_gradient(model, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)()))
-        monkeypatch.setattr(attention, "masked_attention", lambda *_: pytest.fail("a mask"))
+        monkeypatch.setattr(packed, "additive_mask", lambda *_: pytest.fail("a mask"))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_cpu_takes_long_sequences_where_they_lie_with_the_same_result(window):
+    model, sequences = random_model().transformer, packed.unpack(SEQUENCES, None)
+    in_place = packed.separate_attention(sequences, CPU, window)
+    assert not isinstance(in_place, packed.BucketedAttention)
+    expected = states_and_gradient(model, packed.BucketedAttention(sequences, CPU, window))
+    torch.testing.assert_close(states_and_gradient(model, in_place), expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("max_masked_length", "one_call"), [(1024, True), (256, False)])

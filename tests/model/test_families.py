@@ -12,7 +12,7 @@ from families import FAMILIES, GEMMA_3, OTHERS, QWEN_3_5, SIZES, WINDOW, perturb
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.packing import ChatRows
 from kindling.dataset.settings import SplitSettings
-from kindling.device.kernels.packed import BucketedAttention
+from kindling.device.kernels.packed import separate_attention
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.shared_prefix import LabeledCompletion, PrefixGroup, collate_groups
 from kindling.model.forward import completion_log_probs, labeled_states, next_token_loss
@@ -132,7 +132,7 @@ def test_ignoring_the_window_or_the_soft_cap_fails_that_test(family, conversatio
     model.transformer.fast.logit_scale = 1.0
     assert step_errors(model, stock, conversations, share_prefix=False)[0] > 1e-3
     model.transformer.fast.logit_scale = None
-    monkeypatch.setattr("kindling.model.hf.backbone.BucketedAttention", lambda *given: BucketedAttention(*given[:2]))
+    monkeypatch.setattr("kindling.model.hf.backbone.separate_attention", lambda *given: separate_attention(*given[:2]))
     assert step_errors(model, stock, conversations, share_prefix=False)[1] > 1e-2
 
 
