@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..device.capabilities import capabilities
 from ..device.errors import UserError
 from .backbone import Backbone
 from .hf.config import Config
@@ -57,7 +58,10 @@ class AdaptedLinear(nn.Module):
             return self.forward(x.reshape(-1, x.size(-1))).view(*x.shape[:-1], -1)
         low_rank = F.linear(F.dropout(x, self.dropout, self.training), self.a)
         output: Tensor = self.base(x)
-        return output.addmm_(low_rank, self.b.T.to(low_rank.dtype), alpha=self.scale)
+        b = self.b.T.to(low_rank.dtype)
+        if not capabilities(x.device).accelerator and torch.is_grad_enabled():
+            b = b.contiguous()  # Autograd follows this layout, in which a CPU's thin products are three times as fast.
+        return output.addmm_(low_rank, b, alpha=self.scale)
 
 
 def adaptable_layers(config: Config) -> dict[str, nn.Linear]:

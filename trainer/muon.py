@@ -20,13 +20,13 @@ from ..device.runtime import Runtime
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(x: Tensor) -> Tensor:
     """Return about U V^T for each U S V^T in [count, rows, columns], by Newton-Schulz iteration."""
-    x: Tensor = matrices / (frobenius_norms(matrices)[:, None, None] * 1.01 + 1e-12)
     is_tall = x.size(1) > x.size(2)  # The Gram matrix is that of the shorter side, which is cheaper.
     is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
     if is_narrow and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
         return x @ _inverse_square_root(x.mT @ x) if is_tall else _inverse_square_root(x @ x.mT) @ x
+    x = x / _norm_bound(frobenius_norms(x))
     for a, b, c in NEWTON_SCHULZ:
         gram = x.mT @ x if is_tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -40,6 +40,8 @@ def _inverse_square_root(gram: Tensor) -> Tensor:
     The iteration then stays on the small Gram matrix, and takes less arithmetic. But it takes more kernels, and it
     squares the range of the numbers, so it suits only float32 on a CPU.
     """
+    bound = _norm_bound(gram.diagonal(dim1=1, dim2=2).sum(dim=1).sqrt())  # The trace is the squared Frobenius norm.
+    gram = gram / bound.square()
     polynomials: list[Tensor] = []
     for a, b, c in NEWTON_SCHULZ:
         if polynomials:
@@ -47,7 +49,12 @@ def _inverse_square_root(gram: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         polynomial.diagonal(dim1=1, dim2=2).add_(a)
         polynomials.append(polynomial)
-    return reduce(torch.bmm, polynomials)
+    return reduce(torch.bmm, polynomials).div_(bound)
+
+
+def _norm_bound(norms: Tensor) -> Tensor:
+    """Return what to divide each matrix by, as [count, 1, 1], so that its singular values are safely below 1."""
+    return norms[:, None, None] * 1.01 + 1e-12
 
 
 class Muon(torch.optim.Optimizer):
