@@ -53,7 +53,9 @@ def next_token_log_probs(
 ) -> Tensor:
     """Return the labels' log-probabilities at this temperature, among the first `vocab_size` tokens or all."""
     backbone = model.transformer
-    head = backbone.head[:vocab_size] if vocab_size else backbone.head
+    head = backbone.head
+    if vocab_size and vocab_size < len(head):
+        head = head[:vocab_size]
     chunk = model.runtime.logits_chunk(len(head))
     if backbone.has_linear_head:  # Dividing the hidden states divides the logits.
         return label_log_probs(hidden if temperature == 1 else hidden / temperature, head, labels, chunk)

@@ -1,4 +1,4 @@
-"""Linear layers, computed in the way that is fastest on the device."""
+"""Linear layers and embeddings, computed in the way that is fastest on the device."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.capabilities import capabilities
+from ..device.kernels.accumulation import AccumulatingEmbedding, AccumulatingLinear, gradient_buffer
 from ..device.kernels.matmul import linear
+from ..device.precision import compute_dtype
 from .int8.linear import Int8Linear
 
 FEWEST_TOKENS_TO_FUSE = 512  # With fewer, as in decoding, joining the weights would cost more than it saves.
@@ -15,7 +17,20 @@ FEWEST_TOKENS_TO_FUSE = 512  # With fewer, as in decoding, joining the weights w
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        buffer = gradient_buffer(self.weight)
+        if buffer is None or self.bias is not None or x.dim() != 2 or compute_dtype(x) != buffer.dtype:
+            return linear(x, self.weight, self.bias)
+        output: Tensor = AccumulatingLinear.apply(x, self.weight, buffer)
+        return output
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        buffer = gradient_buffer(self.weight)
+        if buffer is None:
+            return F.embedding(ids, self.weight)
+        output: Tensor = AccumulatingEmbedding.apply(ids, self.weight, buffer)
+        return output
 
 
 def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ The backward pass sums over the vocabulary, which can be more terms than an M1 o
 here is taken over slices of the vocabulary, on every device.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,11 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..device.capabilities import capabilities
+from ..device.kernels.accumulation import gradient_buffer
 from ..device.kernels.matmul import add_product, sliced_matmul
 from ..device.precision import compute_dtype
 from .int8.weight import Int8Weight
 
 IGNORED = -100  # The label of a position that is not trained on.
+KEPT_CHUNKS = 2  # The log-probabilities of this many chunks are kept for the backward pass.
 
 
 def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
@@ -31,7 +35,7 @@ def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
 
 def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     """Return the sum of -log softmax(hidden @ head.T)[label] over `hidden` [tokens, width], `chunk` at a time."""
-    if isinstance(head, Int8Weight):
+    if isinstance(head, Int8Weight) or (gradient_buffer(head) is not None and len(hidden) <= KEPT_CHUNKS * chunk):
         return -label_log_probs(hidden, head, labels, chunk).sum()
     dtype = compute_dtype(hidden)
     with torch.amp.autocast(hidden.device.type, enabled=False):
@@ -41,12 +45,11 @@ def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) 
 
 def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     """Return log softmax(hidden @ head.T)[label] at each position in float32, and 0 where the label is IGNORED."""
-    head = head.to(compute_dtype(hidden))
-
-    def log_probs(hidden_chunk: Tensor, label_chunk: Tensor) -> Tensor:
-        return -F.cross_entropy(vocabulary_logits(hidden_chunk, head), label_chunk, reduction="none")
-
-    return in_chunks(log_probs, chunk, hidden.to(head.dtype), labels)
+    hidden = hidden.to(compute_dtype(hidden))
+    buffer = gradient_buffer(head)
+    with torch.amp.autocast(hidden.device.type, enabled=False):
+        log_probs: Tensor = _LogProbsFunction.apply(hidden, head, labels, chunk, buffer, torch.is_grad_enabled())
+    return log_probs
 
 
 def in_chunks(function: Callable[..., Tensor], chunk: int, *inputs: Tensor) -> Tensor:
@@ -54,6 +57,19 @@ def in_chunks(function: Callable[..., Tensor], chunk: int, *inputs: Tensor) -> T
     *earlier, last = zip(*(tensor.split(chunk) for tensor in inputs), strict=True)
     run = partial(checkpoint, function, use_reentrant=False) if torch.is_grad_enabled() else function
     return torch.cat([*(run(*parts) for parts in earlier), function(*last)])
+
+
+def _log_softmax(hidden: Tensor, head: Tensor) -> Tensor:
+    """Return log softmax(hidden @ head.T) in float32. A CPU writes it over the logits."""
+    logits = F.linear(hidden, head)
+    if logits.dtype == torch.float32 and not capabilities(logits.device).accelerator:
+        return torch.log_softmax(logits, dim=-1, out=logits)
+    return logits.log_softmax(dim=-1, dtype=torch.float32)
+
+
+def _loss_gradient(log_probs: Tensor, targets: Tensor) -> Tensor:
+    """Overwrite `log_probs` with the gradient of cross-entropy with respect to the logits: softmax - one_hot."""
+    return log_probs.exp_().scatter_add_(1, targets, log_probs.new_full(targets.shape, -1))
 
 
 class _LogitsFunction(torch.autograd.Function):
@@ -71,10 +87,7 @@ class _LogitsFunction(torch.autograd.Function):
 
 
 class _CrossEntropyFunction(torch.autograd.Function):
-    """The gradient with respect to the logits is softmax - one_hot(label).
-
-    It is used while each chunk's logits are at hand, so the backward pass has only to scale the result.
-    """
+    """The gradient is computed while each chunk's logits are at hand, so the backward pass has only to scale it."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int, training: bool) -> Tensor:
@@ -83,15 +96,14 @@ class _CrossEntropyFunction(torch.autograd.Function):
         head = head.to(hidden.dtype)
         loss_mask = (labels != IGNORED).unsqueeze(1)
         targets = labels.clamp(min=0).unsqueeze(1)
-        minus_one = hidden.new_full((min(chunk, len(hidden)), 1), -1, dtype=torch.float32)
         hidden = hidden * loss_mask  # An ignored position then adds nothing to the head's gradient.
         label_log_probs = []
         grad_hidden = []
         for hidden_chunk, target_chunk in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            log_probs = (hidden_chunk @ head.T).log_softmax(dim=-1, dtype=torch.float32)
+            log_probs = _log_softmax(hidden_chunk, head)
             label_log_probs.append(log_probs.gather(1, target_chunk))
             if training:
-                grad_logits = log_probs.exp_().scatter_add_(1, target_chunk, minus_one).to(hidden.dtype)
+                grad_logits = _loss_gradient(log_probs, target_chunk).to(hidden.dtype)
                 grad_hidden.append(sliced_matmul(grad_logits, head))
                 if grad_head is not None:
                     add_product(grad_head, grad_logits.T, hidden_chunk)
@@ -105,3 +117,44 @@ class _CrossEntropyFunction(torch.autograd.Function):
         grad_hidden, grad_head, loss_mask = ctx.saved_tensors
         grad_head = None if grad_head is None else grad_head.mul_(upstream)
         return grad_hidden * (loss_mask * upstream), grad_head, None, None, None
+
+
+class _LogProbsFunction(torch.autograd.Function):
+    """Each position has its own upstream gradient, so the backward pass needs the logits. It recomputes most."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int, buffer: Tensor | None, training: bool
+    ) -> Tensor:
+        head = head.to(hidden.dtype)
+        loss_mask = (labels != IGNORED).unsqueeze(1)
+        targets = labels.clamp(min=0).unsqueeze(1)
+        kept: deque[Tensor] = deque(maxlen=KEPT_CHUNKS if training else 0)
+        label_log_probs = []
+        for hidden_chunk, target_chunk in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+            log_probs = _log_softmax(hidden_chunk, head)
+            label_log_probs.append(log_probs.gather(1, target_chunk))
+            kept.append(log_probs)
+            del log_probs
+        if training:
+            ctx.save_for_backward(hidden, head, targets, loss_mask)
+            ctx.chunk, ctx.kept, ctx.buffer = chunk, kept, buffer
+        return (torch.cat(label_log_probs) * loss_mask).squeeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, loss_mask = ctx.saved_tensors
+        grad_head = ctx.buffer
+        if grad_head is None and ctx.needs_input_grad[1]:
+            grad_head = torch.zeros_like(head, dtype=torch.float32)
+        scales = -upstream.unsqueeze(1) * loss_mask
+        chunks = list(zip(*(tensor.split(ctx.chunk) for tensor in (hidden, targets, scales)), strict=True))
+        grad_hidden = []
+        for hidden_chunk, target_chunk, scale_chunk in reversed(chunks):
+            log_probs = ctx.kept.pop() if ctx.kept else _log_softmax(hidden_chunk, head)
+            grad_logits = _loss_gradient(log_probs, target_chunk).mul_(scale_chunk).to(hidden.dtype)
+            grad_hidden.append(sliced_matmul(grad_logits, head))
+            if grad_head is not None:
+                add_product(grad_head, grad_logits.T, hidden_chunk)
+            del log_probs, grad_logits
+        return torch.cat(grad_hidden[::-1]), grad_head if ctx.buffer is None else None, None, None, None, None

@@ -19,7 +19,7 @@ from .backbone import Backbone, Output, ParameterKind, score_head
 from .config import ModelConfig
 from .experts import Experts
 from .inference.cache import CacheShape, KVCache
-from .linear import Linear, apply_each, project
+from .linear import Embedding, Linear, apply_each, project
 from .norm import RMSNorm
 from .rope import Rope, Rotate
 from .swiglu import swiglu
@@ -84,7 +84,7 @@ class Transformer(Backbone):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), False)
+        self.embed_tokens = Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), False)
         self.rope = Rope(config)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)

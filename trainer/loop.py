@@ -15,6 +15,7 @@ from torch import Tensor
 from ..dataset.order import shuffled
 from ..device.compiler import compile_failure_reason, is_compile_failure
 from ..device.distributed.world import World
+from ..device.kernels.accumulation import accumulating_in_place
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.text import plural
 from ..device.training import training_on
@@ -115,13 +116,25 @@ class Loop:
     def accumulate(self, batches: Sequence[MicroBatch], count: float) -> dict[str, Tensor]:
         """Run forward and backward. Return these batches' part of the mean loss, and of each mean metric."""
         sums: dict[str, Tensor] = {}
-        for batch in batches:
-            with self.model.runtime.autocast():
-                loss, metrics = self.algorithm.loss(batch)
-            self.optimizer.scaler.scale(loss / count).backward()
-            for name, value in {"loss": loss, **metrics}.items():
-                sums[name] = sums.get(name, 0) + value.detach() / count
+        with accumulating_in_place(self._weights_to_accumulate(len(batches))):
+            for batch in batches:
+                for name, value in self._forward_backward(batch, count).items():
+                    sums[name] = sums.get(name, 0) + value / count
         return sums
+
+    def _forward_backward(self, batch: MicroBatch, count: float) -> dict[str, Tensor]:
+        """Return the loss and the metrics detached. A graph that outlived its pass would fragment a CPU's heap."""
+        with self.model.runtime.autocast():
+            loss, metrics = self.algorithm.loss(batch)
+        self.optimizer.scaler.scale(loss / count).backward()
+        return {name: value.detach() for name, value in {"loss": loss, **metrics}.items()}
+
+    def _weights_to_accumulate(self, num_batches: int) -> list[Tensor]:
+        """Return the weights whose gradient is added in place. With one micro-batch, only embeddings gain by it."""
+        if self.model.runtime.is_accelerator or self.plan.shard:
+            return []
+        embeddings = self.optimizer.weights_by_kind["embedding"]
+        return embeddings + self.optimizer.weights_by_kind["matrix"] if num_batches > 1 else embeddings
 
     def _update_weights(self, result: UpdateResult, learning_rate: float) -> None:
         """In float16, an overflow skips the update and lowers the loss scale. Otherwise it means divergence."""

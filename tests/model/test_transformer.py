@@ -8,7 +8,7 @@ from kindling.device.kernels import attention, packed
 from kindling.model import load
 from kindling.model.config import Yarn
 from kindling.model.experts import balance_loss
-from kindling.model.loss import IGNORED, cross_entropy_sum
+from kindling.model.loss import IGNORED, cross_entropy_sum, label_log_probs
 from kindling.model.norm import RMSNorm
 from kindling.model.transformer import Transformer
 from kindling.trainer.planning.presets import PRESETS
@@ -100,7 +100,9 @@ def assert_same_values_and_gradients(fast, plain, inputs):
     upstream = torch.randn_like(plain)
     torch.testing.assert_close(fast, plain)
     expected = torch.autograd.grad(plain, inputs, upstream)
-    torch.testing.assert_close(torch.autograd.grad(fast, inputs, upstream), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.autograd.grad(fast, inputs, upstream, retain_graph=True), expected, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_the_chunked_loss_equals_the_plain_one():
@@ -109,6 +111,28 @@ def test_the_chunked_loss_equals_the_plain_one():
     labels = torch.randint(50, (37,)).masked_fill(torch.arange(37) % 3 == 0, IGNORED)
     plain = F.cross_entropy(hidden @ head.T, labels, reduction="sum")
     assert_same_values_and_gradients(cross_entropy_sum(hidden, head, labels, chunk=8), plain, (hidden, head))
+
+
+@pytest.mark.parametrize("chunk", [8, 20, 64], ids=["most recomputed", "two kept", "one kept"])
+def test_the_chunked_log_probs_equal_the_plain_ones_in_a_second_backward_pass_too(chunk):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(37, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
+    labels = torch.randint(50, (37,)).masked_fill(torch.arange(37) % 3 == 0, IGNORED)
+    log_probs = label_log_probs(hidden, head, labels, chunk)
+    for _ in range(2):
+        plain = -F.cross_entropy(hidden @ head.T, labels, reduction="none")
+        assert_same_values_and_gradients(log_probs, plain, (hidden, head))
+
+
+@pytest.mark.parametrize(("length", "earlier_keys"), [(257, 0), (384, 0), (300, 45)])
+def test_a_long_row_on_a_cpu_gets_the_plain_attention(length, earlier_keys):
+    torch.manual_seed(0)
+    query = torch.randn(2, 4, length, 8, requires_grad=True)
+    key, value = (torch.randn(2, 2, earlier_keys + length, 8, requires_grad=True) for _ in range(2))
+    visible = torch.ones(1, 1, length, earlier_keys + length, dtype=torch.bool).tril(earlier_keys)
+    mask = attention.additive_mask(visible, torch.float32) if earlier_keys else None
+    plain = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
+    assert_same_values_and_gradients(attention.causal_attention(query, key, value, mask), plain, (query, key, value))
 
 
 def test_the_written_out_norm_equals_the_plain_one():
