@@ -12,10 +12,11 @@ SPEED_BENCHMARKS = ("flops", "sft", "lora", "labels", "dpo", "grpo", "decode", "
 DEVICE_FLAGS = tuple(DeviceSettings.flags())
 DATA_FLAGS = tuple(DataSettings.flags())
 SPEED_FLAGS = (*DEVICE_FLAGS, "load_from", "chats_path", "labels_path", "pairs_path", "prompts_path", "rounds", "plot")
+RACE_FLAGS = ("minutes", "preset", "own_size", "peer", "peer_batch_size", "peer_learning_rate")
 BENCHMARK_FLAGS = {
     **dict.fromkeys(("speed", *SPEED_BENCHMARKS), SPEED_FLAGS),
     "kernels": DEVICE_FLAGS,
-    "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, "minutes", "preset", "own_size", "peer_batch_size", "peer_learning_rate"),
+    "pretrain": (*DEVICE_FLAGS, *DATA_FLAGS, *RACE_FLAGS),
     "serve": (*DEVICE_FLAGS, "load_from", "requests"),
     "turns": (*DEVICE_FLAGS, "load_from"),
     "structured": (*DEVICE_FLAGS, "load_from", "replies"),
@@ -37,9 +38,12 @@ class BenchSettings(Settings):
     labels_path: str | None = setting(None, "labels: a table of texts and labels; by default they are generated")
     pairs_path: str | None = setting(None, "dpo: a file of preference pairs; by default they are generated")
     prompts_path: str | None = setting(None, "grpo: a file of prompts; by default they are generated")
-    minutes: float = setting(8.0, "pretrain: the time for each run of a baseline; a sweep has a dozen or more", above=0)
+    minutes: float = setting(8.0, "pretrain: the time for each run of a baseline; its sweep has five or more", above=0)
     preset: str = setting("5m", "pretrain: the size of every model", choices=tuple(PRESETS))
     own_size: bool = setting(False, "pretrain: give each trainer its own best size and precision, instead of --preset")
+    peer: str = setting(
+        "both", "pretrain: the baseline to race; plain is MiniMind's recipe", choices=("both", "plain", "packed")
+    )
     peer_batch_size: int = setting(
         2, "pretrain: the baselines' batch size; unless it is given, it is swept from the default", least=1
     )

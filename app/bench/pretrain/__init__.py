@@ -14,57 +14,56 @@ from typing import NamedTuple
 from ....trainer.planning.shape import SIZES
 from ..report import Report
 from ..settings import BenchSettings
-from .sweep import Axis, PeerChoice, hill_climb, scaled_batch_size, scaled_learning_rate, shifted_preset
-from .track import Result, Track
+from .race import Race, Result
+from .sweep import Axis, Choice, hill_climb, scaled_batch_size, scaled_learning_rate, shifted_preset
 
 log = logging.getLogger(__name__)
 
 SPEEDUPS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 8, 10, 12, 16)  # Kindling's time is the baseline's over one.
+FIRST_SPEEDUP: float = 4
 
 
 class Peer(NamedTuple):
     name: str
     packs: bool
     figure_prefix: str
-    first_speedup: float  # The search for Kindling's time starts here.
+    learning_rate_scale: float  # Its sweep starts at this multiple of the default. Warmup allows a higher rate.
 
 
-PEERS = (Peer("plain recipe", False, "", 3), Peer("packed recipe", True, "packed_", 2))
+PEERS = {"plain": Peer("plain recipe", False, "", 1), "packed": Peer("packed recipe", True, "packed_", 2)}
 
 
 def bench_pretrain(settings: BenchSettings) -> Report:
+    peers = [peer for name, peer in PEERS.items() if settings.peer in (name, "both")]
     with tempfile.TemporaryDirectory() as temporary:
-        track = Track(settings, Path(temporary))
-        baselines = [_sweep(track, peer, settings) for peer in PEERS]
-        ours: dict[float, Result] = {}
-
-        def run_kindling(speedup: float) -> Result:
-            if speedup not in ours:
-                ours[speedup] = track.run_kindling(settings.minutes / speedup)
-            return ours[speedup]
-
-        for peer, baseline in zip(PEERS, baselines, strict=True):
-            search_speedups(run_kindling, baseline.bits_per_byte, peer.first_speedup)
-    runs = [ours[speedup] for speedup in sorted(ours)]
+        race = Race(settings, Path(temporary))
+        baselines = [_sweep(race, peer, settings) for peer in peers]
+        targets = [baseline.bits_per_byte for baseline in baselines]
+        runs = search_speedups(lambda speedup: race.run_kindling(settings.minutes / speedup), targets)
     figures: dict[str, float | None] = {}
     verdicts = []
-    for peer, baseline in zip(PEERS, baselines, strict=True):
+    for peer, baseline in zip(peers, baselines, strict=True):
         speedup, memory_ratio = _compare(baseline, runs)
         figures |= {f"{peer.figure_prefix}speedup": speedup, f"{peer.figure_prefix}memory_ratio": memory_ratio}
         verdicts.append(_verdict(peer, speedup, memory_ratio))
-    return Report(track.setup, [run._asdict() for run in (*baselines, *runs)], figures, "\n".join(verdicts))
+    return Report(race.setup, [run._asdict() for run in (*baselines, *runs)], figures, "\n".join(verdicts))
 
 
-def search_speedups(run: Callable[[float], Result], target_bits_per_byte: float, first_speedup: float) -> None:
-    """Run with less time while the target is reached, or with more time until it is."""
-    index = SPEEDUPS.index(first_speedup)
-    reached_at_first = run(first_speedup).bits_per_byte <= target_bits_per_byte
-    for speedup in SPEEDUPS[index + 1 :] if reached_at_first else SPEEDUPS[:index][::-1]:
-        if (run(speedup).bits_per_byte <= target_bits_per_byte) != reached_at_first:
-            return
+def search_speedups(run: Callable[[float], Result], targets: Sequence[float]) -> list[Result]:
+    """For each target loss, run with less time while it is reached, or with more until it is. Return every run."""
+    results = {FIRST_SPEEDUP: run(FIRST_SPEEDUP)}
+    for target in targets:
+        reached = [speedup for speedup, result in results.items() if result.bits_per_byte <= target]
+        index = SPEEDUPS.index(max(reached) if reached else min(results))
+        for speedup in SPEEDUPS[index + 1 :] if reached else SPEEDUPS[:index][::-1]:
+            if speedup not in results:
+                results[speedup] = run(speedup)
+            if (results[speedup].bits_per_byte <= target) != bool(reached):
+                break
+    return [results[speedup] for speedup in sorted(results)]
 
 
-def _sweep(track: Track, peer: Peer, settings: BenchSettings) -> Result:
+def _sweep(race: Race, peer: Peer, settings: BenchSettings) -> Result:
     """Return the peer's best run. A setting that the user gave is not swept."""
     axes: dict[str, Axis] = {"peer_learning_rate": scaled_learning_rate, "peer_batch_size": scaled_batch_size}
     swept = [axis for flag, axis in axes.items() if flag not in settings.given()]
@@ -72,8 +71,9 @@ def _sweep(track: Track, peer: Peer, settings: BenchSettings) -> Result:
     if settings.own_size:
         swept.append(shifted_preset)
         preset = SIZES[0]
-    run = cache(partial(track.run_peer, peer.name, peer.packs))
-    first = PeerChoice(preset, settings.peer_batch_size, settings.peer_learning_rate)
+    run = cache(partial(race.run_peer, peer.name, peer.packs))
+    scale = peer.learning_rate_scale if scaled_learning_rate in swept else 1
+    first = Choice(preset, settings.peer_batch_size, settings.peer_learning_rate * scale)
     best = hill_climb(first, swept, lambda choice: run(choice).bits_per_byte)
     log.info(f"The best of the {peer.name}'s {run.cache_info().currsize} runs has {best}.")
     return run(best)

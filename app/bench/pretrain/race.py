@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from ....model.text.vocabulary import train_bpe
 from ....trainer.planning.presets import PRESETS, VOCAB_SIZE
 from ..report import megabytes
 from ..settings import BenchSettings
-from .sweep import PeerChoice
+from .sweep import Choice
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Result(NamedTuple):
     peak_MB: int | None
 
 
-class Track:
-    """Prepares the documents and the tokenizer in `folder`, and runs any trainer on them."""
+class Race:
+    """It prepares the documents and the tokenizer in `folder`, and runs any trainer on them."""
 
     def __init__(self, settings: BenchSettings, folder: Path) -> None:
         self._settings = settings
@@ -81,18 +81,19 @@ class Track:
         data = f"The text has {self._num_tokens:,} tokens, and the baselines' rows have {self._seq_len}."
         return f"Pretraining at {sizes} on {self._runtime}. {data}"
 
-    def run_peer(self, name: str, packs: bool, choice: PeerChoice) -> Result:
+    def run_peer(self, name: str, packs: bool, choice: Choice) -> Result:
         output = self._folder / "baseline"
         seconds = 60 * self._settings.minutes
         log.info(f"Training with the {name} for {seconds:.0f} s, with {choice}")
         config = replace(PRESETS[choice.preset], vocab_size=len(self._tokenizer))
         self._tokenizer.save(output)
         write_json(output / "config.json", config_to_json(config))
+        dtype = dtype_name(self._settings.hardware.runtime(config.hidden_size).dtype)
         arguments = {
             "folder": str(output),
             "data": str(self._data_path),
             "device": str(self._runtime.device),
-            "dtype": dtype_name(self._settings.hardware.runtime(config.hidden_size).dtype),
+            "dtype": dtype,
             "packs": packs,
             "batch_size": choice.batch_size,
             "learning_rate": choice.learning_rate,
@@ -100,8 +101,7 @@ class Track:
             "seconds": seconds,
         }
         _run_module("kindling.app.bench.workers.peer_pretraining", json.dumps(arguments))
-        chosen = arguments | {"preset": choice.preset}
-        return self._evaluate(name, output, chosen, **read_json(output / "result.json"))
+        return self._evaluate(name, output, choice, dtype, **read_json(output / "result.json"))
 
     def run_kindling(self, minutes: float) -> Result:
         """Every run starts with an empty token cache, so that it tokenizes as the baselines do."""
@@ -122,20 +122,23 @@ class Track:
         run = read_json(save_dir / "pretrain/run.json")
         seconds = run["setup_seconds"] + run["position"]["clock"]
         tokens = run["position"]["tokens"]
-        return self._evaluate("Kindling", save_dir / "pretrain", run["settings"], seconds, tokens, run["peak_memory"])
+        chosen = run["settings"]
+        choice = Choice(chosen["preset"], chosen["batch_size"] * chosen["accumulation_steps"], chosen["learning_rate"])
+        folder = save_dir / "pretrain"
+        return self._evaluate("Kindling", folder, choice, chosen["dtype"], seconds, tokens, run["peak_memory"])
 
     def _evaluate(
-        self, name: str, folder: Path, chosen: dict[str, Any], seconds: float, tokens: int, peak_memory: int | None
+        self, name: str, folder: Path, choice: Choice, dtype: str, seconds: float, tokens: int, peak_memory: int | None
     ) -> Result:
         model = load(folder, str(self._runtime.device), "float32")
         bits = measure_likelihood(model, self._held_out, batch_size=4)["val_bpb"]
         log.info(f"  {bits:.4f} bits per byte")
         return Result(
             trainer=name,
-            preset=chosen["preset"],
-            dtype=chosen["dtype"],
-            batch_size=chosen["batch_size"] * chosen.get("accumulation_steps", 1),
-            learning_rate=chosen["learning_rate"],
+            preset=choice.preset,
+            dtype=dtype,
+            batch_size=choice.batch_size,
+            learning_rate=choice.learning_rate,
             seconds=round(seconds, 1),
             real_tokens_per_second=round(tokens / seconds),
             bits_per_byte=round(bits, 4),
