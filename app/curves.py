@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from ..trainer.monitoring.progress import METRIC_NAMES
 from ..trainer.run.best import HIGHER_IS_BETTER
@@ -114,6 +114,8 @@ def _use_log_scale_if_wide(axes: Axes, name: str) -> None:
     low, high = axes.dataLim.intervaly
     if name in ("loss", "val_loss", "val_bpb") and low > 0 and math.log10(high / low) > 1.3:  # A factor of 20.
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _new_axes() -> Axes:
