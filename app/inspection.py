@@ -80,7 +80,7 @@ def _tokenizer(settings: InspectSettings, stage: str, root: Path, scratch: str) 
     if settings.tokenizer:
         return open_tokenizer(settings.tokenizer, root)
     log.info("Using a tokenizer trained on this data. For a model's own, give --load_from.")
-    return learn_tokenizer(settings.convert(TokenizerSettings, save_dir=scratch), stage)
+    return learn_tokenizer(settings.convert(TokenizerSettings, save_dir=scratch), stage, quiet=True)
 
 
 def _print_records(reader: Reader) -> None:

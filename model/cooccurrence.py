@@ -63,7 +63,11 @@ def cooccurrence_embeddings(input_ids: Tensor, vocab_size: int, width: int, seed
 
 @torch.no_grad()
 def set_embeddings(model: Transformer, table: Tensor) -> None:
-    """Vectors this long are not drowned by the first updates. The last norm scales the logits back down."""
+    """Copy the table into the model's tied embeddings, and scale the last norm down to match.
+
+    The table's vectors are far longer than random ones, so that the first updates do not overwrite them. Without the
+    smaller norm, the logits would start far too large.
+    """
     model.embed_tokens.weight.copy_(table)
     model.norm.weight.fill_(LOGIT_SCALE / math.sqrt(table.size(1)))
 

@@ -64,7 +64,7 @@ def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, record_
         return _checked_tokenizer(settings, open_tokenizer(settings.model.tokenizer, root))
     if (root / "tokenizer" / "tokenizer.json").is_file():
         log.info(f"Training a new tokenizer. To use the one in {root}, give --tokenizer tokenizer.")
-    return learn_tokenizer(settings.convert(TokenizerSettings), record_type)
+    return learn_tokenizer(settings.convert(TokenizerSettings), record_type, quiet=True)
 
 
 def build_model(

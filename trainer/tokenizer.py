@@ -48,8 +48,11 @@ def train_tokenizer(settings: TokenizerSettings, recipe: RecipeStep = NO_RECIPE)
     return folder.path
 
 
-def learn_tokenizer(settings: TokenizerSettings, record_type: str | None = None) -> Tokenizer:
-    """Return a tokenizer trained on the data. It is cached, so that a second run on the same data starts at once."""
+def learn_tokenizer(settings: TokenizerSettings, record_type: str | None = None, quiet: bool = False) -> Tokenizer:
+    """Return a tokenizer trained on the data. It is cached, so that a second run on the same data starts at once.
+
+    A caller that reads the data again asks for `quiet`, so that what is left out is reported only once.
+    """
     root = settings.output.root
     if not settings.data.data_path:
         record_type = None
@@ -61,7 +64,7 @@ def learn_tokenizer(settings: TokenizerSettings, record_type: str | None = None)
     key = ("tokenizer", record_type, settings.data.reading, vocabulary.vocab_size, vocabulary.tokenizer_type, CHATML)
 
     def build(folder: Path) -> None:
-        _train(text_sample(settings.data, record_type, quiet=record_type is not None), vocabulary).save(folder)
+        _train(text_sample(settings.data, record_type, quiet), vocabulary).save(folder)
 
     return Tokenizer.load(Cache(root / ".cache").get_or_build(settings.data.files(), key, build))
 

@@ -38,7 +38,7 @@ class PretrainSettings(TrainSettings):
     repetition: RepetitionSettings = RepetitionSettings()
     embedding_init: str | None = setting(
         None,
-        "start a new model's embeddings at random, or from which tokens are neighbors; by default that in a short run",
+        "how to start a new model's embeddings; cooccurrence, the default in short runs, counts neighboring tokens",
         choices=("random", "cooccurrence"),
     )
 
