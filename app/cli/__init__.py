@@ -3,6 +3,7 @@
 A command's module is imported only when it runs, so `kindling --help` needs no torch.
 """
 
+import gc
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def run(name: str, argv: Sequence[str] | None = None) -> None:
     """Run the command of this name, with the program's own arguments by default."""
-    with reporting_failures():
+    with reporting_failures(), _importing_quickly():
         settings_class, action = find_command(name)
         from ...trainer.algorithm import Stage
         from ...trainer.train import train
@@ -71,3 +72,17 @@ def training_command(stage: "Stage[T, Any]", argv: Sequence[str] | None = None) 
         if not world.is_main:
             logging.getLogger("kindling").setLevel(logging.ERROR)
         yield settings, world
+
+
+@contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """Keep the garbage collector from scanning torch's objects, which takes a second at the start and at the exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
