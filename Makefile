@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := device model dataset chat eval trainer app
 
-.PHONY: quickstart install test test-families test-gpu test-lowest lint check docs
+.PHONY: quickstart install test test-slow test-families test-gpu test-lowest lint check docs
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
@@ -13,10 +13,13 @@ install: $(VENV)/installed
 
 # The tests' models are too small to gain from threads, so each core runs tests of its own.
 ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
-test test-lowest: export OMP_NUM_THREADS = 1
+test test-slow test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
+	$(BIN)/pytest -m "not gpu and not slow" $(ON_CORES) $(FLAGS)
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -m "not gpu and slow" $(ON_CORES) $(FLAGS)
 
 # Every algorithm on every family that transformers runs. `make test` tries a sample of those pairs.
 test-families: $(VENV)/installed-dev
@@ -39,7 +42,7 @@ lint: $(VENV)/installed-dev
 	mkdir -p build/types && ln -sfn ../.. build/types/kindling
 	MYPYPATH=build/types $(BIN)/mypy $(addprefix -p kindling.,$(PACKAGES) scripts) -m kindling.web_demo
 
-check: lint test
+check: lint test test-slow
 
 docs: $(VENV)/installed
 	$(BIN)/python -m kindling.app.cli.flag_page > docs/flags.md

@@ -20,6 +20,20 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_itemcollected(item):
+    if "browser" in item.fixturenames:
+        item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_needless_waits():
+    """No test can cut the power, so none waits for the disk. The samples that a run logs are kept short."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr("kindling.trainer.monitoring.progress.SAMPLE_TOKENS", 8)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
     """Results are exact on a CPU, and a default `out` folder must not be the developer's own."""

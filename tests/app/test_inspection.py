@@ -57,6 +57,7 @@ def test_it_needs_no_model(files):
     assert "--rows does not apply" in refusal("inspect --json", data_path=files / "text.jsonl", rows=1)
 
 
+@pytest.mark.slow
 def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
     from kindling.app.bench import data
 

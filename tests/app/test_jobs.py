@@ -25,6 +25,7 @@ def catalog():
     return Catalog(SourceSettings(), DeviceSettings())
 
 
+@pytest.mark.slow
 def test_one_run_trains_while_others_wait_and_a_killed_or_stopped_one_resumes(pretraining, jobs):
     def start(name):
         flags = pretraining | {"max_steps": 10**6, "log_interval": 1, "val_fraction": 0, "save_weight": name}

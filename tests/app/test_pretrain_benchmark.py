@@ -24,6 +24,7 @@ def run_in_this_process(module, *arguments):
         train(**json.loads(*arguments))
 
 
+@pytest.mark.slow
 def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
     monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (1,))
     monkeypatch.setattr("kindling.app.bench.pretrain.FIRST_SPEEDUP", 1)

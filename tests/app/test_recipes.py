@@ -232,6 +232,7 @@ def every_stage(files):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server")
+@pytest.mark.slow
 def test_24_kills_over_every_stage_lose_nothing_and_change_no_weight(files):
     """Each stage is killed twice, at a random part of the time that it took unbroken."""
     names, context = every_stage(files), multiprocessing.get_context("forkserver")

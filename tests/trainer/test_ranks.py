@@ -16,7 +16,10 @@ from safetensors.torch import load_file
 from kindling.dataset.starter import judgements
 from support import ROOT, interrupted, kindling, read_rows, read_run, refusal, words, write_rows
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs torchrun on loopback, and /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs torchrun on loopback, and /proc"),
+]
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "KINDLING_DEVICE": "cpu"}
 SAME_PROCESSES = ROOT / "tests/several_runs.py"

@@ -188,6 +188,7 @@ def test_a_killed_replacement_is_resumed_to_the_same_model(quick, own_copy):
     [(fill_the_disk, 2), (lambda: signal.raise_signal(signal.SIGHUP), 129)],
     ids=["disk", "hang-up"],
 )
+@pytest.mark.slow
 def test_after_a_fault_at_any_write_the_old_model_or_the_new_one_loads(scenario, fault, status, quick, own_copy):
     command, flags, name = scenario(quick, own_copy)
     old = identity(OUT / name)

@@ -16,6 +16,7 @@ from kindling.model import Sampling, load
 from kindling.model.forward import completion_log_probs, forward_in_batches
 from kindling.model.inference.generation import Decoder
 from kindling.model.inference.sampling import token_log_probs
+from kindling.model.linear import Embedding
 from kindling.model.loss import IGNORED
 from kindling.model.text.renderer import Renderer
 from kindling.trainer.algorithm import StepFailed
@@ -42,9 +43,9 @@ def episode(reply, finished=True, answer="12", before=()):
 @pytest.fixture
 def passes(monkeypatch):
     """The shape of the ids in every forward pass."""
-    shapes, forward = [], torch.nn.Embedding.forward
+    shapes, forward = [], Embedding.forward
     monkeypatch.setattr(
-        torch.nn.Embedding,
+        Embedding,
         "forward",
         lambda self, ids: shapes.append(ids.view(len(ids), -1).shape) or forward(self, ids),
     )
