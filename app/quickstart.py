@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 MIN_CHARACTERS = 2_000_000  # With less text, a model learns spelling and little grammar.
 QUIZ_SIZE = 200
+EXPECTED_ACCURACY = 0.8  # A model that had enough time answers nearly every question correctly.
 GGUF_FILE = "quickstart.gguf"
 
 
@@ -71,7 +72,10 @@ def quickstart(settings: QuickstartSettings) -> None:
     if for_recipes := settings.given().keys() & {"from_weight", "teacher"}:
         raise UserError(f"--{min(for_recipes)} applies to a recipe's steps. Name one, as in --config notes.")
     run_steps(_default_steps(settings), settings.root)
-    _print_demo(load("full_sft", settings.hardware.device, settings.hardware.dtype, settings.root))
+    accuracy = _print_demo(load("full_sft", settings.hardware.device, settings.hardware.dtype, settings.root))
+    if accuracy < EXPECTED_ACCURACY:
+        print("\nThis model needs more training. A slow or busy machine gets little done within the time limit.")
+        print(f"To give it more time, run this command again with --minutes {3 * settings.minutes:g} --overwrite 1.")
     _print_next_commands(settings)
 
 
@@ -128,8 +132,8 @@ def _warn_if_too_little_text(settings: QuickstartSettings) -> None:
         )
 
 
-def _print_demo(model: LanguageModel) -> None:
-    """Print a few of the model's replies, and its score on each kind of held-out starter question."""
+def _print_demo(model: LanguageModel) -> float:
+    """Print a few replies, and the score on each kind of held-out starter question. Return the overall accuracy."""
     quizzes = {name: quiz(kind, QUIZ_SIZE) for name, kind in QUIZ_KINDS.items()}
     examples = [
         Question("Hello!", ""),
@@ -145,9 +149,12 @@ def _print_demo(model: LanguageModel) -> None:
             if text := printable(message["content"]):
                 print(f"  (gets {text})" if message["role"] == "tool" else f"  {text}")
     print("\nCorrect answers to held-out starter questions:")
+    total_correct = 0
     for name, questions in quizzes.items():
         correct = sum(map(is_correct, questions, answer_questions(model, questions)))
         print(f"  {name:<12}{correct} of {len(questions)}")
+        total_correct += correct
+    return total_correct / sum(map(len, quizzes.values()))
 
 
 def _print_next_commands(settings: QuickstartSettings) -> None:

@@ -32,6 +32,7 @@ def test_the_quickstart_warns_about_too_little_text_and_still_ends_in_a_chat(tmp
     outcome = kindling("quickstart", data_path="mine.txt", minutes=0.02, save_dir="my models")
     assert "too little to learn a language from" in outcome.err
     assert "chat --save_dir 'my models'" in outcome.out
+    assert "again with --minutes 0.06 --overwrite 1" in outcome.out
     assert read_run(tmp_path / "my models/pretrain")["settings"]["data_path"][0].endswith("mine.txt")
     assert (tmp_path / "my models/quickstart.gguf").read_bytes().startswith(b"GGUF")
     assert "--overwrite" in refusal("quickstart", save_dir="my models")
