@@ -123,7 +123,8 @@ def test_nonsense_is_retried_and_reported_and_a_wrong_key_is_not_retried(teacher
     teacher.asked.clear()
     teacher.trouble = lambda name: 401
     assert "--api_key" in refusal("synthesize", **teacher.flags, overwrite=1)
-    assert (len(teacher.asked), Path("rows.jsonl").read_text()) == (len(set(teacher.asked)), before)
+    asked = list(teacher.asked)  # Requests that were already sent may still be arriving.
+    assert (len(asked), Path("rows.jsonl").read_text()) == (len(set(asked)), before)
 
 
 def test_other_files_and_other_settings_are_not_mixed_into_a_run(teacher):
