@@ -26,8 +26,6 @@ MAX_COUNTED_TOKENS = 1_000_000  # This bounds the time and the memory.
 
 def choose_embedding_init(settings: TrainSettings, data_tokens: int, epochs: float) -> str:
     """Return the value of --embedding_init for a new model that is pretrained for this many epochs."""
-    if asked := settings.flat().get("embedding_init"):
-        return str(asked)
     is_real_text = bool(settings.data.data_path) and data_tokens >= MIN_DATA_TOKENS
     is_short = epochs < REGULARIZED_EPOCHS and epochs * data_tokens <= MAX_RUN_TOKENS
     return "cooccurrence" if is_real_text and is_short else "random"

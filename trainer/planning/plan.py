@@ -38,7 +38,7 @@ class Plan:
     batch_size: int  # The rows in a micro-batch, unless memory forces fewer.
     accumulation_steps: int
     optimizer: OptimizerConfig
-    embedding_init: str | None  # None unless a new model is about to be pretrained.
+    embedding_init: str | None  # None unless a new model is pretrained.
     num_validations: int  # How often to validate, unless the user gave an interval.
     val_samples: int | None  # How many held-out conversations to validate on, or None for all.
     keep: str  # Which weights to save: "best" or "last".
@@ -107,8 +107,9 @@ def make_plan(
     if val_samples is None and asked.minutes and is_new_run and isinstance(training_data, ChatData):
         val_samples = _choose_val_samples(60 * asked.minutes * tokens_per_second, training_data)
 
-    embedding_init = None
-    if is_new_run and stage.is_pretraining and settings.model.is_new:
+    # The other ranks, and a resumed run, find the choice in their settings.
+    embedding_init = settings.flat().get("embedding_init")
+    if embedding_init is None and is_new_run and stage.is_pretraining and settings.model.is_new:
         embedding_init = choose_embedding_init(settings, data.tokens, expected_epochs)
 
     plan = Plan(
