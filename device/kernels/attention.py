@@ -125,7 +125,10 @@ def _attend_in_tiles(
     return torch.cat(outputs, dim=1).transpose(1, 2)  # The output projection wants it token by token.
 
 
-_shared_causal_mask = lru_cache(maxsize=16)(causal_mask)
+@lru_cache(maxsize=16)
+def _shared_causal_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # A later backward pass could not use a mask that was made in inference mode.
+        return causal_mask(queries, keys, dtype, device)
 
 
 class _RecomputedAttention(torch.autograd.Function):

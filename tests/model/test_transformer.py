@@ -135,6 +135,15 @@ def test_a_long_row_on_a_cpu_gets_the_plain_attention(length, earlier_keys):
     assert_same_values_and_gradients(attention.causal_attention(query, key, value, mask), plain, (query, key, value))
 
 
+def test_a_long_row_can_be_trained_on_after_a_pass_in_inference_mode():
+    attention._shared_causal_mask.cache_clear()
+    heads = torch.randn(1, 2, 300, 8, requires_grad=True)
+    with torch.inference_mode():
+        attention.causal_attention(heads, heads, heads)
+    plain = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    assert_same_values_and_gradients(attention.causal_attention(heads, heads, heads), plain, (heads,))
+
+
 def test_the_written_out_norm_equals_the_plain_one():
     torch.manual_seed(0)
     norm, x = RMSNorm(16, 1e-6), torch.randn(2, 5, 16, requires_grad=True)
