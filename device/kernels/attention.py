@@ -80,19 +80,16 @@ def _plain_products_are_faster(query: Tensor) -> bool:
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, tile: int = CPU_TILE) -> Tensor:
-    """Compute causal attention for a tile of queries at a time, skipping the keys that lie in their future."""
+    """Compute causal attention by plain products, for a tile of queries at a time."""
+    return _attend_in_tiles(_plain_attention, tile, query, key.contiguous(), value.contiguous(), mask)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The query heads that share a key are laid end to end, so that the keys and values need not be repeated."""
     rows, heads, length, head_dim = query.shape
-    if mask is None:
-        mask = causal_mask(length, length, query.dtype, query.device)
-    key, value = key.contiguous(), value.contiguous()
-    outputs = []
-    end = key.size(2) - length  # The number of keys that the tile can see.
-    for queries, tile_mask in zip((query * head_dim**-0.5).split(tile, dim=2), mask.split(tile, dim=2), strict=True):
-        end += queries.size(2)
-        scores = queries.reshape(rows, key.size(1), -1, head_dim) @ key[:, :, :end].mT
-        weights = (scores.view(rows, heads, -1, end) + tile_mask[..., :end]).softmax(dim=-1)
-        outputs.append((weights.view(scores.shape) @ value[:, :, :end]).view(rows, heads, -1, head_dim))
-    return torch.cat(outputs, dim=2)
+    scores = (query * head_dim**-0.5).reshape(rows, key.size(1), -1, head_dim) @ key.mT
+    weights = (scores.view(rows, heads, length, -1) + mask).softmax(dim=-1)
+    return (weights.view(scores.shape) @ value).view(query.shape)
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined]
