@@ -35,7 +35,10 @@ def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
 
 def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     """Return the sum of -log softmax(hidden @ head.T)[label] over `hidden` [tokens, width], `chunk` at a time."""
-    if isinstance(head, Int8Weight) or (gradient_buffer(head) is not None and len(hidden) <= KEPT_CHUNKS * chunk):
+    # Only the backward pass knows the gradient's scale, so only it can add the head's gradient in place. That is the
+    # faster way as long as it has no logits to compute again.
+    adds_in_place = gradient_buffer(head) is not None and len(hidden) <= KEPT_CHUNKS * chunk
+    if adds_in_place or isinstance(head, Int8Weight):
         return -label_log_probs(hidden, head, labels, chunk).sum()
     dtype = compute_dtype(hidden)
     with torch.amp.autocast(hidden.device.type, enabled=False):
@@ -67,6 +70,12 @@ def _log_softmax(hidden: Tensor, head: Tensor) -> Tensor:
     return logits.log_softmax(dim=-1, dtype=torch.float32)
 
 
+def _targets_and_mask(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the labels as indices [tokens, 1], with 0 in place of IGNORED, and the mask that is false there."""
+    column = labels.unsqueeze(1)
+    return column.clamp(min=0), column != IGNORED
+
+
 def _loss_gradient(log_probs: Tensor, targets: Tensor) -> Tensor:
     """Overwrite `log_probs` with the gradient of cross-entropy with respect to the logits: softmax - one_hot."""
     return log_probs.exp_().scatter_add_(1, targets, log_probs.new_full(targets.shape, -1))
@@ -94,8 +103,7 @@ class _CrossEntropyFunction(torch.autograd.Function):
         trains_head = training and head.requires_grad
         grad_head = torch.zeros_like(head, dtype=torch.float32) if trains_head else None
         head = head.to(hidden.dtype)
-        loss_mask = (labels != IGNORED).unsqueeze(1)
-        targets = labels.clamp(min=0).unsqueeze(1)
+        targets, loss_mask = _targets_and_mask(labels)
         hidden = hidden * loss_mask  # An ignored position then adds nothing to the head's gradient.
         label_log_probs = []
         grad_hidden = []
@@ -127,8 +135,7 @@ class _LogProbsFunction(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, labels: Tensor, chunk: int, buffer: Tensor | None, training: bool
     ) -> Tensor:
         head = head.to(hidden.dtype)
-        loss_mask = (labels != IGNORED).unsqueeze(1)
-        targets = labels.clamp(min=0).unsqueeze(1)
+        targets, loss_mask = _targets_and_mask(labels)
         kept: deque[Tensor] = deque(maxlen=KEPT_CHUNKS if training else 0)
         label_log_probs = []
         for hidden_chunk, target_chunk in zip(hidden.split(chunk), targets.split(chunk), strict=True):
