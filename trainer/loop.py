@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..device.kernels.accumulation import accumulating_in_place
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.text import plural
 from ..device.training import training_on
+from ..model.backbone import ParameterKind
 from ..model.io.folder import LanguageModel
 from .algorithm import Algorithm, MicroBatch, Step, StepFailed
 from .monitoring.monitor import Monitor
@@ -133,8 +135,14 @@ class Loop:
         """Return the weights whose gradient is added in place. With one micro-batch, only embeddings gain by it."""
         if self.model.runtime.is_accelerator or self.plan.shard:
             return []
-        embeddings = self.optimizer.weights_by_kind["embedding"]
-        return embeddings + self.optimizer.weights_by_kind["matrix"] if num_batches > 1 else embeddings
+        kinds = ("embedding", "matrix") if num_batches > 1 else ("embedding",)
+        return [weight for weight, kind in self._weight_kinds.items() if kind in kinds]
+
+    @cached_property
+    def _weight_kinds(self) -> dict[Tensor, ParameterKind]:
+        backbone = self.model.transformer
+        named_weights = backbone.named_parameters()
+        return {weight: backbone.parameter_kind(name) for name, weight in named_weights if weight.requires_grad}
 
     def _update_weights(self, result: UpdateResult, learning_rate: float) -> None:
         """In float16, an overflow skips the update and lowers the loss scale. Otherwise it means divergence."""

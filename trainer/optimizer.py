@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..device.distributed.sharding import is_sharded, local_shard, placed_like, total_norm
 from ..device.distributed.world import SINGLE_PROCESS, World
-from ..model.backbone import ParameterKind
 from ..model.io.folder import LanguageModel
 from .algorithm import ValueHead
 from .averaging import WeightAverage
@@ -53,7 +52,6 @@ class Optimizer:
         self.world = world
         self.value_head = value_head
         self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
-        self.weights_by_kind: dict[ParameterKind, list[Tensor]] = defaultdict(list)
         self.scaler = model.runtime.grad_scaler()
         self.scaler.scale(torch.zeros((), device=model.runtime.device))  # This starts it, even on a rank with no data.
 
@@ -62,7 +60,6 @@ class Optimizer:
         adamw_groups: dict[AdamWGroup, list[Tensor]] = defaultdict(list)
         for name, weight in self.weights.items():
             kind = model.transformer.parameter_kind(name)
-            self.weights_by_kind[kind].append(weight)
             if use_muon and kind == "matrix":
                 muon_weights.append(weight)
                 continue
