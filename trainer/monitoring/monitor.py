@@ -20,6 +20,7 @@ from .validation import Validator
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
+SAMPLE_SECONDS = 0.2  # A tiny model takes about this long to write the sample that each validation shows.
 
 
 class Monitor:
@@ -138,7 +139,8 @@ class Monitor:
         parts = self.plan.num_validations
         if minutes := self.plan.length.minutes:  # Validating should take about a twentieth of the time.
             fewest = 4 if self.plan.keep == "best" else 2  # Keeping the best needs some weights to choose from.
-            parts = min(parts, max(fewest, int(60 * minutes / (20 * self.run["validation_seconds"] + 1))))
+            affordable = 60 * minutes / 20 / (self.run["validation_seconds"] + SAMPLE_SECONDS)
+            parts = min(parts, max(fewest, int(affordable)))
         return int(progress * parts) > int(previous_progress * parts)
 
     def _cool_down_if_out_of_patience(self) -> None:

@@ -1,5 +1,6 @@
 """Estimate or measure how fast a model trains on this device."""
 
+import math
 import time
 
 import torch
@@ -13,6 +14,8 @@ from .fitting import available_memory, with_measured_activations
 from .memory import MemoryEstimator, MicroBatching
 
 OPTIMIZER_SHARE = 0.1  # The optimizer's share of a step's time, at the default batch size.
+MEASURING_SECONDS = 1.5
+MEASURING_SHARE = 0.02  # A run of a few seconds spends only this part of its time on measuring.
 
 
 def busy_batch_size(runtime: Runtime, row_length: int) -> int:
@@ -44,11 +47,14 @@ def measured_speed(model: LanguageModel, settings: TrainSettings, row_length: in
         busy_batch_size(model.runtime, row_length),
         performance.gradient_checkpointing,
     )
-    return tokens_per_second(model, batching or MicroBatching(1, gradient_checkpointing=True), row_length)
+    seconds = min(MEASURING_SECONDS, MEASURING_SHARE * 60 * (settings.optimization.minutes or math.inf))
+    return tokens_per_second(model, batching or MicroBatching(1, gradient_checkpointing=True), row_length, seconds)
 
 
-def tokens_per_second(model: LanguageModel, batching: MicroBatching, row_length: int) -> float:
-    """Time forward and backward passes for a second or so. They change no weight."""
+def tokens_per_second(
+    model: LanguageModel, batching: MicroBatching, row_length: int, seconds: float = MEASURING_SECONDS
+) -> float:
+    """Time forward and backward passes for about `seconds`. They change no weight."""
     transformer = model.transformer
     runtime = model.runtime
     vocab_size = transformer.config.vocab_size
@@ -56,7 +62,7 @@ def tokens_per_second(model: LanguageModel, batching: MicroBatching, row_length:
     was_checkpointing = transformer.gradient_checkpointing
     transformer.gradient_checkpointing = batching.gradient_checkpointing
     timings: list[float] = []
-    while len(timings) < 6 and sum(timings) < 1.5:
+    while len(timings) < 6 and sum(timings) < seconds:
         started = time.perf_counter()
         with runtime.autocast():
             hidden = transformer(input_ids).hidden.flatten(0, 1)
@@ -68,7 +74,7 @@ def tokens_per_second(model: LanguageModel, batching: MicroBatching, row_length:
         runtime.synchronize()
         timings.append(time.perf_counter() - started)
         if len(timings) == 1 and runtime.is_accelerator:
-            timings[0] = min(timings[0], 1.0)  # The first pass loads kernels, which must not use up the time.
+            timings[0] = min(timings[0], seconds / 2)  # The first pass loads kernels, which must not use up the time.
     transformer.zero_grad()
     transformer.gradient_checkpointing = was_checkpointing
     return input_ids.numel() / min(timings[1:] or timings) * (1 - OPTIMIZER_SHARE)
