@@ -6,7 +6,7 @@ import pytest
 
 from kindling.app.bench.pretrain import search_speedups
 from kindling.app.bench.pretrain.sweep import (
-    Choice,
+    Trial,
     hill_climb,
     scaled_batch_size,
     scaled_learning_rate,
@@ -34,8 +34,8 @@ def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
     outcome = kindling("bench pretrain --json", data_path="text*.txt", **flags)
     assert "--split" in outcome.err  # It says that it leaves the test file out.
     report = json.loads(outcome.out)
-    plain, packed, ours = report["rows"]
-    assert [row["trainer"] for row in report["rows"]] == ["plain recipe", "packed recipe", "Kindling"]
+    plain, ours, packed = report["rows"]
+    assert [row["trainer"] for row in report["rows"]] == ["plain recipe", "Kindling", "packed recipe"]
     assert {(row["preset"], row["dtype"]) for row in report["rows"]} == {("1m", plain["dtype"])}
     for peer, figure in ((plain, "speedup"), (packed, "packed_speedup")):
         reached = ours["bits_per_byte"] <= peer["bits_per_byte"]
@@ -54,15 +54,15 @@ def test_with_its_own_size_the_baseline_tries_a_larger_model_and_kindling_choose
     assert json.loads(outcome.out)["rows"][-1]["preset"] == "1m"  # Without --own_size it would be 5m.
 
 
-@pytest.mark.parametrize("optimum", [Choice("1m", 1, 0.004), Choice("8m", 16, 0.00025)])
-def test_a_sweep_finds_the_best_choice_in_either_direction(optimum):
+@pytest.mark.parametrize("optimum", [Trial("1m", 1, 0.004), Trial("8m", 16, 0.00025)])
+def test_a_sweep_finds_the_best_trial_in_either_direction(optimum):
     sizes = ["1m", "2m", "5m", "8m", "15m"]
 
-    def loss(choice):
-        ratios = (choice.batch_size / optimum.batch_size, choice.learning_rate / optimum.learning_rate)
-        return abs(sizes.index(choice.preset) - sizes.index(optimum.preset)) + sum(abs(math.log(r)) for r in ratios)
+    def loss(trial):
+        ratios = (trial.batch_size / optimum.batch_size, trial.learning_rate / optimum.learning_rate)
+        return abs(sizes.index(trial.preset) - sizes.index(optimum.preset)) + sum(abs(math.log(r)) for r in ratios)
 
-    first = Choice("2m", 4, 0.001)
+    first = Trial("2m", 4, 0.001)
     assert hill_climb(first, [scaled_learning_rate, scaled_batch_size, shifted_preset], loss) == optimum
     assert hill_climb(first, [scaled_batch_size], loss) == first._replace(batch_size=optimum.batch_size)
 

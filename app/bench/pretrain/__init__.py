@@ -15,7 +15,7 @@ from ....trainer.planning.shape import SIZES
 from ..report import Report
 from ..settings import BenchSettings
 from .race import Race, Result
-from .sweep import Axis, Choice, hill_climb, scaled_batch_size, scaled_learning_rate, shifted_preset
+from .sweep import Axis, Trial, hill_climb, scaled_batch_size, scaled_learning_rate, shifted_preset
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ def bench_pretrain(settings: BenchSettings) -> Report:
         speedup, memory_ratio = _compare(baseline, runs)
         figures |= {f"{peer.figure_prefix}speedup": speedup, f"{peer.figure_prefix}memory_ratio": memory_ratio}
         verdicts.append(_verdict(peer, speedup, memory_ratio))
-    return Report(race.setup, [run._asdict() for run in (*baselines, *runs)], figures, "\n".join(verdicts))
+    first, *others = baselines  # Programs expect Kindling's rows directly after the first.
+    return Report(race.setup, [run._asdict() for run in (first, *runs, *others)], figures, "\n".join(verdicts))
 
 
 def search_speedups(run: Callable[[float], Result], targets: Sequence[float]) -> list[Result]:
@@ -73,8 +74,8 @@ def _sweep(race: Race, peer: Peer, settings: BenchSettings) -> Result:
         preset = SIZES[0]
     run = cache(partial(race.run_peer, peer.name, peer.packs))
     scale = peer.learning_rate_scale if scaled_learning_rate in swept else 1
-    first = Choice(preset, settings.peer_batch_size, settings.peer_learning_rate * scale)
-    best = hill_climb(first, swept, lambda choice: run(choice).bits_per_byte)
+    first = Trial(preset, settings.peer_batch_size, settings.peer_learning_rate * scale)
+    best = hill_climb(first, swept, lambda trial: run(trial).bits_per_byte)
     log.info(f"The best of the {peer.name}'s {run.cache_info().currsize} runs has {best}.")
     return run(best)
 

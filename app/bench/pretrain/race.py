@@ -31,7 +31,7 @@ from ....model.text.vocabulary import train_bpe
 from ....trainer.planning.presets import PRESETS, VOCAB_SIZE
 from ..report import megabytes
 from ..settings import BenchSettings
-from .sweep import Choice
+from .sweep import Trial
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +81,11 @@ class Race:
         data = f"The text has {self._num_tokens:,} tokens, and the baselines' rows have {self._seq_len}."
         return f"Pretraining at {sizes} on {self._runtime}. {data}"
 
-    def run_peer(self, name: str, packs: bool, choice: Choice) -> Result:
+    def run_peer(self, name: str, packs: bool, trial: Trial) -> Result:
         output = self._folder / "baseline"
         seconds = 60 * self._settings.minutes
-        log.info(f"Training with the {name} for {seconds:.0f} s, with {choice}")
-        config = replace(PRESETS[choice.preset], vocab_size=len(self._tokenizer))
+        log.info(f"Training with the {name} for {seconds:.0f} s, with {trial}")
+        config = replace(PRESETS[trial.preset], vocab_size=len(self._tokenizer))
         self._tokenizer.save(output)
         write_json(output / "config.json", config_to_json(config))
         dtype = dtype_name(self._settings.hardware.runtime(config.hidden_size).dtype)
@@ -95,13 +95,13 @@ class Race:
             "device": str(self._runtime.device),
             "dtype": dtype,
             "packs": packs,
-            "batch_size": choice.batch_size,
-            "learning_rate": choice.learning_rate,
+            "batch_size": trial.batch_size,
+            "learning_rate": trial.learning_rate,
             "seq_len": self._seq_len,
             "seconds": seconds,
         }
         _run_module("kindling.app.bench.workers.peer_pretraining", json.dumps(arguments))
-        return self._evaluate(name, output, choice, dtype, **read_json(output / "result.json"))
+        return self._evaluate(name, output, trial, dtype, **read_json(output / "result.json"))
 
     def run_kindling(self, minutes: float) -> Result:
         """Every run starts with an empty token cache, so that it tokenizes as the baselines do."""
@@ -123,22 +123,22 @@ class Race:
         seconds = run["setup_seconds"] + run["position"]["clock"]
         tokens = run["position"]["tokens"]
         chosen = run["settings"]
-        choice = Choice(chosen["preset"], chosen["batch_size"] * chosen["accumulation_steps"], chosen["learning_rate"])
+        trial = Trial(chosen["preset"], chosen["batch_size"] * chosen["accumulation_steps"], chosen["learning_rate"])
         folder = save_dir / "pretrain"
-        return self._evaluate("Kindling", folder, choice, chosen["dtype"], seconds, tokens, run["peak_memory"])
+        return self._evaluate("Kindling", folder, trial, chosen["dtype"], seconds, tokens, run["peak_memory"])
 
     def _evaluate(
-        self, name: str, folder: Path, choice: Choice, dtype: str, seconds: float, tokens: int, peak_memory: int | None
+        self, name: str, folder: Path, trial: Trial, dtype: str, seconds: float, tokens: int, peak_memory: int | None
     ) -> Result:
         model = load(folder, str(self._runtime.device), "float32")
         bits = measure_likelihood(model, self._held_out, batch_size=4)["val_bpb"]
         log.info(f"  {bits:.4f} bits per byte")
         return Result(
             trainer=name,
-            preset=choice.preset,
+            preset=trial.preset,
             dtype=dtype,
-            batch_size=choice.batch_size,
-            learning_rate=choice.learning_rate,
+            batch_size=trial.batch_size,
+            learning_rate=trial.learning_rate,
             seconds=round(seconds, 1),
             real_tokens_per_second=round(tokens / seconds),
             bits_per_byte=round(bits, 4),

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ....trainer.planning.shape import SIZES
 
 
-class Choice(NamedTuple):
-    """The settings of one run."""
+class Trial(NamedTuple):
+    """The settings of one run in a sweep."""
 
     preset: str
     batch_size: int
@@ -17,29 +17,29 @@ class Choice(NamedTuple):
         return f"size {self.preset}, batch size {self.batch_size} and learning rate {self.learning_rate:g}"
 
 
-# An axis returns the next choice up (1) or down (-1). At its end, it returns the same choice.
-Axis = Callable[[Choice, int], Choice]
+# An axis returns the next trial up (1) or down (-1). At its end, it returns the same trial.
+Axis = Callable[[Trial, int], Trial]
 
 
-def scaled_learning_rate(choice: Choice, direction: int) -> Choice:
-    return choice._replace(learning_rate=choice.learning_rate * 2.0**direction)
+def scaled_learning_rate(trial: Trial, direction: int) -> Trial:
+    return trial._replace(learning_rate=trial.learning_rate * 2.0**direction)
 
 
-def scaled_batch_size(choice: Choice, direction: int) -> Choice:
-    return choice._replace(batch_size=max(1, int(choice.batch_size * 2.0**direction)))
+def scaled_batch_size(trial: Trial, direction: int) -> Trial:
+    return trial._replace(batch_size=max(1, int(trial.batch_size * 2.0**direction)))
 
 
-def shifted_preset(choice: Choice, direction: int) -> Choice:
-    index = SIZES.index(choice.preset) + direction
-    return choice._replace(preset=SIZES[index]) if 0 <= index < len(SIZES) else choice
+def shifted_preset(trial: Trial, direction: int) -> Trial:
+    index = SIZES.index(trial.preset) + direction
+    return trial._replace(preset=SIZES[index]) if 0 <= index < len(SIZES) else trial
 
 
-def hill_climb(first: Choice, axes: Sequence[Axis], loss: Callable[[Choice], float]) -> Choice:
-    """Return a choice that has a lower loss than its neighbors on every axis. `loss` should cache its results."""
+def hill_climb(first: Trial, axes: Sequence[Axis], loss: Callable[[Trial], float]) -> Trial:
+    """Return a trial that has a lower loss than its neighbors on every axis. `loss` should cache its results."""
     best = first
     while True:
         neighbors = (axis(best, direction) for axis in axes for direction in (1, -1))
-        better = next((choice for choice in neighbors if loss(choice) < loss(best)), None)
+        better = next((trial for trial in neighbors if loss(trial) < loss(best)), None)
         if better is None:
             return best
         best = better
