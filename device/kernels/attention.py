@@ -85,9 +85,9 @@ def tiled_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
 
 
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """The query heads that share a key are laid end to end, so that the keys and values need not be repeated."""
+    """Lay the query heads that share a key end to end, so that the keys and values need not be repeated."""
     rows, heads, length, head_dim = query.shape
-    scores = (query * head_dim**-0.5).reshape(rows, key.size(1), -1, head_dim) @ key.mT
+    scores: Tensor = (query * head_dim**-0.5).reshape(rows, key.size(1), -1, head_dim) @ key.mT
     weights = (scores.view(rows, heads, length, -1) + mask).softmax(dim=-1)
     return (weights.view(scores.shape) @ value).view(query.shape)
 
