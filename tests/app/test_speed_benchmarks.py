@@ -4,12 +4,14 @@ import json
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from kindling.app.bench import BenchSettings, speed, workloads
-from kindling.app.bench.workers.protocol import Measurement, Worker, run_interleaved
+from kindling.app.bench.workers import our_training
+from kindling.app.bench.workers.protocol import Measurement, RoundTimer, Worker, run_interleaved
 from kindling.app.bench.workloads import WorkloadBuilder
 from kindling.device.errors import UserError
-from support import CPU, exchange, kindling, need, refusal, write_rows
+from support import CPU, exchange, kindling, need, program, refusal, write_rows
 
 
 def work_done(workload):
@@ -60,6 +62,17 @@ def test_decoding_is_reported_with_a_plot_and_an_absent_baseline_as_absent(tuned
     assert (absent["by"], absent["overall"]) == ("llama.cpp", "absent")
     assert "vs. transformers" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
     assert "a new .svg" in refusal("bench decode", plot="speed.svg")
+
+
+def test_compiling_is_part_of_the_warmup(pretraining, monkeypatch):
+    program("g++")
+    events, set_stance = [], torch.compiler.set_stance
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda _: None)
+    monkeypatch.setattr(torch.compiler, "set_stance", lambda name: events.append(name) or set_stance(name))
+    monkeypatch.setattr(RoundTimer, "end_round", lambda *_: events.append("end of round"))
+    flags = pretraining | {"batch_size": 2, "max_steps": 4, "use_compile": 1}
+    our_training.run("pretrain", json.loads(json.dumps(flags, default=str)), "tokens", steps_per_round=1)
+    assert events == ["force_eager", "default", "end of round", "default", "end of round", "default"]
 
 
 def test_the_overall_rate_counts_the_slow_rounds_too():

@@ -17,16 +17,20 @@ from .protocol import RoundTimer
 class Timed(Algorithm[Any, MicroBatch]):
     """It runs another algorithm, and reports the work done whenever a round of steps is over."""
 
-    def __init__(self, inner: Algorithm[Any, Any], timer: RoundTimer, unit: str, steps_per_round: int) -> None:
+    def __init__(
+        self, inner: Algorithm[Any, Any], timer: RoundTimer, unit: str, steps_per_round: int, warmup_steps: int
+    ) -> None:
         self.inner = inner
         self.value_head = inner.value_head
         self.timer = timer
         self.unit = unit
         self.steps_per_round = steps_per_round
+        self.warmup_steps = warmup_steps
         self.work = 0
 
     def prepare_step(self, step: Step) -> StepData[Any]:
-        if step.number > 0 and (step.number - 1) % self.steps_per_round == 0:  # The first step alone is the warmup.
+        timed_steps = step.number - self.warmup_steps
+        if timed_steps >= 0 and timed_steps % self.steps_per_round == 0:
             self.timer.end_round(self.work)
             self.work = 0
         return self.inner.prepare_step(step)
@@ -55,9 +59,10 @@ def run(command: str, flags: dict[str, Any], unit: str, steps_per_round: int) ->
     settings_class, stage = find_command(command)
     settings = from_values(settings_class, flags, command)
     timer = RoundTimer(settings.hardware.runtime())
+    warmup_steps = 2 if flags["use_compile"] else 1  # The loop compiles the model in its second step.
 
     def timed_algorithm(*arguments: Any) -> Timed:
-        return Timed(stage.algorithm(*arguments), timer, unit, steps_per_round)
+        return Timed(stage.algorithm(*arguments), timer, unit, steps_per_round, warmup_steps)
 
     train(replace(stage, algorithm=timed_algorithm), settings)
 
