@@ -4,7 +4,6 @@ The backward pass sums over the vocabulary, which can be more terms than an M1 o
 here is taken over slices of the vocabulary, on every device.
 """
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,14 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..device.capabilities import capabilities
 from ..device.kernels.accumulation import gradient_buffer
-from ..device.kernels.matmul import add_product, sliced_matmul
+from ..device.kernels.matmul import add_product, sliced_matmul, strip_height
 from ..device.precision import compute_dtype
 from .int8.weight import Int8Weight
 
 IGNORED = -100  # The label of a position that is not trained on.
-KEPT_CHUNKS = 2  # The log-probabilities of this many chunks are kept for the backward pass.
+KEPT_CHUNKS = 2  # The logits' gradients of this many chunks are kept for the backward pass.
 
 
 def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
@@ -62,23 +60,26 @@ def in_chunks(function: Callable[..., Tensor], chunk: int, *inputs: Tensor) -> T
     return torch.cat([*(run(*parts) for parts in earlier), function(*last)])
 
 
-def _log_softmax(hidden: Tensor, head: Tensor) -> Tensor:
-    """Return log softmax(hidden @ head.T) in float32. A CPU writes it over the logits."""
+def _score_chunk(hidden: Tensor, head: Tensor, targets: Tensor, needs_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the targets' log-probabilities in float32, and cross-entropy's gradient with respect to the logits.
+
+    That gradient is softmax - one_hot, and it is written over the logits. Only one strip at a time is held in float32.
+    """
     logits = F.linear(hidden, head)
-    if logits.dtype == torch.float32 and not capabilities(logits.device).accelerator:
-        return torch.log_softmax(logits, dim=-1, out=logits)
-    return logits.log_softmax(dim=-1, dtype=torch.float32)
+    height = strip_height(logits)
+    target_log_probs = []
+    for strip, strip_targets in zip(logits.split(height), targets.split(height), strict=True):
+        log_probs = strip.log_softmax(dim=-1, dtype=torch.float32)
+        target_log_probs.append(log_probs.gather(1, strip_targets))
+        if needs_gradient:
+            strip.copy_(log_probs.exp_().scatter_(1, strip_targets, target_log_probs[-1].expm1()))
+    return torch.cat(target_log_probs), logits if needs_gradient else None
 
 
 def _targets_and_mask(labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the labels as indices [tokens, 1], with 0 in place of IGNORED, and the mask that is false there."""
     column = labels.unsqueeze(1)
     return column.clamp(min=0), column != IGNORED
-
-
-def _loss_gradient(log_probs: Tensor, targets: Tensor) -> Tensor:
-    """Overwrite `log_probs` with the gradient of cross-entropy with respect to the logits: softmax - one_hot."""
-    return log_probs.exp_().scatter_add_(1, targets, log_probs.new_full(targets.shape, -1))
 
 
 class _LogitsFunction(torch.autograd.Function):
@@ -108,15 +109,13 @@ class _CrossEntropyFunction(torch.autograd.Function):
         label_log_probs = []
         grad_hidden = []
         for hidden_chunk, target_chunk in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            log_probs = _log_softmax(hidden_chunk, head)
-            label_log_probs.append(log_probs.gather(1, target_chunk))
-            if training:
-                grad_logits = _loss_gradient(log_probs, target_chunk).to(hidden.dtype)
+            log_probs, grad_logits = _score_chunk(hidden_chunk, head, target_chunk, training)
+            label_log_probs.append(log_probs)
+            if grad_logits is not None:
                 grad_hidden.append(sliced_matmul(grad_logits, head))
                 if grad_head is not None:
                     add_product(grad_head, grad_logits.T, hidden_chunk)
-                del grad_logits
-            del log_probs  # Free these before the next chunk's are made.
+            del grad_logits  # Free it before the next chunk's logits are made.
         ctx.save_for_backward(torch.cat(grad_hidden) if training else None, grad_head, loss_mask)
         return -(torch.cat(label_log_probs) * loss_mask).sum()
 
@@ -136,13 +135,15 @@ class _LogProbsFunction(torch.autograd.Function):
     ) -> Tensor:
         head = head.to(hidden.dtype)
         targets, loss_mask = _targets_and_mask(labels)
-        kept: deque[Tensor] = deque(maxlen=KEPT_CHUNKS if training else 0)
+        chunks = list(zip(hidden.split(chunk), targets.split(chunk), strict=True))
+        kept = []
         label_log_probs = []
-        for hidden_chunk, target_chunk in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            log_probs = _log_softmax(hidden_chunk, head)
-            label_log_probs.append(log_probs.gather(1, target_chunk))
-            kept.append(log_probs)
-            del log_probs
+        for index, (hidden_chunk, target_chunk) in enumerate(chunks):
+            is_kept = training and index >= len(chunks) - KEPT_CHUNKS
+            log_probs, grad_logits = _score_chunk(hidden_chunk, head, target_chunk, is_kept)
+            label_log_probs.append(log_probs)
+            if is_kept:
+                kept.append(grad_logits)
         if training:
             ctx.save_for_backward(hidden, head, targets, loss_mask)
             ctx.chunk, ctx.kept, ctx.buffer = chunk, kept, buffer
@@ -154,14 +155,15 @@ class _LogProbsFunction(torch.autograd.Function):
         grad_head = ctx.buffer
         if grad_head is None and ctx.needs_input_grad[1]:
             grad_head = torch.zeros_like(head, dtype=torch.float32)
+        # Each position's scale multiplies its hidden state and that state's gradient, as they are smaller than logits.
         scales = -upstream.unsqueeze(1) * loss_mask
-        chunks = list(zip(*(tensor.split(ctx.chunk) for tensor in (hidden, targets, scales)), strict=True))
+        scaled_hidden = (hidden * scales).to(hidden.dtype)
+        chunks = list(zip(*(tensor.split(ctx.chunk) for tensor in (hidden, targets, scaled_hidden)), strict=True))
         grad_hidden = []
-        for hidden_chunk, target_chunk, scale_chunk in reversed(chunks):
-            log_probs = ctx.kept.pop() if ctx.kept else _log_softmax(hidden_chunk, head)
-            grad_logits = _loss_gradient(log_probs, target_chunk).mul_(scale_chunk).to(hidden.dtype)
+        for hidden_chunk, target_chunk, scaled_chunk in reversed(chunks):
+            grad_logits = ctx.kept.pop() if ctx.kept else _score_chunk(hidden_chunk, head, target_chunk, True)[1]
             grad_hidden.append(sliced_matmul(grad_logits, head))
             if grad_head is not None:
-                add_product(grad_head, grad_logits.T, hidden_chunk)
-            del log_probs, grad_logits
-        return torch.cat(grad_hidden[::-1]), grad_head if ctx.buffer is None else None, None, None, None, None
+                add_product(grad_head, grad_logits.T, scaled_chunk)
+            del grad_logits
+        return torch.cat(grad_hidden[::-1]) * scales, grad_head if ctx.buffer is None else None, None, None, None, None

@@ -5,19 +5,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..capabilities import SAFE_REDUCTION, capabilities
+from ..precision import compute_dtype
 
 FEW_ROWS = 24
 STRIP_HEIGHT = 32
+CPU_STRIP_SIZE = 1 << 19  # This many float32 numbers stay in a CPU's cache.
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` of `inputs` [..., width], faster when a CPU decodes a few tokens.
 
     For several rows, a CPU's library first copies the whole weight into a layout of its own, which takes twice as long
-    as reading it. Thin strips of the weight are multiplied where they lie.
+    as reading it. Thin strips of the weight are multiplied where they lie. In half precision, that is no faster.
     """
     rows = inputs.shape[0]
     if rows > FEW_ROWS or torch.is_grad_enabled() or not isinstance(weight, Tensor):  # An 8-bit one has a kernel.
+        return F.linear(inputs, weight, bias)
+    if compute_dtype(inputs) != torch.float32:
         return F.linear(inputs, weight, bias)
     if inputs.dim() != 2:
         return linear(inputs.reshape(-1, inputs.size(-1)), weight, bias).view(*inputs.shape[:-1], -1)
@@ -40,13 +44,18 @@ def sliced_matmul(left: Tensor, right: Tensor) -> Tensor:
     return total
 
 
+def strip_height(matrix: Tensor) -> int:
+    """Return how many of a large matrix's rows to work on at once. An accelerator takes them all."""
+    return max(1, len(matrix) if capabilities(matrix.device).accelerator else CPU_STRIP_SIZE // matrix.size(1))
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right` to `total`, which is large and float32, in place."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
         return
     # A CPU would copy the whole product to convert it to float32, so there it is made a strip at a time.
-    height = len(total) if capabilities(total.device).accelerator else max(1, (1 << 21) // total.size(1))
+    height = strip_height(total)
     for total_strip, left_strip in zip(total.split(height), left.split(height), strict=True):
         total_strip += left_strip @ right
 

@@ -11,7 +11,7 @@ from support import with_capabilities
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_product_added_strip_by_strip_equals_the_whole_one(dtype):
     torch.manual_seed(0)
-    total = torch.randn(4500, 1024)  # Three strips, the last one short.
+    total = torch.randn(4500, 1024)  # Several strips, the last one short.
     left, right = torch.randint(-3, 4, (4500, 3)), torch.randint(-3, 4, (3, 1024))  # Exact in either type.
     expected = total + left @ right
     matmul.add_product(total, left.to(dtype), right.to(dtype))

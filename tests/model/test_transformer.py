@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from kindling.device.kernels import attention, packed
+from kindling.device.kernels import attention, matmul, packed
 from kindling.model import load
 from kindling.model.config import Yarn
 from kindling.model.experts import balance_loss
@@ -122,6 +122,24 @@ def test_the_chunked_log_probs_equal_the_plain_ones_in_a_second_backward_pass_to
     for _ in range(2):
         plain = -F.cross_entropy(hidden @ head.T, labels, reduction="none")
         assert_same_values_and_gradients(log_probs, plain, (hidden, head))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("summed", [False, True])
+def test_the_loss_over_a_vocabulary_that_takes_several_strips_is_close_to_float64s(summed, dtype, tolerance):
+    torch.manual_seed(0)
+    vocab_size = matmul.CPU_STRIP_SIZE // 10  # A chunk of 24 positions has two whole strips and a short one.
+    hidden, head = torch.randn(60, 8, requires_grad=True), (torch.randn(vocab_size, 8) / 2).requires_grad_()
+    labels = torch.randint(vocab_size, (60,)).masked_fill(torch.arange(60) % 7 == 0, IGNORED)
+    weights = torch.ones(60) if summed else 100 * torch.randn(60)  # Under loss scaling, they are large.
+    plain = F.cross_entropy(hidden.double() @ head.double().T, labels, reduction="none")
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        losses = cross_entropy_sum(hidden, head, labels, 24) if summed else -label_log_probs(hidden, head, labels, 24)
+    total = losses if summed else losses @ weights
+    results = (losses, *torch.autograd.grad(total, (hidden, head)))
+    expected = (plain.sum() if summed else plain, *torch.autograd.grad(plain @ weights.double(), (hidden, head)))
+    for result, exact in zip(results, expected, strict=True):
+        assert (result - exact).norm() < tolerance * exact.norm()
 
 
 @pytest.mark.parametrize(("length", "earlier_keys"), [(257, 0), (384, 0), (300, 45)])
