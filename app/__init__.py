@@ -1,5 +1,1 @@
 """The user interfaces: the command line, the Python API, chat, the server, the web page and the benchmarks."""
-
-from ..device.threads import spin_briefly
-
-spin_briefly()

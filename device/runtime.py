@@ -13,6 +13,7 @@ from .capabilities import Capabilities, capabilities
 from .choice import choose_device
 from .precision import AS_ASKED, choose_dtype, dtype_name
 from .text import plural
+from .threads import adapt_to_other_programs
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Runtime:
         chosen = choose_device(device)
         if chosen.type in ("cuda", "xpu"):
             torch.get_device_module(chosen).set_device(chosen)
+        if chosen.type == "cpu":
+            adapt_to_other_programs()
         return cls(chosen, *choose_dtype(dtype, capabilities(chosen), training_width))
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import secrets
 import shutil
 import socket
@@ -15,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from ...device.errors import UserError
-from ...device.threads import default_environment
 
 TIMEOUT_SECONDS = 600  # For loading a model, and for each request.
 # With these flags attention is computed in float32, so any difference in the output comes from the file.
@@ -79,7 +79,7 @@ def llama_server(
     command += ["--host", "127.0.0.1", "--port", str(server.port), "--parallel", "1", *flags]
     if adapter:
         command += ["--lora", adapter.name]
-    environment = {name: value for name, value in default_environment().items() if not name.startswith("LLAMA_ARG_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
