@@ -162,6 +162,7 @@ class _LogProbsFunction(torch.autograd.Function):
         grad_hidden = []
         for hidden_chunk, target_chunk, scaled_chunk in reversed(chunks):
             grad_logits = ctx.kept.pop() if ctx.kept else _score_chunk(hidden_chunk, head, target_chunk, True)[1]
+            assert grad_logits is not None
             grad_hidden.append(sliced_matmul(grad_logits, head))
             if grad_head is not None:
                 add_product(grad_head, grad_logits.T, scaled_chunk)
