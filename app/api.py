@@ -12,6 +12,7 @@ from ..chat.structured import reply_structure, text_grammar
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_turns
 from ..device.errors import UserError
+from ..device.proof.fast_path import keep_proofs_in
 from ..device.settings import DeviceSettings, Settings
 from ..model.inference import generation
 from ..model.inference.completion import TokenOptions
@@ -46,6 +47,7 @@ class _LoadSettings(Settings):
 def load(model: str | Path, **settings: Any) -> LanguageModel:
     """Load a model for generation. `model` is a stage's name, a folder, a Hub id, or a .gguf or .pth file."""
     chosen = from_values(_LoadSettings, settings | {"load_from": model}, "load")
+    keep_proofs_in(chosen.model.save_dir)
     return chosen.model.load(chosen.hardware.runtime())
 
 
@@ -112,6 +114,7 @@ def train(stage: str, **settings: Any) -> Path:
         raise UserError(f"{stage} trains nothing. Name a stage, such as pretrain or sft.")
     chosen = from_values(settings_class, settings, stage)
     _show_progress()
+    keep_proofs_in(chosen.output.save_dir)
     if isinstance(action, Stage):
         training.train(action, chosen)
     else:
@@ -122,7 +125,9 @@ def train(stage: str, **settings: Any) -> Path:
 def export(model: str | Path, **settings: Any) -> Path:
     """Write a saved model as GGUF or as a transformers folder. Return the path that was written."""
     _show_progress()
-    return exporting.export(from_values(exporting.ExportSettings, settings | {"load_from": model}, "export"))
+    chosen = from_values(exporting.ExportSettings, settings | {"load_from": model}, "export")
+    keep_proofs_in(chosen.flat()["save_dir"])
+    return exporting.export(chosen)
 
 
 def _schema(given: Schema | str | Path | None) -> Schema | None:

@@ -3,7 +3,6 @@
 import glob
 import logging
 import re
-import shlex
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import torch
 
 from ..device.errors import UserError
 from ..device.settings import Settings, setting
-from ..device.text import plural
+from ..device.text import plural, shell_line
 from ..model.export.llama_cpp import find_program, llama_server, quantize
 from ..model.export.transformers_folder import write_folder
 from ..model.export.verify import Comparison, compare, server_context
@@ -250,9 +249,11 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         llama_cli += ["--no-escape", "--system-prompt", saved.lineage.system]
     ollama_name = re.sub(r"[^a-z0-9]", "-", output.stem.lower()).strip("-") or "kindling"
     log.info(
-        f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. Run it with either of:\n"
-        f"  {shlex.join(llama_cli)}\n"
-        f"  {shlex.join(['ollama', 'create', ollama_name, '-f', str(modelfile_path)])} && ollama run {ollama_name}"
+        f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. Run it with llama.cpp:\n"
+        f"  {shell_line(*llama_cli)}\n"
+        "Or with Ollama:\n"
+        f"  {shell_line('ollama', 'create', ollama_name, '-f', modelfile_path)}\n"
+        f"  ollama run {ollama_name}"
     )
     return [*_gguf_paths(saved, output), modelfile_path]
 

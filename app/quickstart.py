@@ -1,7 +1,6 @@
 """`kindling quickstart` trains a tokenizer and a chat model, exports it and shows its replies, or runs a recipe."""
 
 import logging
-import shlex
 import shutil
 import sys
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from ..dataset.starter.questions import Question
 from ..device.choice import choose_device
 from ..device.errors import UserError
 from ..device.settings import DeviceSettings, Settings, setting
-from ..device.text import plural
+from ..device.text import plural, quoted, shell_line
 from ..eval.quiz import answer_questions, is_correct
 from ..model.io.folder import LanguageModel
 from ..model.io.lookup import PUBLIC_MODEL, load
@@ -159,8 +158,8 @@ def _print_demo(model: LanguageModel) -> float:
 
 def _print_next_commands(settings: QuickstartSettings) -> None:
     # `make quickstart` runs without the virtual environment on PATH.
-    command = "kindling" if shutil.which("kindling") else shlex.quote(str(Path(sys.executable).with_name("kindling")))
-    save_dir_flag = "" if settings.save_dir == "out" else f" --save_dir {shlex.quote(settings.save_dir)}"
+    command = "kindling" if shutil.which("kindling") else shell_line(Path(sys.executable).with_name("kindling"))
+    save_dir_flag = "" if settings.save_dir == "out" else f" --save_dir {quoted(settings.save_dir)}"
     print("\nWhat to try next:")
     print(f"  {command} chat{save_dir_flag}")
     print(f"  {command} web{save_dir_flag}")

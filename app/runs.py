@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from rich.table import Table
 from ..device.errors import UserError
 from ..device.settings import Settings, setting
 from ..model.io.lineage import RUN_FILE, read_run
-from ..model.io.storage import read_jsonl
+from ..model.io.storage import read_json, read_jsonl
 from ..trainer.monitoring.progress import METRIC_NAMES
 from ..trainer.run.best import HIGHER_IS_BETTER, Validation
 from ..trainer.run.folder import METRICS
@@ -89,9 +90,19 @@ def list_command(settings: ListSettings) -> None:
 
 def find_runs(folder: Path) -> list[Path]:
     """Return the folder itself if it is a training run, or else the runs inside it, most recently active first."""
-    metrics_files = [folder / METRICS] if (folder / METRICS).is_file() else list(folder.glob(f"[!.]*/{METRICS}"))
-    metrics_files.sort(key=lambda path: path.stat().st_mtime, reverse=True)
-    return [path.parent for path in metrics_files if path.with_name(RUN_FILE).is_file()]
+    runs = [folder] if _is_training_run(folder) else list(filter(_is_training_run, folder.glob("[!.]*/")))
+    return sorted(
+        runs, key=lambda run: (run / METRICS if (run / METRICS).is_file() else run).stat().st_mtime, reverse=True
+    )
+
+
+def _is_training_run(folder: Path) -> bool:
+    """A run that failed before its first step has logged nothing, and only its run.json tells."""
+    if (folder / METRICS).is_file():
+        return (folder / RUN_FILE).is_file()
+    with suppress(UserError):
+        return "rows_per_step" in read_json(folder / RUN_FILE)
+    return False
 
 
 def find_save_dirs(root: Path) -> list[Path]:

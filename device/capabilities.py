@@ -1,18 +1,15 @@
-"""What a device can do. It is asked once, and every choice of kernel, precision and size follows from the answer.
+"""What a device offers. It is asked once, and the answer says which fast paths are worth a trial.
 
 Other code asks about a capability and never about a device's name, so a test can run any device's path on a CPU.
 """
 
 import platform
 import sys
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from .compiler import compile_obstacle
 
@@ -31,15 +28,14 @@ class Capabilities:
 
     # Precision.
     dtypes: tuple[torch.dtype, ...] = ALL_DTYPES  # The types that work at all, even if they are emulated.
-    native_bfloat16: bool = False
+    native_bfloat16: bool | None = False  # None if the device does not say, so that its speed has to decide.
     native_float16: bool = False
     float64: bool = True
     loss_scaling: bool = True  # Whether torch's GradScaler works, which training in float16 needs.
     max_reduction: int = sys.maxsize  # The most terms that a matrix product sums correctly.
 
     # Kernels.
-    fused_attention: tuple[torch.dtype, ...] = ALL_DTYPES  # The types in which attention trains without keeping scores.
-    fused_grouped_queries: bool = True  # Whether that kernel takes fewer key-value heads than query heads.
+    fused_grouped_queries: bool = True  # Whether fused attention takes fewer key-value heads than query heads.
     varlen_attention: bool = False  # FlashAttention, which takes sequences end to end, in half precision.
     fused_norm: bool = False
     fused_norm_backward: bool = False
@@ -132,7 +128,6 @@ def _detect_cuda(device: torch.device) -> Capabilities:
         dtypes=dtypes,
         native_bfloat16=native_bfloat16,
         native_float16=True,
-        fused_attention=tuple(dtype for dtype in dtypes if has_fused_attention(device, dtype)),
         fused_grouped_queries=False,
         # torch is built without FlashAttention for Windows.
         varlen_attention=is_nvidia and properties.major >= 8 and torch.backends.cuda.is_flash_attention_available(),
@@ -150,14 +145,11 @@ def _detect_cuda(device: torch.device) -> Capabilities:
 
 
 def _detect_mps(device: torch.device) -> Capabilities:
-    """Describe an Apple GPU. Apple does not say whether bfloat16 is native, so its speed is measured."""
-    speedup = layer_seconds(device, torch.float32) / layer_seconds(device, torch.bfloat16)
     return replace(
         GPU,
-        native_bfloat16=speedup > 1.1,
+        native_bfloat16=None,
         float64=False,  # torch's GradScaler and fused AdamW avoid it on this device.
         max_reduction=SAFE_REDUCTION,
-        fused_attention=tuple(dtype for dtype in ALL_DTYPES if has_fused_attention(device, dtype)),
         fused_norm=True,
         fused_norm_backward=has_kernel("_fused_rms_norm_backward", "MPS"),
         int8_kernel="rows",
@@ -178,7 +170,6 @@ def _detect_xpu(device: torch.device) -> Capabilities:
         float64=float64,
         loss_scaling=float64,
         fused_adamw=float64,
-        fused_attention=tuple(dtype for dtype in ALL_DTYPES if has_fused_attention(device, dtype)),
         fused_norm=fused_norm,
         fused_norm_backward=fused_norm,
         int8_kernel="rows" if has_kernel("_weight_int8pack_mm", "XPU") else None,
@@ -188,34 +179,3 @@ def _detect_xpu(device: torch.device) -> Capabilities:
 
 def has_kernel(operator: str, backend: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", backend)
-
-
-def has_fused_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether attention trains here without keeping its scores, by looking at what autograd saves."""
-    heads, length = 4, 256
-    saved_sizes = [0]
-
-    def note_size(tensor: Tensor) -> Tensor:
-        saved_sizes.append(tensor.untyped_storage().nbytes() // tensor.element_size())
-        return tensor
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
-        query = torch.zeros(1, heads, length, 64, device=device, dtype=dtype, requires_grad=True)
-        F.scaled_dot_product_attention(query, query, query, is_causal=True)
-        F.scaled_dot_product_attention(query, query, query, attn_mask=query.new_zeros(1, 1, length, length))
-    return max(saved_sizes) < heads * length * length
-
-
-def layer_seconds(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the best of a few timings of a small layer, forward and backward, with autocast's casts included."""
-    inputs = torch.linspace(-1, 1, 2048 * 512, device=device).view(2048, 512)
-    weight = torch.linspace(-0.1, 0.1, 1536 * 512, device=device).view(1536, 512).requires_grad_()
-    timings = []
-    for _ in range(6):
-        start = time.perf_counter()
-        with torch.enable_grad(), torch.amp.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            output = F.silu(inputs @ weight.T) @ weight
-            (gradient,) = torch.autograd.grad(output.float().square().mean(), weight)
-        gradient.sum().item()  # This waits for the device.
-        timings.append(time.perf_counter() - start)
-    return min(timings)

@@ -8,6 +8,7 @@ import torch
 
 from .errors import UserError
 from .installation import cards_without_kernels, is_usable, unusable_gpus
+from .memory import set_low_watermark
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ def choose_device(request: str = "auto") -> torch.device:
     if ranks_here > (1 if index else count):
         remedy = f"Give {source} {kind}, with no number." if index else f"Give torchrun --nproc_per_node {count}."
         raise UserError(f"{ranks_here} ranks on this machine need a {kind} device each. {remedy}")
+    if kind == "mps":
+        set_low_watermark()
     unusable = cards_without_kernels() if kind == "cuda" else {}
     first_usable = min(set(range(count)) - set(unusable))
     chosen = int(index or os.environ.get("LOCAL_RANK") or first_usable)

@@ -32,12 +32,5 @@ def is_compile_failure(error: BaseException) -> bool:
     return exceptions is not None and isinstance(error, exceptions.TorchDynamoException)
 
 
-def compile_failure_reason(error: BaseException) -> str:
-    """Return the cause in one line. The first line of torch's own message only names the backend that raised it."""
-    cause = getattr(error, "inner_exception", error)
-    first_line = str(cause).strip().partition("\n")[0]
-    return f"{type(cause).__name__}: {first_line[:300]}"
-
-
 def _include_folders() -> list[str]:
     return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]

@@ -1,9 +1,14 @@
-"""Libraries that only some settings need."""
+"""Which libraries are installed, and those that only some settings need."""
 
 import importlib
+from importlib import metadata
 from types import ModuleType
 
 from .errors import UserError
+
+
+def installed_version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "not installed")
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:

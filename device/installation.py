@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from .text import plural
+
 # The builds named below exist for this release, which constraints.txt pins. Later ones drop CUDA 12.6.
 TORCH_RELEASE = "2.13.0"
 MIN_DRIVER = {12: 525, 13: 580}  # NVIDIA's oldest driver for each major version of CUDA.
@@ -41,6 +43,31 @@ def unusable_gpus() -> list[str]:
     if not is_usable("xpu"):
         problems += [_diagnose_intel(name) for vendor, name in cards if vendor == "Intel"]
     return list(dict.fromkeys(problems))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device) + (", ROCm" if torch.version.hip else "")
+    if device.type == "xpu":
+        return torch.xpu.get_device_name(device)
+    if device.type == "mps":
+        return torch.backends.mps.get_name()
+    return f"{platform.machine()}, {plural(torch.get_num_threads(), 'thread')}"
+
+
+def driver_name(device: torch.device) -> str:
+    """Describe the software between torch and the hardware."""
+    if device.type == "cuda" and not torch.version.hip:
+        file = Path("/proc/driver/nvidia/version")  # Windows has no such file, and asking a program takes longer.
+        said = (
+            file.read_text() if file.is_file() else _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv")
+        )
+        version = re.search(r"\d+\.[\d.]+", said)
+        return f"CUDA {torch.version.cuda}" + (f", NVIDIA driver {version[0]}" if version else "")
+    if device.type == "xpu":
+        return f"Intel driver {torch.xpu.get_device_properties(device).driver_version}"
+    names = {"cuda": f"ROCm {torch.version.hip}", "mps": f"Metal on macOS {platform.mac_ver()[0]}"}
+    return names.get(device.type, torch.backends.cpu.get_cpu_capability())
 
 
 def is_usable(kind: str) -> bool:

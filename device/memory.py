@@ -20,6 +20,8 @@ OUT_OF_MEMORY = (
     "OUT_OF_DEVICE_MEMORY",
 )
 MPS_CAP_VARIABLE = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
+MPS_THRIFT_VARIABLE = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
+MPS_HEAP = 1 << 30  # Below its low watermark, torch takes this much for any request of 10 MB or more.
 MPS_DEFAULT_CAP = 1.7  # torch's own, as a multiple of the size that Apple recommends.
 CROWDED_SHARE = 0.8  # Of what the process may take. Past this, the allocator's cache is emptied.
 
@@ -47,11 +49,35 @@ def free_memory(device: torch.device) -> int:
     held = held_memory(device) or 0
     cached = max(0, _reserved_memory(device) - held)
     if device.type == "mps":  # The GPU shares the main memory with every other program.
-        return min(total_memory(device) - held, int(psutil.virtual_memory().available) + cached)
+        return min(total_memory(device) - held, _room_on_a_mac() + cached)
     try:
         return int(torch.get_device_module(device).mem_get_info(device)[0]) + cached
     except RuntimeError:  # Intel's integrated GPUs do not say.
         return total_memory(device) - held
+
+
+def usable_memory(device: torch.device, max_memory: float | None, held: int) -> float:
+    """Return the bytes that this process may take beyond those `held`, where the user allows `max_memory` gigabytes.
+
+    A Mac pages other programs out to make room. So there the user's word can raise the limit, up to all of its memory.
+    """
+    if not max_memory:
+        return free_memory(device)
+    swaps = capabilities(device).out_of_memory == "swaps"
+    return min(1e9 * max_memory - held, int(psutil.virtual_memory().total) - held if swaps else free_memory(device))
+
+
+def set_low_watermark() -> None:
+    """Have torch's allocator on a Mac turn thrifty well below the cap. It reads this once, at its first use.
+
+    Past its low watermark, it takes only what is asked for and collects its cache. Its own is above any cap that
+    training sets, and it refuses to start if that is above a high watermark that the user has set.
+    """
+    thrifty_from = max(CROWDED_SHARE * _room_on_a_mac() - MPS_HEAP, 1 << 27)
+    ratio = thrifty_from / psutil.virtual_memory().total  # Apple recommends less than all, so this errs low.
+    with suppress(KeyError, ValueError):  # torch takes 0, or what is not a number, for no cap.
+        ratio = min(ratio, CROWDED_SHARE * float(os.environ[MPS_CAP_VARIABLE]) or ratio)
+    os.environ.setdefault(MPS_THRIFT_VARIABLE, f"{ratio:.4f}")
 
 
 def peak_memory(device: torch.device) -> int | None:
@@ -82,18 +108,21 @@ def process_peak_memory() -> int | None:
 
 
 @contextmanager
-def memory_cap(device: torch.device) -> Iterator[None]:
+def memory_cap(device: torch.device, max_memory: float | None = None) -> Iterator[None]:
     """Make a device that would swap or spill raise an error instead, which training answers with a smaller batch."""
     overflow = capabilities(device).out_of_memory
     if overflow not in ("swaps", "spills") or (overflow == "swaps" and MPS_CAP_VARIABLE in os.environ):
         yield
         return
     set_fraction = torch.get_device_module(device).set_per_process_memory_fraction
-    set_fraction(min(1.0, _allowed_memory(device) / total_memory(device)))
+    held = held_memory(device) or 0
+    allowed = held + max(free_memory(device), usable_memory(device, max_memory, held))
+    most = MPS_DEFAULT_CAP if overflow == "swaps" else 1.0
+    set_fraction(min(most, allowed / total_memory(device)))
     try:
         yield
     finally:
-        set_fraction(MPS_DEFAULT_CAP if overflow == "swaps" else 1.0)
+        set_fraction(most)
 
 
 def trim_cache(device: torch.device) -> None:
@@ -117,6 +146,12 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 def _allowed_memory(device: torch.device) -> int:
     return (held_memory(device) or 0) + free_memory(device)
+
+
+def _room_on_a_mac() -> int:
+    """Return the bytes that are free, and those that macOS would free by compressing other programs to half."""
+    memory = psutil.virtual_memory()
+    return int(memory.available + max(0, memory.active - psutil.Process().memory_info().rss) // 2)
 
 
 def _reserved_memory(device: torch.device) -> int:

@@ -40,10 +40,10 @@ def choose_dtype(request: str, device: Capabilities, training_width: int | None)
         if obstacle := dtype_obstacle(DTYPES[request], device, training=training_width is not None):
             raise UserError(f"--dtype {request} cannot work here: {obstacle}. Leave --dtype out.")
         return DTYPES[request], AS_ASKED
-    if not device.native_bfloat16:  # Emulating it is up to 80 times slower than float32.
+    if device.native_bfloat16 is False:  # Emulating it is up to 80 times slower than float32.
         return torch.float16 if device.native_float16 else torch.float32, "no native bfloat16"
     if device.accelerator:
-        return torch.bfloat16, "native on this device"
+        return torch.bfloat16, "native on this device" if device.native_bfloat16 else "faster on this device"
     if training_width is None:
         return torch.float32, "replies then do not depend on the batch"
     if training_width < NARROWEST_FOR_CPU_BFLOAT16:

@@ -1,9 +1,6 @@
 """A device and the type to compute in, with all that the other folders need to know about the two."""
 
-import platform
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,8 +8,13 @@ from torch import Tensor
 
 from .capabilities import Capabilities, capabilities
 from .choice import choose_device
+from .errors import UserError
+from .installation import device_name
 from .precision import AS_ASKED, choose_dtype, dtype_name
-from .text import plural
+from .proof import arithmetic
+from .proof.fast_path import FastPath, ledger
+from .proof.ledger import Proof
+from .proof.trial import Case, Draw
 from .threads import adapt_to_other_programs
 
 
@@ -32,7 +34,27 @@ class Runtime:
             torch.get_device_module(chosen).set_device(chosen)
         if chosen.type == "cpu":
             adapt_to_other_programs()
-        return cls(chosen, *choose_dtype(dtype, capabilities(chosen), training_width))
+        runtime = cls(chosen, *choose_dtype(dtype, capabilities(chosen), training_width))
+        arithmetic.prove_float32(chosen)
+        if runtime.dtype == torch.float32 or runtime.dtype_reason == AS_ASKED:
+            return runtime
+        return runtime.following(arithmetic.prove_half_is_worthwhile(chosen, runtime.dtype))
+
+    def proved_for(self, width: int, inner: int, training: bool) -> "Runtime":
+        """Return this runtime, or one in float32 if half precision fails at the sizes of a feed-forward layer."""
+        if self.dtype == torch.float32:
+            return self
+        return self.following(arithmetic.prove_half_is_right(self.device, self.dtype, width, inner, training))
+
+    def following(self, proof: Proof) -> "Runtime":
+        """Return the runtime to use after a trial of its half precision. One that the user named is never changed."""
+        if proof.outcome == "passed" or (self.dtype_reason == AS_ASKED and not proof.is_fault):
+            return self
+        name = dtype_name(self.dtype)
+        if self.dtype_reason == AS_ASKED:
+            raise UserError(f"--dtype {name} cannot work here ({proof.path}): {proof.reason}. Try --dtype float32.")
+        ledger(self.device).report(proof)
+        return Runtime(self.device, torch.float32, f"{name} is off: {proof.reason}")
 
     def __str__(self) -> str:
         return f"{self.device} ({self.name}), {dtype_name(self.dtype)} ({self.dtype_reason})"
@@ -47,35 +69,21 @@ class Runtime:
 
     @property
     def name(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device) + (", ROCm" if torch.version.hip else "")
-        if self.device.type == "xpu":
-            return torch.xpu.get_device_name(self.device)
-        if self.device.type == "mps":
-            return torch.backends.mps.get_name()
-        return f"{platform.machine()}, {plural(torch.get_num_threads(), 'thread')}"
-
-    @property
-    def driver(self) -> str:
-        """The software between torch and the hardware, for a bug report."""
-        if self.device.type == "cuda" and not torch.version.hip:
-            file = Path("/proc/driver/nvidia/version")
-            version = re.search(r"\d+\.[\d.]+", file.read_text()) if file.is_file() else None
-            return f"CUDA {torch.version.cuda}" + (f", NVIDIA driver {version[0]}" if version else "")
-        if self.device.type == "xpu":
-            return f"Intel driver {torch.xpu.get_device_properties(self.device).driver_version}"
-        names = {"cuda": f"ROCm {torch.version.hip}", "mps": f"Metal on macOS {platform.mac_ver()[0]}"}
-        return names.get(self.device.type, torch.backends.cpu.get_cpu_capability())
+        return device_name(self.device)
 
     @property
     def matmul_dtype(self) -> torch.dtype:
         """The type for products that tolerate rounding but need float32's range, such as Muon's."""
-        return torch.bfloat16 if self.dtype == torch.bfloat16 and self.capabilities.native_bfloat16 else torch.float32
+        is_emulated = self.capabilities.native_bfloat16 is False
+        return torch.bfloat16 if self.dtype == torch.bfloat16 and not is_emulated else torch.float32
 
     @property
     def prompt_dtype(self) -> torch.dtype:
         """The type in which 8-bit weights meet a long prompt: bfloat16 where it is native, unless --dtype was given."""
-        return torch.bfloat16 if self.capabilities.native_bfloat16 and self.dtype_reason != AS_ASKED else self.dtype
+        if self.is_accelerator or not self.capabilities.native_bfloat16 or self.dtype_reason == AS_ASKED:
+            return self.dtype
+        works = arithmetic.HALF_PRECISION.works(arithmetic.layer_case(self.device, torch.bfloat16))
+        return torch.bfloat16 if works else self.dtype
 
     @property
     def row_multiple(self) -> int:
@@ -105,10 +113,9 @@ class Runtime:
 
     def put(self, tensor: Tensor | np.ndarray) -> Tensor:
         """Copy to the device. A blocking copy waits for all queued work, so copy before launching any."""
-        tensor = torch.as_tensor(tensor)
         if self.capabilities.async_copies:
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+            return PINNED_COPY.run(Case(self.device), tensor, self.device)
+        return _copy(tensor, self.device)
 
     def synchronize(self) -> None:
         torch.get_device_module(self.device).synchronize()
@@ -124,3 +131,20 @@ class Runtime:
         torch.set_rng_state(state["cpu"])
         if self.device.type != "cpu" and self.device.type in state:
             torch.get_device_module(self.device).set_rng_state(state[self.device.type], self.device)
+
+
+def _copy(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    return torch.as_tensor(values).to(device)
+
+
+def _copy_in_background(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Pinning keeps a tensor's strides, and so refuses an expanded one unless it is made contiguous first."""
+    return torch.as_tensor(values).contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def _token_ids(draw: Draw) -> tuple[np.ndarray, torch.device]:
+    return torch.randint(1 << 16, (16, 1024), generator=draw.generator).numpy(), draw.case.device
+
+
+# Its gain is in not waiting for a busy device, which a trial on an idle one does not show.
+PINNED_COPY = FastPath("pinned copies", _copy_in_background, _copy, _token_ids, tolerance=0, max_slowdown=20)

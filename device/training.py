@@ -6,24 +6,19 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
 from .memory import memory_cap
+from .proof.arithmetic import TF32, allowing_tf32, layer_case
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names.
 
 
-@contextmanager
-def tensor_cores(device: torch.device) -> Iterator[None]:
+def tensor_cores(device: torch.device) -> AbstractContextManager[None]:
     """Let float32 products on CUDA use the tensor cores (TF32)."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            matmul = torch.backends.cuda.matmul
-            stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
-            matmul.allow_tf32 = True
-        yield
+    return allowing_tf32() if device.type == "cuda" and TF32.works(layer_case(device, torch.float32)) else nullcontext()
 
 
 @contextmanager
@@ -40,9 +35,9 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def training_on(device: torch.device) -> Iterator[None]:
+def training_on(device: torch.device, max_memory: float | None = None) -> Iterator[None]:
     """Set the device up for training, and restore it afterward."""
-    with tensor_cores(device), memory_cap(device), reusing_memory(device):
+    with tensor_cores(device), memory_cap(device, max_memory), reusing_memory(device):
         yield
 
 

@@ -97,6 +97,10 @@ class Backbone(nn.Module, ABC):
     def parameter_kind(self, name: str) -> ParameterKind:
         """Return what a parameter is for, which decides its optimizer and its weight decay."""
 
+    @abstractmethod
+    def autocast_weights(self) -> list[Tensor]:
+        """Return the blocks' weights that are used only in products, so that autocast casts them every time."""
+
     @property
     def recompute(self) -> bool:
         """Another name for `gradient_checkpointing`, which programs written for version 0.1 use."""

@@ -3,15 +3,14 @@
 A matrix is dequantized just before each product, in the forward and the backward pass. No dequantized copy is kept.
 """
 
-import logging
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..device.extras import import_extra
 from ..device.kernels.matmul import linear
+from ..device.kernels.nf4 import bitsandbytes, dequantize_nf4, quantize_nf4
 from ..device.precision import DTYPES, compute_dtype
 from ..device.runtime import Runtime
 from .backbone import Backbone
@@ -21,21 +20,16 @@ from .lora import adaptable_layers
 
 STORAGES = (*DTYPES, "nf4")
 
-# On some CPUs, importing bitsandbytes warns that it lacks a matrix product, which is not used here.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-
 
 class FrozenLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: str, runtime: Runtime) -> None:
         super().__init__()
         self.bias = None if bias is None else bias.to(runtime.device, torch.float32, copy=True)
-        self.quant_state: Any = None  # For 4 bits, this holds the scale of each 64 weights.
+        self.scales: Tensor | None = None  # In 4 bits, each 64 weights have one.
+        self._shape, self._dtype = weight.shape, runtime.dtype
         if storage == "nf4":
-            bits = import_extra("bitsandbytes.functional", extra="qlora", needed_by="--base_dtype nf4")
-            self._dequantize_4bit = bits.dequantize_4bit
-            self.stored, self.quant_state = bits.quantize_4bit(
-                weight.to(runtime.device, runtime.dtype), quant_type="nf4"
-            )
+            bitsandbytes()
+            self.stored, self.scales = quantize_nf4(weight.to(runtime.device, runtime.dtype))
         else:
             self.stored = weight.to(runtime.device, DTYPES[storage], copy=True)
 
@@ -45,10 +39,12 @@ class FrozenLinear(nn.Module):
         return self.dequantize(torch.float32)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        weight: Tensor = (
-            self.stored if self.quant_state is None else self._dequantize_4bit(self.stored, self.quant_state)
-        )
-        return weight.to(dtype)
+        if self.scales is None:
+            return self.stored.to(dtype)
+        with torch.no_grad(), torch.amp.autocast(self.stored.device.type, enabled=False):
+            return (
+                dequantize_nf4(self.scales, self.stored, self._shape.numel(), self._dtype).view(self._shape).to(dtype)
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(compute_dtype(x))

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from ..device.kernels.accumulation import gradient_buffer
 from ..device.kernels.matmul import add_product, sliced_matmul, strip_height
 from ..device.precision import compute_dtype
+from ..device.proof.fast_path import FastPath
+from ..device.proof.trial import Draw
 from .int8.weight import Int8Weight
 
 IGNORED = -100  # The label of a position that is not trained on.
@@ -38,14 +40,29 @@ def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) 
     adds_in_place = gradient_buffer(head) is not None and len(hidden) <= KEPT_CHUNKS * chunk
     if adds_in_place or isinstance(head, Int8Weight):
         return -label_log_probs(hidden, head, labels, chunk).sum()
+    return FUSED_LOSS(hidden, head, labels, chunk)
+
+
+def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+    """Return log softmax(hidden @ head.T)[label] at each position in float32, and 0 where the label is IGNORED."""
+    return (_plain_log_probs if isinstance(head, Int8Weight) else FUSED_LOG_PROBS)(hidden, head, labels, chunk)
+
+
+def _plain_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
+    def log_probs(hidden_chunk: Tensor, label_chunk: Tensor) -> Tensor:
+        return -F.cross_entropy(vocabulary_logits(hidden_chunk, head), label_chunk, reduction="none")
+
+    return in_chunks(log_probs, chunk, hidden, labels)
+
+
+def _fused_loss(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     dtype = compute_dtype(hidden)
     with torch.amp.autocast(hidden.device.type, enabled=False):
         total: Tensor = _CrossEntropyFunction.apply(hidden.to(dtype), head, labels, chunk, torch.is_grad_enabled())
     return total
 
 
-def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
-    """Return log softmax(hidden @ head.T)[label] at each position in float32, and 0 where the label is IGNORED."""
+def _fused_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     hidden = hidden.to(compute_dtype(hidden))
     buffer = gradient_buffer(head)
     with torch.amp.autocast(hidden.device.type, enabled=False):
@@ -168,3 +185,19 @@ class _LogProbsFunction(torch.autograd.Function):
                 add_product(grad_head, grad_logits.T, scaled_chunk)
             del grad_logits
         return torch.cat(grad_hidden[::-1]) * scales, grad_head if ctx.buffer is None else None, None, None, None, None
+
+
+def _sizes(_hidden: Tensor, head: Tensor, _labels: Tensor, _chunk: int) -> dict[str, object]:
+    return {"vocabulary": len(head), "head": head.dtype, "frozen": not head.requires_grad}
+
+
+def _example(draw: Draw, vocabulary: int, head: torch.dtype, frozen: bool) -> tuple[Tensor, Tensor, Tensor, int]:
+    """There are more chunks than are kept. The model's width would only make the trial slow."""
+    labels = torch.randint(vocabulary, (8 * (KEPT_CHUNKS + 1),), generator=draw.generator)
+    labels[3] = IGNORED
+    matrix = draw(vocabulary, 32, std=0.3, dtype=head)
+    return draw(len(labels), 32), matrix.detach() if frozen else matrix, labels, 8
+
+
+FUSED_LOSS = FastPath("the fused loss", _fused_loss, lambda *inputs: -_plain_log_probs(*inputs).sum(), _example, _sizes)
+FUSED_LOG_PROBS = FastPath("fused log-probabilities", _fused_log_probs, _plain_log_probs, _example, _sizes)

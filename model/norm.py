@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..device.capabilities import capabilities
 from ..device.precision import compute_dtype
+from ..device.proof.fast_path import FastPath
+from ..device.proof.trial import Draw
 
 
 class RMSNorm(nn.Module):
@@ -23,16 +25,26 @@ class RMSNorm(nn.Module):
         dtype = compute_dtype(x)
         if torch.compiler.is_compiling():  # The compiler fuses it with its neighbors.
             return F.rms_norm(x.float(), weight.shape, weight.float(), self.eps).to(dtype)
-        if torch.is_grad_enabled() and not capabilities(x.device).fused_norm_backward:
-            normed: Tensor = _RMSNormFunction.apply(x, weight, self.eps, dtype)
-            return normed
-        return _normalize(x, weight, self.eps, dtype)
+        if not torch.is_grad_enabled():
+            return _normalize(x, weight, self.eps, dtype)
+        if capabilities(x.device).fused_norm_backward:
+            return FUSED_NORM(x, weight, self.eps, dtype, fallback=NORM_GRADIENT)
+        return NORM_GRADIENT(x, weight, self.eps, dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    x = x.float()
+    return (x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight).to(dtype)
+
+
+def _fused_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Call the kernel behind `F.rms_norm`, which under CUDA's autocast would first copy `x` into float32."""
+    return torch._fused_rms_norm(x.contiguous(), weight.shape, weight.to(x.dtype), eps)[0].to(dtype)
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     if capabilities(x.device).fused_norm:
-        # This is the kernel behind `F.rms_norm`, which under CUDA's autocast would first copy `x` into float32.
-        return torch._fused_rms_norm(x.contiguous(), weight.shape, weight.to(x.dtype), eps)[0].to(dtype)
+        return FUSED_NORM(x, weight, eps, dtype)
     normed = (x * _mean_square(x, eps).rsqrt_()).mul_(weight)
     return normed if dtype is torch.float32 else normed.to(dtype)
 
@@ -68,3 +80,15 @@ class _RMSNormFunction(torch.autograd.Function):
         grad_x = scaled.mul_(weight).addcmul_(x, along_x, value=-1 / x.size(-1))
         grad_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         return grad_x, grad_weight, None, None
+
+
+def _sizes(x: Tensor, weight: Tensor, _eps: float, _dtype: torch.dtype) -> dict[str, object]:
+    return {"width": x.shape[-1], "weight": weight.dtype}
+
+
+def _example(draw: Draw, width: int, weight: torch.dtype) -> tuple[Tensor, Tensor, float, torch.dtype]:
+    return draw(67, width, std=3), draw(width, dtype=weight), 0.1, draw.case.autocast or draw.case.dtype
+
+
+FUSED_NORM = FastPath("the fused norm", _fused_norm, rms_norm, _example, _sizes)
+NORM_GRADIENT = FastPath("the norm's handwritten gradient", _RMSNormFunction.apply, rms_norm, _example, _sizes)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..device.choice import HOST
+from ..device.proof.fast_path import FastPath
 from .config import ModelConfig, Yarn
 
 Rotate = Callable[[Tensor], Tensor]  # Takes and returns [tokens, heads, head_dim].
@@ -45,8 +46,7 @@ def rotate_pairs(heads: Tensor, matrices: Tensor) -> Tensor:
     """Turn each pair (a, b) into a (cos, sin) + b (-sin, cos), where `matrices` holds those two rows."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return _multiply_pairs(heads, matrices)
-    rotated: Tensor = _RotateFunction.apply(heads, matrices)
-    return rotated
+    return ROTATION_GRADIENT(heads, matrices)
 
 
 def _multiply_pairs(heads: Tensor, matrices: Tensor) -> Tensor:
@@ -67,6 +67,15 @@ class _RotateFunction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (matrices,) = ctx.saved_tensors
         return _multiply_pairs(upstream, matrices.transpose(2, 3)), None
+
+
+ROTATION_GRADIENT: FastPath[Tensor, Tensor, Tensor] = FastPath(
+    "RoPE's handwritten gradient",
+    _RotateFunction.apply,
+    _multiply_pairs,
+    lambda draw, head_dim: (draw(67, 3, head_dim), draw(67, 1, 2, 2, head_dim // 2).detach()),
+    lambda heads, _: {"head_dim": heads.shape[-1]},
+)
 
 
 def frequencies(config: ModelConfig) -> Tensor:

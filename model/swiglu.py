@@ -6,12 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..device.proof.fast_path import FastPath
+
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return F.silu(gate) * up
-    gated: Tensor = _SwiGLUFunction.apply(gate, up)
-    return gated
+        return _plain_swiglu(gate, up)
+    return SWIGLU_GRADIENT(gate, up)
+
+
+def _plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
 
 
 class _SwiGLUFunction(torch.autograd.Function):
@@ -26,3 +31,12 @@ class _SwiGLUFunction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)
+
+
+SWIGLU_GRADIENT: FastPath[Tensor, Tensor, Tensor] = FastPath(
+    "SwiGLU's handwritten gradient",
+    _SwiGLUFunction.apply,
+    _plain_swiglu,
+    lambda draw, width: (draw(67, width), draw(67, width)),
+    lambda gate, _: {"width": gate.shape[-1]},
+)

@@ -7,12 +7,14 @@ from hypothesis import settings
 
 from kindling.app.jobs.job import list_jobs
 from kindling.device.choice import present_devices
+from kindling.device.proof.fast_path import MODE_VARIABLE, keep_proofs_in
 from parrot import train_parrot
 from stand_in_hub import StandInHub
 from support import TINY, exchange, kindling, need, stories, tokenizer, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+os.environ.setdefault(MODE_VARIABLE, "all")  # The trials take longer than a tiny run, and have tests of their own.
 
 
 def pytest_collection_finish():
@@ -39,6 +41,13 @@ def on_the_cpu_in_an_empty_folder(tmp_path, monkeypatch):
     """Results are exact on a CPU, and a default `out` folder must not be the developer's own."""
     monkeypatch.setenv("KINDLING_DEVICE", "cpu")
     monkeypatch.chdir(tmp_path)
+    keep_proofs_in(None)
+
+
+@pytest.fixture
+def proving(monkeypatch):
+    """Prove each fast path, as outside the tests."""
+    monkeypatch.setenv(MODE_VARIABLE, "proved")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..device.distributed.sharding import local_shard, placed_like
+from ..device.kernels.optimizers import foreach
 
 WINDOWS_PER_RUN = 12  # The average covers about the last twelfth of the steps so far (Shamir and Zhang 2013).
 COUNT_KEY = "updates"
@@ -23,7 +24,7 @@ class WeightAverage:
         self._updates += 1
         averages = [local_shard(average) for average in self._averages.values()]
         weights = [local_shard(weight) for weight in self._weights.values()]
-        torch._foreach_lerp_(averages, weights, min(1.0, WINDOWS_PER_RUN / self._updates))
+        foreach("lerp_", averages, weights, min(1.0, WINDOWS_PER_RUN / self._updates))
 
     @torch.no_grad()
     def swap(self) -> None:

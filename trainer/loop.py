@@ -14,15 +14,19 @@ import torch
 from torch import Tensor
 
 from ..dataset.order import shuffled
-from ..device.compiler import compile_failure_reason, is_compile_failure
+from ..device.compiler import is_compile_failure
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
+from ..device.proof.fast_path import ledger
+from ..device.proof.ledger import Proof
+from ..device.proof.trial import describe_error
 from ..device.text import plural
 from ..device.training import training_on
 from ..model.backbone import ParameterKind
 from ..model.io.folder import LanguageModel
 from .algorithm import Algorithm, MicroBatch, Step, StepFailed
+from .compiling import COMPILING, prove_compiling
 from .monitoring.monitor import Monitor
 from .optimizer import Optimizer
 from .planning.plan import Plan
@@ -57,6 +61,7 @@ class Loop:
         self.state = state
         self.world = world
         self.use_compile = plan.use_compile
+        self._compiling_is_proved = plan.shard  # A trial would need every rank to take part.
 
     def run(self, monitor: Monitor) -> None:
         """Train until the plan's limit. Between steps, the monitor validates, logs and saves checkpoints."""
@@ -65,7 +70,7 @@ class Loop:
                 block.compile()  # The blocks are alike, so one compilation serves them all.
         # Only the passes that compute gradients are worth compiling, and `_try_accumulate` turns it on for them.
         eager = torch.compiler.set_stance("force_eager") if self.use_compile else nullcontext()
-        with training_on(self.model.runtime.device), eager, monitor.watching():
+        with training_on(self.model.runtime.device, self.plan.max_memory), eager, monitor.watching():
             while not monitor.is_finished:
                 learning_rate = self.plan.optimizer.learning_rate * monitor.learning_rate_factor()
                 metrics = self.step(self.world.broadcast(learning_rate))
@@ -176,11 +181,13 @@ class Loop:
         compiled = self.use_compile and self.state.step > 0 and num_examples % self.plan.batch_size == 0
         size = min(self.state.micro_batch_size(self.plan.batch_size), num_examples)
         try:
+            if compiled and batches and not self._compiling_is_proved:
+                compiled = self._prove_compiling(batches[0])
             with torch.compiler.set_stance("default") if compiled else nullcontext():
                 return self.accumulate(batches, count)
         except RuntimeError as error:
             if is_compile_failure(error):
-                self._stop_compiling(error)
+                self._stop_compiling(Proof(COMPILING.name, "the whole model", "raised", describe_error(error)))
             elif is_out_of_memory(error) and self._can_use_less_memory(size):
                 self._use_less_memory(size)
             else:
@@ -190,13 +197,19 @@ class Loop:
         release_memory(self.model.runtime.device)
         return None
 
-    def _stop_compiling(self, error: RuntimeError) -> None:
-        reason = compile_failure_reason(error)
+    def _prove_compiling(self, batch: MicroBatch) -> bool:
+        """Return whether to go on compiling. If the user asked for it, being slow is no reason to stop."""
+        proof = prove_compiling(self.model, lambda: self.algorithm.loss(batch))
+        self._compiling_is_proved = True
+        if proof.is_fault or (proof.outcome != "passed" and not self.plan.must_compile):
+            self._stop_compiling(proof)
+        return self.use_compile
+
+    def _stop_compiling(self, proof: Proof) -> None:
         if self.plan.must_compile or self.plan.shard:
-            remedy = "Continue with --from_resume 1 --use_compile 0."
-            raise StepFailed(f"torch.compile failed: {reason}\n{remedy}") from error
+            raise StepFailed(f"torch.compile failed: {proof.reason}.\nContinue with --from_resume 1 --use_compile 0.")
         self.use_compile = False
-        log.warning(f"torch.compile failed, so training goes on without it: {reason}")
+        ledger(self.model.runtime.device).report(proof)
 
     def _can_use_less_memory(self, micro_batch_size: int) -> bool:
         can_checkpoint = self.plan.may_checkpoint_gradients and not self.state.gradient_checkpointing

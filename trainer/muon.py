@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ..device.capabilities import capabilities
 from ..device.kernels.matmul import frobenius_norms
+from ..device.kernels.optimizers import foreach
+from ..device.proof.fast_path import FastPath
 from ..device.runtime import Runtime
 
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
@@ -23,15 +25,36 @@ NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185
 def orthogonalize(x: Tensor) -> Tensor:
     """Return about U V^T for each U S V^T in [count, rows, columns], by Newton-Schulz iteration."""
     is_tall = x.size(1) > x.size(2)  # The Gram matrix is that of the shorter side, which is cheaper.
-    is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
-    if is_narrow and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
-        return x @ _inverse_square_root(x.mT @ x) if is_tall else _inverse_square_root(x @ x.mT) @ x
     x = x / _norm_bound(frobenius_norms(x))
     for a, b, c in NEWTON_SCHULZ:
         gram = x.mT @ x if is_tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
+
+
+def _orthogonalize_quickly(x: Tensor) -> Tensor:
+    """Iterate in the type of `x`, which may be bfloat16, and on the Gram matrix alone where that is cheaper."""
+    is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    if is_narrow and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
+        return x @ _inverse_square_root(x.mT @ x) if x.size(1) > x.size(2) else _inverse_square_root(x @ x.mT) @ x
+    return orthogonalize(x)
+
+
+def _tried_sizes(x: Tensor) -> dict[str, int]:
+    """A large matrix is tried in the same proportions, since the work grows with the cube of its size."""
+    shrinking = math.ceil(min(x.shape[1:]) / 128)
+    return {"rows": x.size(1) // shrinking, "columns": x.size(2) // shrinking}
+
+
+QUICK_ITERATION = FastPath(
+    "Muon's quick iteration",
+    _orthogonalize_quickly,
+    lambda x: orthogonalize(x.float()),
+    lambda draw, rows, columns: (draw(2, rows, columns),),
+    _tried_sizes,
+    tolerance=2,  # The first step's large coefficients cancel, which magnifies rounding.
+)
 
 
 def _inverse_square_root(gram: Tensor) -> Tensor:
@@ -72,7 +95,8 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:
-                by_shape[weight.shape].append(weight)
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
             for shape, weights in by_shape.items():
                 count = max(1, self._stack_size // shape.numel())
                 for start in range(0, len(weights), count):
@@ -86,9 +110,9 @@ class Muon(torch.optim.Optimizer):
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
         averages = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(averages, gradients, 1 - momentum)
-        torch._foreach_lerp_(gradients, averages, momentum)  # This is Nesterov's look ahead.
+        foreach("lerp_", averages, gradients, 1 - momentum)
+        foreach("lerp_", gradients, averages, momentum)  # This is Nesterov's look ahead.
         directions = torch.stack(gradients).to(self.dtype)
-        updates = orthogonalize(directions.view(-1, rows, columns)).view(directions.shape).float()
-        torch._foreach_mul_(weights, 1 - lr * weight_decay)
-        torch._foreach_add_(weights, updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
+        updates = QUICK_ITERATION(directions.view(-1, rows, columns)).view(directions.shape).float()
+        foreach("mul_", weights, 1 - lr * weight_decay)
+        foreach("add_", weights, updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))

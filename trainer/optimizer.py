@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..device.distributed.sharding import is_sharded, local_shard, placed_like, total_norm
 from ..device.distributed.world import SINGLE_PROCESS, World
+from ..device.kernels.optimizers import foreach, has_foreach, has_fused_adamw
 from ..model.io.folder import LanguageModel
 from .algorithm import ValueHead
 from .averaging import WeightAverage
@@ -73,13 +74,15 @@ class Optimizer:
             lr_scale = value_head.learning_rate / config.learning_rate
             adamw_groups[AdamWGroup(lr_scale, weight_decay=0)] += value_head.module.parameters()
 
+        fused = has_fused_adamw(list(self.weights.values()))
         self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(
                 [{"params": weights, "lr_scale": group.lr_scale}],
                 weight_decay=group.weight_decay,
                 betas=BETAS_BESIDE_MUON if use_muon else BETAS,
                 eps=1e-10,
-                fused=model.runtime.capabilities.fused_adamw or None,
+                fused=fused,
+                foreach=not fused and has_foreach(model.runtime.device),
             )
             for group, weights in adamw_groups.items()
         ]
@@ -96,7 +99,7 @@ class Optimizer:
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = total_norm(gradients, self.world)
         max_norm = self.config.grad_clip or math.inf
-        torch._foreach_mul_([local_shard(gradient) for gradient in gradients], (max_norm / (norm + 1e-6)).clamp(max=1))
+        foreach("mul_", [local_shard(gradient) for gradient in gradients], (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
     def step(self, learning_rate: float) -> None:

@@ -76,9 +76,9 @@ def build_model(
     if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
         raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
     runtime = settings.hardware.runtime(config.hidden_size)
-    require_memory(
-        memory_estimator(settings, config, runtime, data, world_size), settings.performance.gradient_checkpointing
-    )
+    runtime = runtime.proved_for(config.hidden_size, config.intermediate_size, training=True)
+    estimator = memory_estimator(settings, config, runtime, data, world_size, bool(base and base.lineage.origin))
+    require_memory(estimator, settings.performance.gradient_checkpointing)
 
     if base:
         if settings.lora.lora_rank and isinstance(data, PackedData) and data.corpus.is_chat:
@@ -92,7 +92,7 @@ def build_model(
     log.info(f"Model: {config}")
     if isinstance(config, HfConfig):
         report_family(model, config)
-    log.info(f"Device: {runtime}")
+    log.info(f"Device: {model.runtime}")
     if model.lineage.origin and config.task == "text" and (obstacle := gguf_obstacle(config, data.tokenizer)):
         log.warning(
             f"`kindling export` cannot make a GGUF file of this model: {obstacle}. It can write a folder with "
@@ -106,12 +106,12 @@ def _load(settings: TrainSettings, base: SavedModel, runtime: Runtime) -> Langua
     if not settings.lora.lora_rank:
         return base.merged().load(runtime, torch.float32)
     adapter = choose_adapter(settings, base)
-    storage = settings.lora.base_dtype or dtype_name(runtime.dtype)
+    model = replace(base, adapter=adapter).load_frozen(runtime, settings.lora.base_dtype)
     log.info(
         f"LoRA: rank {adapter.rank} on {len(adapter.matrices)} matrices, {adapter.parameters:,} parameters; "
-        f"the base is stored in {storage}"
+        f"the base is stored in {settings.lora.base_dtype or dtype_name(model.runtime.dtype)}"
     )
-    return replace(base, adapter=adapter).load_frozen(runtime, storage)
+    return model
 
 
 def _marks_in(data: PackedData) -> list[str]:

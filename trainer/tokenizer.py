@@ -9,6 +9,7 @@ from ..dataset.files.sample import text_sample
 from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_chats, starter_text
 from ..device.settings import Settings
+from ..device.text import quoted
 from ..model.io.lineage import Lineage
 from ..model.text.template import CHATML
 from ..model.text.tokenizer import Tokenizer
@@ -44,7 +45,7 @@ def train_tokenizer(settings: TokenizerSettings, recipe: RecipeStep = NO_RECIPE)
         tokenizer.save(work_folder)
         RunLog(work_folder).write(run | {"status": "finished"})
         folder.commit()
-    log.info(f"Saved {folder.path}. Use it with: kindling pretrain --tokenizer {folder.path}")
+    log.info(f"Saved {folder.path}. Use it with: kindling pretrain --tokenizer {quoted(folder.path)}")
     return folder.path
 
 

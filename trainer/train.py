@@ -31,7 +31,6 @@ from .run.start import Start, check_settings, find_start
 from .run.starter import missing_stages, with_starter_data
 from .run.summary import log_summary, save_model
 from .run.system_prompt import with_system_prompt
-from .self_test import require_sound
 from .starting_model import build_model, open_base, starting_tokenizer
 
 log = logging.getLogger(__name__)
@@ -96,8 +95,6 @@ def _prepare(
     plan = make_plan(stage, settings, data, model, world.size, start.rows_per_step)
     if plan.val_samples and isinstance(data, ChatData):
         data.limit_validation(plan.val_samples)
-    if model.runtime.is_accelerator:
-        require_sound(model, plan.optimizer.name, settings.lora.base_dtype)
     return decided_settings(settings, data, model, plan), data, model, plan
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from ...dataset.starter.stories import story
 from ...device.distributed.world import SINGLE_PROCESS
 from ...device.runtime import Runtime
-from ...model.checks.probe import probe_tokenizer
 from ...model.config import ModelConfig
 from ...model.inference.generation import Decoder
 from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
+from ...model.text.vocabulary import byte_tokenizer
 from ...model.transformer import new_model
 from ...trainer.algorithms.sft import SFT, NextTokenPrediction, SftSettings
 from ...trainer.data import PackedData
@@ -65,7 +65,8 @@ def count_training(config: ModelConfig, runtime: Runtime, batch_size: int, seq_l
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quietly():
         text = _make_loop(model, "pretrain", batch_size, seq_len, Path(folder))
         chats = _make_loop(model, "sft", batch_size, seq_len, Path(folder))
-        _count_pass(text, batch_size=1)  # The first pass fills caches, and the first update creates optimizer state.
+        for loop in (text, chats):  # The first pass proves its fast paths, and the first update creates state.
+            _count_pass(loop, batch_size=1)
         _update(text)
         counts = {"whole step": _count(runtime, lambda: text.step(learning_rate=1e-4))}
         for work, loop in {"forward and backward": text, "forward and backward, packed chats": chats}.items():
@@ -106,7 +107,7 @@ def _count(runtime: Runtime, work: Callable[[], object]) -> KernelCounter:
 
 
 def _new_model(config: ModelConfig, runtime: Runtime) -> LanguageModel:
-    return LanguageModel(new_model(config, seed=0).to(runtime.device), probe_tokenizer(), runtime)
+    return LanguageModel(new_model(config, seed=0).to(runtime.device), byte_tokenizer(), runtime)
 
 
 def _make_loop(model: LanguageModel, record_type: str, batch_size: int, seq_len: int, folder: Path) -> Loop:

@@ -52,11 +52,14 @@ def run(name: str, argv: Sequence[str] | None = None) -> None:
 @contextmanager
 def command(name: str, settings_class: type[S], argv: Sequence[str] | None = None) -> Iterator[S]:
     """Parse a command's flags into its settings. A user's mistake inside the block ends with one message."""
+    from ...device.proof.fast_path import keep_proofs_in
     from .flags import parse
 
     show_logs()
     with reporting_failures():
-        yield parse(settings_class, sys.argv[1:] if argv is None else argv, name, COMMANDS[name])
+        settings = parse(settings_class, sys.argv[1:] if argv is None else argv, name, COMMANDS[name])
+        keep_proofs_in(settings.flat().get("save_dir"))
+        yield settings
 
 
 @contextmanager

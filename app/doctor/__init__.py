@@ -11,18 +11,18 @@ from pathlib import Path
 
 import torch
 
-from ...device.installation import unusable_gpus
+from ...device.extras import installed_version
+from ...device.installation import driver_name, unusable_gpus
 from ...device.memory import free_memory, total_memory
 from ...device.precision import DTYPES, dtype_name, dtype_obstacle
+from ...device.proof.fast_path import keep_proofs_in, ledger
 from ...device.runtime import Runtime
 from ...device.settings import DeviceSettings, Settings, setting
-from ...model.checks.probe import Probe
 from ...trainer.planning.memory import gigabytes
 from ...trainer.planning.presets import PRESETS, with_experts
-from ...trainer.run.record import installed_version
-from ...trainer.self_test import attempt, run_checks
 from ..cli.console import printable
 from .capacity import PUBLIC_SHAPES, SPEED_PRESET, training_speed, what_fits
+from .checks import attempt, check_8_bits, check_compiling, run_checks
 from .diagnosis import Diagnosis, describe_capabilities
 from .rehearsal import rehearse
 
@@ -33,11 +33,13 @@ log = logging.getLogger(__name__)
 class DoctorSettings(Settings):
     json: bool = setting(False, "print JSON instead of text")
     compile: bool = setting(True, "also try torch.compile, which can take a minute")
+    save_dir: str = setting("out", "the folder in whose cache the proofs of fast paths are kept")
     hardware: DeviceSettings = DeviceSettings()
 
 
 def doctor(settings: DoctorSettings) -> None:
     """Check every precision, or only the one that --dtype names. The exit status is 1 if a check fails."""
+    keep_proofs_in(settings.save_dir, afresh=True)
     runtime = settings.hardware.runtime(PRESETS[SPEED_PRESET].hidden_size)
     diagnosis = Diagnosis(_machine(runtime), describe_capabilities(runtime.capabilities), unusable_gpus())
     for name in DTYPES if settings.hardware.dtype == "auto" else [settings.hardware.dtype]:
@@ -47,6 +49,9 @@ def doctor(settings: DoctorSettings) -> None:
             log.info(f"Checking {name}")
             _check_precision(diagnosis, Runtime(runtime.device, DTYPES[name]))
     _check_lora(diagnosis, runtime)
+    diagnosis.checks["8-bit weights"] = dict(
+        [attempt("sampling", partial(check_8_bits, PRESETS[SPEED_PRESET], runtime))]
+    )
     if settings.compile:
         _check_compiling(diagnosis, runtime)
 
@@ -54,6 +59,7 @@ def doctor(settings: DoctorSettings) -> None:
     with tempfile.TemporaryDirectory() as folder:
         diagnosis.checks[f"training in {dtype_name(runtime.dtype)}"] = dict(rehearse(runtime, Path(folder)))
     diagnosis.fits = what_fits(runtime, free_memory(runtime.device))
+    diagnosis.fast_paths = [proof._asdict() for proof in ledger(runtime.device).proofs.values()]
 
     if settings.json:
         print(json.dumps(asdict(diagnosis) | {"faults": diagnosis.faults}, indent=2))
@@ -85,7 +91,7 @@ def _check_lora(diagnosis: Diagnosis, runtime: Runtime) -> None:
             diagnosis.skipped[group] = f"this card cannot compute in {base_dtype}"
         else:
             log.info(f"Checking {group}")
-            diagnosis.checks[group] = dict(run_checks(PUBLIC_SHAPES["135M"], runtime, "adamw", base_dtype))
+            diagnosis.checks[group] = dict(run_checks(PUBLIC_SHAPES["135M"], runtime, base_dtype))
 
 
 def _check_compiling(diagnosis: Diagnosis, runtime: Runtime) -> None:
@@ -94,7 +100,7 @@ def _check_compiling(diagnosis: Diagnosis, runtime: Runtime) -> None:
         return
     log.info("Compiling a small model")
     config = replace(PRESETS[SPEED_PRESET], vocab_size=512)
-    diagnosis.checks["torch.compile"] = dict([attempt("gradients", lambda: Probe(config, runtime).check_compiling())])
+    diagnosis.checks["torch.compile"] = dict([attempt("gradients", partial(check_compiling, config, runtime))])
 
 
 def _measure_speed(diagnosis: Diagnosis, runtime: Runtime) -> None:
@@ -104,7 +110,7 @@ def _measure_speed(diagnosis: Diagnosis, runtime: Runtime) -> None:
 def _machine(runtime: Runtime) -> dict[str, str]:
     return {
         "device": str(runtime),
-        "driver": runtime.driver,
+        "driver": driver_name(runtime.device),
         "memory": f"{gigabytes(free_memory(runtime.device))} free of {gigabytes(total_memory(runtime.device))}",
         "torch": str(torch.__version__),
         "system": f"{platform.platform()}, Python {platform.python_version()}",

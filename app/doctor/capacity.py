@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ...device.runtime import Runtime
 from ...device.training import training_on
-from ...model.checks.probe import probe_tokenizer
 from ...model.config import ModelConfig
 from ...model.io.folder import LanguageModel
+from ...model.text.vocabulary import byte_tokenizer
 from ...model.transformer import new_model
 from ...trainer.planning.memory import MemoryEstimator, MicroBatching
 from ...trainer.planning.presets import PRESETS
@@ -31,7 +31,7 @@ PUBLIC_SHAPES = {
 
 def training_speed(runtime: Runtime) -> float:
     """Return the tokens per second of forward and backward passes."""
-    model = LanguageModel(new_model(PRESETS[SPEED_PRESET], seed=0).to(runtime.device), probe_tokenizer(), runtime)
+    model = LanguageModel(new_model(PRESETS[SPEED_PRESET], seed=0).to(runtime.device), byte_tokenizer(), runtime)
     if runtime.is_accelerator:
         batch_size, seq_len = 4, 512
     elif runtime.matmul_dtype == runtime.dtype:

@@ -1,10 +1,13 @@
 """What `kindling doctor` found, and how it is printed."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...device.capabilities import Capabilities
-from ...device.precision import dtype_name
+from ...device.proof.ledger import Proof
+from ...device.text import plural
 from .capacity import SPEED_PRESET
 
 WHEN_MEMORY_RUNS_OUT = {
@@ -24,6 +27,7 @@ class Diagnosis:
     unusable_gpus: list[str]
     checks: dict[str, dict[str, str | None]] = field(default_factory=dict)  # By group: each check's fault, or None.
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each group that was not checked.
+    fast_paths: list[dict[str, Any]] = field(default_factory=list)  # The fields of each `Proof`.
     tokens_per_second: dict[str, int] = field(default_factory=dict)
     fits: dict[str, str] = field(default_factory=dict)
 
@@ -34,7 +38,17 @@ class Diagnosis:
             for group, findings in self.checks.items()
             for name, fault in findings.items()
             if fault
+        ] + [
+            f"{path} ({proof.case}): {proof.reason}"
+            for path, proofs in self._proofs_by_path().items()
+            for proof in [each for each in proofs if each.is_fault][:1]
         ]
+
+    def _proofs_by_path(self) -> dict[str, list[Proof]]:
+        by_path = defaultdict(list)
+        for fields in sorted(self.fast_paths, key=lambda fields: fields["path"].lower()):
+            by_path[fields["path"]].append(Proof(**fields))
+        return by_path
 
     def __str__(self) -> str:
         checks = {group: _summarize(findings) for group, findings in self.checks.items()}
@@ -43,6 +57,9 @@ class Diagnosis:
         sections = {
             "Machine": self.machine,
             "Capabilities": self.capabilities,
+            "Fast paths (--json gives each case)": {
+                path: _tally(proofs) for path, proofs in self._proofs_by_path().items()
+            },
             "Checks (--json names each one)": checks | skipped,
             f"Training speed, --preset {SPEED_PRESET}": speeds,
             "The largest that fits, by estimate": self.fits,
@@ -78,16 +95,23 @@ def describe_capabilities(capabilities: Capabilities) -> dict[str, str]:
     }
     types = {
         "float32": True,
-        "bfloat16": capabilities.native_bfloat16,
+        "bfloat16": bool(capabilities.native_bfloat16),
         "float16": capabilities.native_float16,
         "float64": capabilities.float64,
     }
     return {
         "native types": listed(types),
-        "fused attention": ", ".join(map(dtype_name, capabilities.fused_attention)) or "none",
-        "other fused kernels": listed(kernels),
+        "kernels offered": listed(kernels),
         "if memory runs out": WHEN_MEMORY_RUNS_OUT[capabilities.out_of_memory],
     }
+
+
+def _tally(proofs: list[Proof]) -> str:
+    """Say in how many of its cases a path is on, and why it is off in the first of the others."""
+    off = sorted((proof for proof in proofs if proof.outcome != "passed"), key=lambda proof: not proof.is_fault)
+    if not off:
+        return f"on, in {plural(len(proofs), 'case')}"
+    return f"off in {len(off)} of {plural(len(proofs), 'case')}: {off[0].reason} ({off[0].case})"
 
 
 def _summarize(findings: Mapping[str, str | None]) -> str:
@@ -97,4 +121,5 @@ def _summarize(findings: Mapping[str, str | None]) -> str:
 
 
 def _section(title: str, rows: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name:<22}{value}" for name, value in rows.items())])
+    width = max(22, *(len(name) + 2 for name in rows))
+    return "\n".join([title, *(f"  {name:<{width}}{value}" for name, value in rows.items())])

@@ -17,7 +17,6 @@ from ...dataset.starter.stories import story
 from ...device.choice import HOST
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
-from ...model.checks.probe import TOLERANCE
 from ...trainer.algorithm import Stage, Step, StepData, StepFailed
 from ...trainer.algorithms.agent import AGENT
 from ...trainer.algorithms.distillation import DISTILL
@@ -30,9 +29,9 @@ from ...trainer.algorithms.prm import PRM
 from ...trainer.algorithms.reward import REWARD
 from ...trainer.algorithms.sft import SFT
 from ...trainer.run.folder import METRICS
-from ...trainer.self_test import Finding, attempt
 from ...trainer.train import train
 from ..cli.console import quietly
+from .checks import TOLERANCE, Finding, attempt
 
 STEPS = 6
 # float16 skips its first steps, while it looks for a loss scale.

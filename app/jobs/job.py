@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import psutil
 from filelock import FileLock
 
 from ...device.errors import UserError
+from ...device.text import shell_line
 
 Kind = Literal["train", "export", "fetch"]
 State = Literal["waiting", "running", "stopping", "finished", "stopped", "failed", "dead"]
@@ -41,7 +41,7 @@ class Job:
 
     @property
     def command_line(self) -> str:
-        return shlex.join(["kindling", *self.arguments])
+        return shell_line("kindling", *self.arguments)
 
     @property
     def is_alive(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..capabilities import capabilities
+from ..kernels.optimizers import has_foreach
 from .world import World
 
 
@@ -66,7 +66,7 @@ def total_norm(tensors: Iterable[Tensor], world: World) -> Tensor:
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
-    if not tensors or capabilities(tensors[0].device).foreach:
+    if not tensors or has_foreach(tensors[0].device):
         return nn.utils.get_total_norm(tensors)
     # An Apple GPU gives each result of a reduction to only one of its cores, so the rows' norms come first.
     row_norms = [torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors]

@@ -16,13 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..proof.fast_path import FastPath
+from ..proof.trial import Case, Draw
+
 _weights: ContextVar[frozenset[Tensor]] = ContextVar("weights", default=frozenset())
 
 
 @contextmanager
 def accumulating_in_place(weights: Iterable[Tensor]) -> Iterator[None]:
     """Give each weight a `.grad`, and let the forward passes that start here add to it in their backward pass."""
-    chosen = list(weights)
+    chosen = [weight for weight in weights if IN_PLACE_GRADIENTS.works(Case(weight.device, training=True))]
     for weight in chosen:
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
@@ -70,3 +73,21 @@ class AccumulatingEmbedding(torch.autograd.Function):
         (ids,) = ctx.saved_tensors
         ctx.buffer.index_add_(0, ids.flatten(), upstream.flatten(0, -2))
         return None, None, None
+
+
+def _gradient_in_place(weight: Tensor, ids: Tensor) -> Tensor:
+    buffer = torch.ones_like(weight)
+    output = AccumulatingLinear.apply(AccumulatingEmbedding.apply(ids, weight, buffer), weight, buffer)
+    output.square().sum().backward()
+    return buffer
+
+
+def _plain_gradient(weight: Tensor, ids: Tensor) -> Tensor:
+    return 1 + torch.autograd.grad(F.linear(F.embedding(ids, weight), weight).square().sum(), weight)[0]
+
+
+def _tied_table(draw: Draw) -> tuple[Tensor, Tensor]:
+    return draw(256, 64), torch.randint(256, (128,), generator=draw.generator)
+
+
+IN_PLACE_GRADIENTS = FastPath("gradients added in place", _gradient_in_place, _plain_gradient, _tied_table)

@@ -5,8 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..capabilities import capabilities
+from ..proof.fast_path import FastPath
+from ..proof.trial import Case, Draw
 
 LARGEST_PADDING = 512
+LARGEST_TRIED = 1024  # A wider expert is tried at this size, with the same alignment.
 
 
 class ExpertGroups:
@@ -31,15 +34,48 @@ class ExpertGroups:
         """Multiply `inputs`, which are in this order, by their experts' `weights` [experts, outputs, width]."""
         weights = weights.to(inputs.dtype)
         if self._offsets is not None:
-            return F.grouped_mm(inputs, weights.mT, offs=self._offsets)
-        groups = zip(inputs.split(self._sizes), weights.unbind(), strict=True)
-        return torch.cat([F.linear(group, weight) for group, weight in groups if len(group)])
+            return _grouped_product(inputs, weights, self._offsets)
+        return _multiply_each(inputs, weights, self._sizes)
 
 
 def has_grouped_kernel(inputs: Tensor, weights: Tensor) -> bool:
-    """Return whether `F.grouped_mm` is one kernel for these inputs and [experts, outputs, width] weights."""
-    aligned = weights.size(1) % 8 == 0 and weights.size(2) % 8 == 0
-    return aligned and inputs.dtype == torch.bfloat16 and capabilities(inputs.device).grouped_matmul
+    """Return whether `F.grouped_mm` is one kernel for these inputs and [experts, inner, width] weights."""
+    _, inner, width = weights.shape
+    is_offered = inputs.dtype == torch.bfloat16 and capabilities(inputs.device).grouped_matmul
+    return (
+        is_offered
+        and inner % 8 == 0
+        and width % 8 == 0
+        and grouped_product_works(inputs.device, inputs.dtype, width, inner)
+    )
+
+
+def grouped_product_works(device: torch.device, dtype: torch.dtype, width: int, inner: int) -> bool:
+    """Return whether `F.grouped_mm` is right for experts of these sizes, in both directions and with gradients."""
+    width, inner = (min(size, LARGEST_TRIED + size % 8) for size in (width, inner))
+    cases = ((("inputs", width), ("outputs", inner)), (("inputs", inner), ("outputs", width)))
+    return all(GROUPED_PRODUCT.works(Case(device, dtype, sizes, training=True)) for sizes in cases)
+
+
+def _grouped_product(inputs: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    return F.grouped_mm(inputs, weights.mT, offs=offsets)
+
+
+def _multiply_each(inputs: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    groups = zip(inputs.split(sizes), weights.unbind(), strict=True)
+    return torch.cat([F.linear(group, weight) for group, weight in groups if len(group)])
+
+
+def _uneven_groups(draw: Draw, inputs: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    return draw(128, inputs), draw(4, outputs, inputs), torch.tensor([37, 37, 120, 128], dtype=torch.int32)
+
+
+GROUPED_PRODUCT = FastPath(
+    "grouped products",
+    _grouped_product,
+    lambda inputs, weights, offsets: _multiply_each(inputs, weights, F.pad(offsets, (1, 0)).diff().tolist()),
+    _uneven_groups,
+)
 
 
 def _size_multiple(mean_size: int, device: torch.device) -> int:

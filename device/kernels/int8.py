@@ -14,10 +14,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..proof.fast_path import FastPath
+from ..proof.trial import Case, Draw
 from ..runtime import Runtime
 
 STRIP_HEIGHT = 64  # Matrices are padded to a multiple of this many outputs, and are sliced only there.
 FEWEST_PROMPT_ROWS = 128  # From this many rows on, a product is computed in the runtime's `prompt_dtype`.
+LARGEST_TRIED = 4096  # A matrix with more outputs is tried with this many.
 
 Floats = NDArray[np.float32]
 
@@ -37,6 +40,10 @@ class Int8Matrix(ABC):
         rows = x.shape[0]
         if 0 < rows <= self.kernel_rows:
             return self._kernel_product(x)
+        return self._sliced_product(x)
+
+    def _sliced_product(self, x: Tensor, *_: Tensor) -> Tensor:
+        rows = x.shape[0]
         output = x.new_empty(rows, _padded(self.outputs))
         if rows >= FEWEST_PROMPT_ROWS:
             x = x.to(self.runtime.prompt_dtype)
@@ -178,17 +185,55 @@ class RowMatrix(Int8Matrix):
         return (self._codes * self._scales[:, None])[: self.outputs]
 
     def _kernel_product(self, x: Tensor) -> Tensor:
-        output = torch._weight_int8pack_mm(x.contiguous(), self._codes, self._scales.to(x.dtype))
+        output = ROW_PRODUCT(x.contiguous(), self._codes, self._scales.to(x.dtype), fallback=self._sliced_product)
         return output[:, : self.outputs].contiguous().to(x.dtype)
 
     def _float_product(self, x: Tensor, output: Tensor) -> None:
-        output.copy_(F.linear(x, self._codes * self._scales.to(x.dtype)[:, None]))
+        output.copy_(_plain_row_product(x, self._codes, self._scales.to(x.dtype)))
 
 
 def quantize(weight: Tensor, runtime: Runtime) -> Int8Matrix:
     """Return `weight` [outputs, inputs] on the runtime's device, in the layout that its kernel reads."""
-    layout = BlockMatrix if runtime.capabilities.int8_kernel == "blocks" else RowMatrix
-    return layout.quantize(weight.detach(), runtime)
+    case = Case(runtime.device, runtime.dtype, (("inputs", weight.size(1)),))
+    has_blocks = runtime.capabilities.int8_kernel == "blocks" and BLOCK_PRODUCT.works(case)
+    return (BlockMatrix if has_blocks else RowMatrix).quantize(weight.detach(), runtime)
+
+
+def _plain_row_product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return F.linear(x, codes * scales[:, None])
+
+
+def _row_example(draw: Draw, inputs: int, outputs: int, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    codes = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8, generator=draw.generator)
+    return draw(rows, inputs).detach(), codes, draw(outputs, std=1e-3).detach().abs()
+
+
+def _row_sizes(x: Tensor, codes: Tensor, _: Tensor) -> dict[str, int]:
+    return {"inputs": x.size(1), "outputs": min(len(codes), LARGEST_TRIED), "rows": 1 if len(x) == 1 else 8}
+
+
+def _block_example(draw: Draw, inputs: int) -> tuple[Tensor, Tensor, Int8Matrix]:
+    """The weights fill each block's range in whole steps, so that quantizing them changes nothing."""
+    weight = torch.randint(-128, 128, (4 * STRIP_HEIGHT, inputs), generator=draw.generator) / 1024
+    weight[::STRIP_HEIGHT], weight[1::STRIP_HEIGHT] = -128 / 1024, 127 / 1024
+    return draw(8, inputs), weight, BlockMatrix.quantize(weight, Runtime(draw.case.device))
+
+
+ROW_PRODUCT = FastPath(
+    "the 8-bit product",
+    lambda x, codes, scales: torch._weight_int8pack_mm(x, codes, scales),
+    _plain_row_product,
+    _row_example,
+    _row_sizes,
+    max_slowdown=1.5,  # CUDA's kernel gives each output to one thread, and so can lose to dequantizing.
+)
+BLOCK_PRODUCT = FastPath(
+    "8-bit blocks",
+    lambda x, _, matrix: [matrix.linear(x[:1]), matrix.linear(x)],
+    lambda x, weight, _: [F.linear(rows.float(), weight) for rows in (x[:1], x)],
+    _block_example,
+    max_slowdown=20,  # It saves memory too, and in a trial the float matrix stays in the cache.
+)
 
 
 @cache

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..capabilities import SAFE_REDUCTION, capabilities
 from ..precision import compute_dtype
+from ..proof.fast_path import FastPath
 
 FEW_ROWS = 24
 STRIP_HEIGHT = 32
@@ -30,14 +31,30 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     is_small = outputs * width <= 1 << 16
     if device.accelerator or is_small or outputs % STRIP_HEIGHT or (rows == 1 and not device.slow_vector_products):
         return F.linear(inputs, weight, bias)
+    output = STRIP_PRODUCT(inputs, weight)
+    return output if bias is None else output + bias
+
+
+def _multiply_strips(inputs: Tensor, weight: Tensor) -> Tensor:
+    rows, (outputs, width) = len(inputs), weight.shape
     strips = weight.view(-1, STRIP_HEIGHT, width).mT
     products = torch.bmm(inputs.expand(outputs // STRIP_HEIGHT, rows, width), strips)  # [strips, rows, height]
-    output = (products if rows == 1 else products.transpose(0, 1)).reshape(rows, outputs)
-    return output if bias is None else output + bias
+    return (products if rows == 1 else products.transpose(0, 1)).reshape(rows, outputs)
+
+
+STRIP_PRODUCT = FastPath(
+    "products in strips",
+    _multiply_strips,
+    F.linear,
+    lambda draw, width, lone_row: (draw(1 if lone_row else 8, width), draw(8 * STRIP_HEIGHT, width)),
+    lambda inputs, _: {"width": inputs.shape[1], "lone_row": inputs.shape[0] == 1},
+)
 
 
 def sliced_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Compute `left @ right` as a sum of products that are each short enough for every device to get right."""
+    if left.size(-1) <= SAFE_REDUCTION:
+        return left @ right
     slices = zip(left.split(SAFE_REDUCTION, dim=-1), right.split(SAFE_REDUCTION, dim=-2), strict=True)
     first, *others = (left_slice @ right_slice for left_slice, right_slice in slices)
     total: Tensor = sum(others, first)

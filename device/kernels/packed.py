@@ -7,7 +7,7 @@ each is given plain causal attention.
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -16,8 +16,18 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..proof.fast_path import FastPath
+from ..proof.trial import Draw
 from ..runtime import Runtime
-from .attention import additive_mask, causal_attention, repeat_kv
+from .attention import (
+    additive_mask,
+    causal_attention,
+    plain_attention,
+    repeat_kv,
+    takes_flash,
+    tried_heads,
+    tried_length,
+)
 
 # (query, key, value) -> output, each [tokens, heads, head_dim], with the batch's rows end to end.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -171,29 +181,70 @@ class VarlenAttention:
     """FlashAttention takes sequences end to end, which is how they already lie unless they share a prefix."""
 
     def __init__(self, sequences: list[Indices], max_length: int, runtime: Runtime) -> None:
-        from torch.nn.attention.varlen import varlen_attn  # This imports the compiler, which takes seconds.
-
         indices = np.concatenate(sequences)
-        self._kernel, self._max_length = varlen_attn, max_length
-        self._offsets = runtime.put(np.cumsum([0, *map(len, sequences)], dtype=np.int32))
+        self._runtime, self._max_length = runtime, max_length
+        self._bounds = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
+        self._offsets = runtime.put(self._bounds)
         self._reordering = None if (np.diff(indices) == 1).all() else _gather_indices(indices, runtime)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        head_dim, offsets, max_length = query.size(-1), self._offsets, self._max_length
-        kernel = partial(self._kernel, scale=head_dim**-0.5, window_size=CAUSAL_WINDOW)
-        if VARLEN_TAKES_GROUPED_QUERIES:
-            kernel = partial(kernel, enable_gqa=True)
-        else:
-            key, value = repeat_kv(query, key, value)
         if self._reordering:
             query, key, value = (heads.index_select(0, self._reordering[0]) for heads in (query, key, value))
-        if head_dim % 8:  # The kernel takes no other size.
-            query, key, value = (F.pad(heads, (0, -head_dim % 8)) for heads in (query, key, value))
-        output = kernel(query, key, value, offsets, offsets, max_length, max_length)
-        assert isinstance(output, Tensor)
-        if head_dim % 8:
-            output = output[..., :head_dim]
+        if takes_flash(query):
+            output = VARLEN_ATTENTION(query, key, value, self._offsets, self._max_length, fallback=self._in_buckets)
+        else:
+            output = self._in_buckets(query, key, value)
         return output.index_select(0, self._reordering[1]) if self._reordering else output
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _in_buckets(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+        output: Tensor = self._buckets(query, key, value)
+        return output
+
+    @cached_property
+    def _buckets(self) -> BucketedAttention:
+        return BucketedAttention([np.arange(start, end) for start, end in pairwise(self._bounds)], self._runtime)
+
+
+def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_length: int) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # This imports the compiler, which takes seconds.
+
+    head_dim = query.size(-1)
+    kernel = partial(varlen_attn, scale=head_dim**-0.5, window_size=CAUSAL_WINDOW)
+    if VARLEN_TAKES_GROUPED_QUERIES:
+        kernel = partial(kernel, enable_gqa=True)
+    else:
+        key, value = repeat_kv(query, key, value)
+    if head_dim % 8:  # The kernel takes no other size.
+        query, key, value = (F.pad(heads, (0, -head_dim % 8)) for heads in (query, key, value))
+    output = kernel(query, key, value, offsets, offsets, max_length, max_length)
+    assert isinstance(output, Tensor)
+    return output[..., :head_dim] if head_dim % 8 else output
+
+
+def _plain_varlen_attention(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, _: int) -> Tensor:
+    lengths = offsets.diff().tolist()
+    sequences = zip(*(heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (query, key, value)), strict=True)
+    return torch.cat([plain_attention(q, k, v, None) for q, k, v in sequences], dim=2)[0].transpose(0, 1)
+
+
+def _varlen_sizes(query: Tensor, key: Tensor, _value: Tensor, _offsets: Tensor, max_length: int) -> dict[str, int]:
+    _, heads, head_dim = query.shape
+    return {"heads": heads, "kv_heads": key.size(1), "head_dim": head_dim, "length": tried_length(max_length)}
+
+
+def _varlen_example(
+    draw: Draw, heads: int, kv_heads: int, head_dim: int, length: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+    heads, kv_heads = tried_heads(heads, kv_heads, length * length)
+    offsets = torch.tensor([0, 19, 1, length, 67]).cumsum(0, dtype=torch.int32)
+    query, key, value = (draw(int(offsets[-1]), count, head_dim) for count in (heads, kv_heads, kv_heads))
+    return query, key, value, offsets, length
+
+
+VARLEN_ATTENTION = FastPath(
+    "varlen attention", _varlen_attention, _plain_varlen_attention, _varlen_example, _varlen_sizes, always_trains=True
+)
 
 
 def _gather_indices(indices: Indices, runtime: Runtime) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""The plain equations that the fast paths are checked against."""
+"""What a saved model is checked for before it is tuned."""

@@ -18,6 +18,10 @@ UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias", "alibi")  # s_aux ho
 ChooseAttend = Callable[[nn.Module, int | None], Attend]
 
 
+class UnsupportedAttention(NotImplementedError):
+    """The model's attention is more than the plain causal kind, which is all that Kindling's kernels compute."""
+
+
 class AttentionLayer(NamedTuple):
     module: nn.Module
     kv_heads: int
@@ -39,7 +43,7 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Take heads as [rows, heads, length, head_dim], and return [rows, length, heads, head_dim]."""
     if attention_mask is not None or any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
-        raise NotImplementedError("Kindling's kernels compute only plain causal attention.")
+        raise UnsupportedAttention
     rows, _, length, head_dim = query.shape
     value_dim = value.size(-1)
     if scaling is not None and not math.isclose(scaling, head_dim**-0.5):  # The kernels divide by sqrt(head_dim).

@@ -52,7 +52,10 @@ class HfBackbone(Backbone):
         causal_lm = build_causal_lm(config.transformers_config())
         self.config = config
         self.hf_config = causal_lm.module.config
+        # transformers' own fused kernels are fast paths like any other, so the model starts without them.
         self.stock_attention: str = self.hf_config._attn_implementation
+        self.stock_experts: str = self.hf_config._experts_implementation
+        self.hf_config._attn_implementation = self.hf_config._experts_implementation = "eager"
         self.fast = FastPaths()
         self.model = causal_lm.decoder
         self._blocks_name = causal_lm.blocks_name
@@ -66,12 +69,16 @@ class HfBackbone(Backbone):
 
         arguments = inspect.signature(self.model.forward).parameters
         self.cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), None)
-        needs_float32 = set(causal_lm.module._keep_in_fp32_modules_strict or ())
+        self._needs_float32 = set(causal_lm.module._keep_in_fp32_modules_strict or ())
         for name, weight in self.named_parameters():
-            if not needs_float32 & set(name.split(".")):
+            if not self._needs_float32 & set(name.split(".")):
                 weight.data = weight.data.to(dtype)
-        for module in self.model.modules():
-            if isinstance(module, nn.Embedding):  # Under LoRA, a table is narrower than the residual stream.
+        for name, module in self.model.named_modules():  # Under LoRA, these are narrower than the residual stream.
+            weights = module.named_parameters(name, recurse=False)
+            has_experts = config.num_experts and any(is_stacked_experts(*each) for each in weights)
+            if has_experts:
+                module.register_forward_pre_hook(_cast_input)
+            if isinstance(module, nn.Embedding) or has_experts:
                 module.register_forward_hook(partial(_cast_output, dtype))
 
     def forward(
@@ -209,10 +216,23 @@ class HfBackbone(Backbone):
         is_matrix = isinstance(owner, Linear | AdaptedLinear) and weight.dim() == 2
         return "matrix" if is_matrix or is_stacked_experts(name, weight) else "other"
 
+    def autocast_weights(self) -> list[Tensor]:
+        return [
+            weight
+            for name, layer in self.blocks.named_modules()
+            if isinstance(layer, Linear | AdaptedLinear) and not self._needs_float32 & set(name.split("."))
+            for weight in layer.parameters(recurse=False)
+        ]
+
 
 def _attend_causally(rows: int, _module: nn.Module, window: int | None) -> Attend:
     return partial(attend_in_window, rows=rows, window=window)
 
 
-def _cast_output(dtype: torch.dtype, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    return output.to(dtype)
+def _cast_input(experts: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    dtype = next((weight.dtype for weight in experts.parameters() if weight.dim() == 3), None)  # 8-bit ones have none.
+    return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs else inputs
+
+
+def _cast_output(dtype: torch.dtype, _module: nn.Module, _inputs: object, output: object) -> object:
+    return output.to(dtype) if isinstance(output, Tensor) else output

@@ -1,10 +1,9 @@
 """Measure which fast paths give a model's plain result, by running each on a few tokens.
 
-The plain result is transformers' own, for one sequence in a row. Nothing here knows a family by name, so one that
-Kindling has never met is slow at worst.
+The plain result is transformers' own, for one sequence in a row and with no fused kernel. Nothing here knows a family
+by name, so one that Kindling has never met is slow at worst.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,17 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from ...device.errors import UserError
+from ...device.kernels.attention import has_fused_attention
+from ...device.kernels.grouped import grouped_product_works
 from ...device.kernels.packed import Attend, attend_in_window
 from ...device.memory import is_out_of_memory
-from ...device.precision import dtype_name
+from ...device.proof.fast_path import ledger
+from ...device.proof.ledger import Proof
+from ...device.proof.trial import describe_error
 from ...device.runtime import Runtime
 from ..batching.shared_prefix import LabeledCompletion, PrefixGroup, pack_groups
 from ..io.folder import LanguageModel
-from .attention import IMPLEMENTATION, AttentionLayer
+from .attention import IMPLEMENTATION, AttentionLayer, UnsupportedAttention
 from .backbone import HfBackbone
 from .runner import RecurrentState, hf_runner
-
-log = logging.getLogger(__name__)
 
 LENGTH = 12
 PREFIX_LEN = 7
@@ -42,6 +43,7 @@ class Probe:
         assert isinstance(model.transformer, HfBackbone)
         self.backbone = model.transformer
         self.runtime = Runtime(model.runtime.device, self.backbone.dtype)  # In training, that is float32.
+        self.product_dtype = model.runtime.dtype
         self.model = replace(model, runtime=self.runtime)
         self.tolerance = TOLERANCE[self.backbone.dtype]
         ids = torch.randint(len(model.tokenizer), (3, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -56,34 +58,71 @@ class Probe:
             fast.logit_scale = backbone.output_head.measure_scale(backbone.dtype)
         self.plain = backbone(self.ids).hidden
         self._require_causal()
+        if backbone.config.num_experts and not self._passes("its grouped experts", self._experts_agree):
+            backbone.hf_config._experts_implementation = "eager"
         fast.position_ids = True
-        fast.position_ids = _passes(self._positions_agree)
-        if _passes(self._attention_agrees):
-            fast.packing = not fast.has_state and _passes(self._packing_agrees)
+        fast.position_ids = self._passes("position ids", self._positions_agree)
+        if self._passes("Kindling's attention", self._attention_agrees):
+            fast.packing = not fast.has_state and self._passes("packing", self._packing_agrees)
         else:
-            backbone.hf_config._attn_implementation = backbone.stock_attention
             fast.attention_layers = ()
+            if not self._passes("its fused attention", self._stock_attention_agrees):
+                backbone.hf_config._attn_implementation = "eager"
         if backbone.config.task != "text":
             return
         # With LongRoPE, one long sequence would change the rotation of the others in its batch.
         fast.batched_decoding = bool(fast.attention_layers) and not backbone.config.short_rope_limit
-        fast.batched_decoding = fast.batched_decoding and _passes(self._decoding_agrees)
+        fast.batched_decoding = fast.batched_decoding and self._passes("batched decoding", self._decoding_agrees)
         if not fast.batched_decoding:
             fast.cached_decoding = True
-            fast.cached_decoding = _passes(self._decoding_agrees)
+            fast.cached_decoding = self._passes("its cache", self._decoding_agrees)
+
+    def _passes(self, path: str, check: Callable[[], bool]) -> bool:
+        """Run a check. Code that was not written for a fast path may raise anything, which is shown."""
+        try:
+            return check()
+        except UnsupportedAttention:
+            return False
+        except Exception as error:
+            if isinstance(error, UserError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+                raise
+            ledger(self.runtime.device).report(
+                Proof(path, self.backbone.config.model_type, "raised", describe_error(error))
+            )
+            return False
 
     def _require_causal(self) -> None:
         family = self.backbone.config.model_type
         if not self.plain.isfinite().all():
-            raise UserError(
-                f"This {family} model gives values that are not finite in {dtype_name(self.runtime.dtype)}. "
-                "Try --dtype float32. If that does too, its weights are damaged."
-            )
+            raise UserError(f"This {family} model gives values that are not finite, so its weights are damaged.")
         if _error(self.plain[1, :PREFIX_LEN], self.plain[0, :PREFIX_LEN]) > self.tolerance:
             raise UserError(
                 f"In this {family} model a token sees later ones, so it is an encoder and cannot write text. "
                 "Choose a causal language model."
             )
+
+    def _experts_agree(self) -> bool:
+        """8-bit experts are multiplied one at a time."""
+        backbone, config = self.backbone, self.backbone.config
+        sizes = (config.hidden_size, config.intermediate_size)
+        dtype = min((weight.dtype for weight in backbone.blocks.parameters()), key=lambda dtype: dtype.itemsize)
+        if self.model.quantize or not grouped_product_works(self.runtime.device, dtype, *sizes):
+            return False
+        backbone.hf_config._experts_implementation = backbone.stock_experts
+        grouped = backbone(self.ids).hidden
+        if _error(grouped, self.plain) > TOLERANCE[dtype]:
+            return False
+        self.plain = grouped  # Experts in half precision round by more than the other checks allow.
+        return True
+
+    def _stock_attention_agrees(self) -> bool:
+        backbone, config = self.backbone, self.backbone.config
+        if backbone.stock_attention != "sdpa" or not has_fused_attention(
+            self.runtime.device, self.product_dtype, config.head_dim
+        ):
+            return False
+        backbone.hf_config._attn_implementation = backbone.stock_attention
+        return _error(backbone(self.ids).hidden, self.plain) <= self.tolerance
 
     def _positions_agree(self) -> bool:
         positions = self.runtime.put(torch.arange(LENGTH).expand_as(self.ids))
@@ -170,17 +209,6 @@ def describe_training(model: LanguageModel) -> str:
     if fast.logit_scale is None:
         return f"{layout}; its logits are more than a product, so the loss takes them from the model, in chunks"
     return f"{layout}; the fused loss gives the plain result"
-
-
-def _passes(check: Callable[[], bool]) -> bool:
-    """Run a check. Code that was not written for a fast path may raise anything, which also means that it fails."""
-    try:
-        return check()
-    except Exception as error:
-        if isinstance(error, RuntimeError) and is_out_of_memory(error):
-            raise
-        log.debug(f"{check.__name__} raised {error!r}")
-        return False
 
 
 @contextmanager

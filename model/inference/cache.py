@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...device.capabilities import capabilities
@@ -60,11 +59,14 @@ class KVCache:
 
     def reserve(self, rows: int, length: int) -> bool:
         """Grow the cache if needed, in powers of two so that this is rare. Return whether it was reallocated."""
-        more_rows = max(0, _power_of_two(rows) - self.block.size(2))
-        more_length = max(0, _power_of_two(length) - self.block.size(4))
-        if more_rows or more_length:
-            self.block = F.pad(self.block, (0, 0, 0, more_length, 0, 0, 0, more_rows))
-        return bool(more_rows or more_length)
+        layers, _, old_rows, kv_heads, old_length, head_dim = self.block.shape
+        rows, length = max(old_rows, _power_of_two(rows)), max(old_length, _power_of_two(length))
+        if (rows, length) == (old_rows, old_length):
+            return False
+        grown = self.block.new_zeros(layers, 2, rows, kv_heads, length, head_dim)  # `F.pad` would warn on a Mac.
+        grown[:, :, :old_rows, :, :old_length] = self.block
+        self.block = grown
+        return True
 
     def copy_row(self, source: int, target: int, length: int) -> None:
         """Copy a sequence of `length` tokens, which counts the shared prefix."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...device.kernels.cuda_graphs import CudaGraphs
 from ...device.kernels.matmul import linear
 from ...device.memory import free_memory
+from ...device.proof.trial import Case
 from ..backbone import Backbone
 from ..frozen import FrozenLinear
 from ..hf.config import HfConfig
@@ -126,7 +127,8 @@ class ModelRunner:
 
         on_device = self._runtime.put(inputs)
         if self._graphs:
-            logits = self._graphs.run((rows, window), next_logits, on_device)
+            sizes = (("model", str(self._transformer.config)), ("rows", rows), ("window", window))
+            logits = self._graphs.run(Case(self._runtime.device, self._runtime.dtype, sizes), next_logits, on_device)
         else:
             # On a CPU, inference mode saves bookkeeping that takes a tenth of a small model's time.
             with nullcontext() if self._runtime.is_accelerator else torch.inference_mode():
@@ -168,15 +170,15 @@ def _in_dtype(model: Backbone, dtype: torch.dtype) -> tuple[Backbone, list[tuple
     """Return a model whose layers hold their weights in `dtype`, and each weight that was cast beside its original.
 
     Training keeps weights in float32, and autocast would cast every one of them again for every token. The result
-    shares the embeddings and the residual stream's norms, so it computes what the original does under autocast.
+    shares every weight that autocast would leave alone, so it computes what the original does under autocast.
     """
     if model.dtype == dtype:
         return model, []
     shared = [*model.parameters(), *model.buffers(), *(m for m in model.modules() if isinstance(m, FrozenLinear))]
     replacements: dict[int, object] = {id(part): part for part in shared}
     cast_weights: list[tuple[Tensor, Tensor]] = []
-    for name, weight in model.blocks.named_parameters():
-        if "layernorm" not in name and weight.dtype != dtype:
+    for weight in model.autocast_weights():
+        if weight.dtype != dtype:
             cast_weight = nn.Parameter(weight.detach().to(dtype), requires_grad=False)
             replacements[id(weight)] = cast_weight
             cast_weights.append((cast_weight, weight))

@@ -36,8 +36,6 @@ def build_int8(config: Config, weights: Weights, runtime: Runtime) -> Backbone:
         for name, layer in zip(names, quantize_layers(matrices, biases, runtime), strict=True):
             model.decoder.set_submodule(name, layer)
     _quantize_parameters(model, "matrix", weights, runtime)  # Only stacked experts are left.
-    if isinstance(config, HfConfig):
-        model.hf_config._experts_implementation = "eager"  # type: ignore[union-attr]  # It takes one expert at a time.
     return materialize(model, weights, runtime.device).requires_grad_(False)
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...device.kernels.attention import INFERENCE_ATTENTION
 from ...device.kernels.int8 import BlockMatrix, Floats
 from ..inference.cache import KVCache
 from ..inference.runner import ModelRunner
@@ -29,8 +30,10 @@ Layer = Callable[[Floats], Floats]
 def has_single_token_path(model: LanguageModel) -> bool:
     runtime = model.runtime
     is_dense = isinstance(model.transformer, Transformer) and not model.transformer.config.num_experts
-    has_blocks = bool(model.quantize) and runtime.capabilities.int8_kernel == "blocks"
-    return is_dense and has_blocks and runtime.dtype == torch.float32
+    if not (is_dense and model.quantize and runtime.dtype == torch.float32):
+        return False
+    layers = (module.weight for module in model.transformer.modules() if isinstance(module, Int8Linear))
+    return all(isinstance(cast(Int8Weight, weight).matrix, BlockMatrix) for weight in (model.transformer.head, *layers))
 
 
 class SingleTokenRunner(ModelRunner):
@@ -44,6 +47,9 @@ class SingleTokenRunner(ModelRunner):
         self._blocks = [_SingleTokenBlock(cast(Block, block)) for block in self._transformer.blocks]
         self._norm = _norm(self._transformer.norm)
         self._lm_head = cast(BlockMatrix, cast(Int8Weight, self._transformer.head).matrix).times_vector
+        config = self._transformer.config
+        group = config.num_attention_heads // config.num_key_value_heads
+        self._query = torch.empty(1, config.num_key_value_heads, group, config.head_dim)  # Only its shape is used.
 
     @torch.inference_mode()
     def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -53,6 +59,8 @@ class SingleTokenRunner(ModelRunner):
         window = self.reserve(1, position + 1)
         cache = self.cache.block[:, :, :1, :, :window]  # [layers, key or value, 1, kv_heads, window, head_dim]
         keys, values = cache.unbind(1)
+        if not INFERENCE_ATTENTION.works(INFERENCE_ATTENTION.case_of(self._query, keys[0], values[0], keys)):
+            return super().decode(tokens, positions)
         slots = cache.numpy()[:, :, 0, :, position]
         rotate = self._rotation(position)
         x = self._transformer.embed_tokens(torch.tensor(tokens)).numpy()[0]

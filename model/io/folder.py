@@ -1,12 +1,17 @@
 """Open, load and save models. A saved model is a standard transformers folder, which loads without Kindling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ...device.errors import UserError
+from ...device.memory import is_out_of_memory, release_memory
 from ...device.precision import dtype_name
+from ...device.proof.ledger import Proof
+from ...device.proof.trial import describe_error
 from ...device.runtime import Runtime
 from ..backbone import Backbone
 from ..config import TASK_NAMES, Task
@@ -118,19 +123,32 @@ class SavedModel:
         """Load the weights onto the device, in the runtime's dtype by default. Training asks for float32."""
         if self.quantize:
             merged = self.merged()
-            return merged._language_model(build_int8(self.config, merged.weights, runtime), runtime)
-        transformer = build_model(self.config, self.weights, runtime.device, dtype or runtime.dtype)
-        return self._language_model(transformer, runtime)
+            return merged._load(runtime, lambda on: build_int8(self.config, merged.weights, on), training=False)
+        return self._load(
+            runtime, lambda on: build_model(self.config, self.weights, on.device, dtype or on.dtype), dtype is not None
+        )
 
-    def load_frozen(self, runtime: Runtime, storage: str) -> LanguageModel:
-        """Load the model for LoRA training: the adapter is float32, and the frozen base is stored as `storage`."""
-        transformer = build_frozen(self.config, self.weights, runtime, storage)
-        return self._language_model(transformer, runtime)
+    def load_frozen(self, runtime: Runtime, storage: str | None) -> LanguageModel:
+        """Load the model for LoRA training: the adapter is float32, and the frozen base is stored as `storage`.
+
+        By default, that is the type that the model computes in.
+        """
+        return self._load(
+            runtime, lambda on: build_frozen(self.config, self.weights, on, storage or dtype_name(on.dtype)), True
+        )
 
     def fingerprinted_base(self) -> BaseModelRef:
         return replace(self.base, fingerprint=fingerprint(self.weights))
 
-    def _language_model(self, transformer: Backbone, runtime: Runtime) -> LanguageModel:
+    def _load(self, runtime: Runtime, build: Callable[[Runtime], Backbone], training: bool) -> LanguageModel:
+        """Build the model, and build it again for float32 if half precision fails on its real weights."""
+        runtime = runtime.proved_for(self.config.hidden_size, self.config.intermediate_size, training)
+        transformer = build(runtime)
+        if fault := _half_precision_fault(transformer, runtime, self.tokenizer):
+            runtime = runtime.following(fault)
+            del transformer
+            release_memory(runtime.device)
+            transformer = build(runtime)
         lora = None
         if self.adapter:
             lora = (attach(transformer, self.adapter), self.fingerprinted_base())
@@ -140,6 +158,25 @@ class SavedModel:
 
             measure_fast_paths(model)
         return model
+
+
+@torch.no_grad()
+def _half_precision_fault(transformer: Backbone, runtime: Runtime, tokenizer: Tokenizer) -> Proof | None:
+    """Run a few tokens. Some families overflow float16, and some use an operator that lacks a half-precision form."""
+    if runtime.dtype == torch.float32 or (
+        runtime.dtype == torch.bfloat16 and not isinstance(transformer.config, HfConfig)
+    ):
+        return None
+    ids = runtime.put(torch.tensor([tokenizer.start_of_text + tokenizer.encode("Hello!\nWhat is 1 + 1?")]))
+    fault = partial(Proof, "half precision", f"{dtype_name(runtime.dtype)}, this {transformer.config.model_type} model")
+    try:
+        with runtime.autocast(enabled=transformer.dtype != runtime.dtype):
+            hidden = transformer(ids[:, : transformer.config.max_position_embeddings]).hidden
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return fault("raised", describe_error(error))
+    return None if hidden.isfinite().all() else fault("wrong", "the model's values are not finite in it")
 
 
 def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:

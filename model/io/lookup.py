@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...device.errors import UserError
+from ...device.proof.fast_path import keep_proofs_in
 from ...device.runtime import Runtime
+from ...device.text import quoted
 from ..int8.build import QUANTIZATIONS
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_files import TOKENIZER_FILES
@@ -47,6 +49,7 @@ def load(
     """Load a model for generation, given a stage name, a folder, a Hub id or a .pth file."""
     if quantize not in (None, *QUANTIZATIONS):
         raise UserError(f"quantize must be one of {', '.join(QUANTIZATIONS)}, not {quantize!r}.")
+    keep_proofs_in(save_dir)
     runtime = Runtime.choose(device, dtype)
     return replace(open_model(str(reference), Path(save_dir)), quantize=quantize).load(runtime)
 
@@ -230,7 +233,7 @@ def _open_base(adapter_folder: Path, save_dir: Path) -> SavedModel:
             return open_model(base.name, save_dir, tokenizer, base.revision)
     raise UserError(
         f"{adapter_folder} is an adapter for {base.name or 'an unnamed model'}, which cannot be found. "
-        f"Put it back, or give --load_from BASE --lora_weight {adapter_folder}."
+        f"Put it back, or give --load_from BASE --lora_weight {quoted(adapter_folder)}."
     )
 
 

@@ -121,8 +121,9 @@ def open_tensors(path: Path) -> Any:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read a whole file into memory. Windows could not delete or replace one that was still mapped."""
     file = open_tensors(path)
-    return {name: file.get_tensor(name) for name in file.offset_keys()}
+    return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
 
 
 def _fsync(path: Path) -> None:

@@ -44,6 +44,11 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(_definition(backend), {"eos_token": END_OF_TURN, "pad_token": END_OF_TEXT}, CHATML)
 
 
+def byte_tokenizer() -> Tokenizer:
+    """Return a tokenizer with no merges, for a model that is only checked or timed."""
+    return train_bpe(["a"], MIN_VOCAB_SIZE)
+
+
 def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Train SentencePiece (Kudo and Richardson 2018) in its BPE mode. llama.cpp cannot reproduce its unigram mode."""
     import sentencepiece

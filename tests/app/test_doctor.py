@@ -12,7 +12,9 @@ from kindling.model import norm
 from kindling.model.inference import cache
 from kindling.trainer.optimizer import Optimizer
 from simulated import simulate
-from support import attempt, config, kindling, refusal, with_capabilities
+from support import attempt, config, kindling, with_capabilities
+
+pytestmark = pytest.mark.usefixtures("proving")
 
 
 @pytest.fixture
@@ -25,6 +27,7 @@ def quickly(monkeypatch):
 def without_computing(monkeypatch):
     """For tests of what is printed: every check passes at once."""
     monkeypatch.setattr("kindling.app.doctor.run_checks", lambda *_: [("forward", None)])
+    monkeypatch.setattr("kindling.app.doctor.check_8_bits", lambda *_: None)
     monkeypatch.setattr("kindling.app.doctor.rehearse", lambda *_: [("pretrain", None)])
     monkeypatch.setattr("kindling.app.doctor.training_speed", lambda runtime: 1000)
 
@@ -71,16 +74,17 @@ def test_a_sound_device_passes(dtype, quickly):
     assert found["faults"] == []
     assert {"ppo", "agent", "distill", "resume"} <= found["checks"][f"training in {dtype}"].keys()
     assert found["tokens_per_second"][dtype] > 0
+    assert {"fused attention", "fused AdamW", "the fused loss"} <= {proof["path"] for proof in found["fast_paths"]}
     assert found["machine"]["torch"] == torch.__version__
 
 
 @pytest.mark.parametrize(
     ("plant", "dtype", "named"),
     [
-        (sees_the_future, "float16", "causality (float16): attention sees the future"),
-        (has_a_wrong_gradient, "float32", "gradients (float32): the gradient of norm.weight"),
-        (leaks_between_documents, "float32", "packed isolation (float32): in a packed row of 448"),
-        (forgets_its_cache, "float32", "sampling (float32): the log-probabilities from the cache"),
+        (sees_the_future, "float16", "fused attention (float16, training"),
+        (has_a_wrong_gradient, "float32", "the norm's handwritten gradient (float32, training"),
+        (leaks_between_documents, "float32", "packed isolation (float32): it is"),
+        (forgets_its_cache, "float32", "sampling (float32): it is"),
         (forgets_its_momentum, "float32", "resume (training in float32): the loss at step"),
     ],
 )
@@ -92,20 +96,15 @@ def test_a_planted_fault_is_named(plant, dtype, named, quickly, monkeypatch):
     assert outcome.status == 1
     assert outcome.out.partition("FAILED: ")[2].startswith(named)
     assert "All checks passed" not in outcome.out
-
-
-def test_training_on_an_accelerator_stops_before_it_learns_from_wrong_numbers(pretraining, tmp_path, monkeypatch):
-    with_capabilities(monkeypatch, accelerator=True)
-    sees_the_future(monkeypatch)
-    assert "fails the causality check" in refusal("pretrain", **pretraining, dtype="float16")
-    assert not (tmp_path / "out/pretrain").exists()
+    assert re.search(r"\n  fused AdamW +on, in \d+ case", outcome.out)
+    assert bool(re.search(r"\n  fused attention +off in .*away from", outcome.out)) == (plant is sees_the_future)
 
 
 def test_the_capabilities_are_printed_and_a_short_report_comes_last(without_computing):
     with simulate("rtx4090"):
         printed = kindling("doctor", compile=0).out
     assert re.search(r"Capabilities\n +native types +float32, bfloat16, float16", printed)
-    assert re.search(r"other fused kernels +varlen attention, norm, .*CUDA graphs", printed)
+    assert re.search(r"kernels offered +varlen attention, norm, .*CUDA graphs", printed)
     title, *report = printed.rstrip().split("\n\n")[-1].splitlines()
     assert (title, report[-1].strip(), len(report)) == ("For a bug report", "All checks passed.", 4)
     assert torch.__version__ in report[0]

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kindling.app.bench.kernel_counter import KernelCounter
+from kindling.app.doctor.checks import run_checks
 from kindling.device.kernels import attention, packed
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import new_model
-from kindling.trainer.self_test import run_checks
 from simulated import simulate
 from support import CPU, config, random_ids, random_model, with_capabilities
 
@@ -48,8 +48,10 @@ def test_a_cpu_takes_long_sequences_where_they_lie_with_the_same_result(window):
 @pytest.mark.parametrize(("max_masked_length", "one_call"), [(1024, True), (256, False)])
 def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_masked_length, one_call):
     counter = KernelCounter(CPU)
-    with simulate("m1", max_masked_length=max_masked_length), counter.counting():
-        states_and_gradient(random_model().transformer, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)())
+    with simulate("m1", max_masked_length=max_masked_length):
+        for counting in (nullcontext(), counter.counting()):  # The first pass has the trials.
+            with counting:
+                states_and_gradient(random_model().transformer, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)())
     calls = counter.kernels["aten::_scaled_dot_product_flash_attention_for_cpu"]
     assert (calls == config().num_hidden_layers, counter.kernels["aten::tril_"]) == (one_call, one_call)
 
@@ -93,6 +95,8 @@ class PeakMemory(TorchDispatchMode):
 def peak_activations(shape, runtime, rows, length):
     """Return the peak bytes of a forward and a backward pass through the blocks."""
     model, ids = new_model(shape, seed=0), random_ids(rows, length)
+    with runtime.autocast():
+        model(ids)  # The first pass has the trials.
     attention._shared_causal_mask.cache_clear()
     with PeakMemory() as memory:
         with runtime.autocast():
@@ -112,5 +116,6 @@ def test_on_a_mac_a_long_row_takes_little_more_memory_than_as_many_tokens_in_sho
     assert long_row_ratio(config(num_hidden_layers=1), name) <= 1.3
 
 
-def test_torchs_own_attention_would_take_several_times_more_there():
-    assert long_row_ratio(config(num_hidden_layers=1), "m1", fused_attention=(torch.float32,)) > 3
+def test_torchs_own_attention_would_take_several_times_more_there(monkeypatch):
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")
+    assert long_row_ratio(config(num_hidden_layers=1), "m1") > 3

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kindling.device import capabilities
+from kindling.device.kernels.attention import has_fused_attention
 from kindling.device.precision import choose_dtype
 from kindling.trainer.optimizer import Optimizer, OptimizerConfig
 from simulated import DEVICES, detected, simulate
@@ -37,7 +38,7 @@ def test_an_arc_still_generates_in_float16():
     assert choose_dtype("float16", detected("a770"), training_width=None)[0] == torch.float16
 
 
-def test_an_arc_steps_without_fused_adamw():
+def test_an_arc_steps_without_fused_adamw(caplog):
     def step():
         optimizer = Optimizer(random_model(), OptimizerConfig("adamw", 0.01))
         for weight in optimizer.weights.values():
@@ -46,8 +47,10 @@ def test_an_arc_steps_without_fused_adamw():
 
     with simulate("a770"):
         step()
-    with simulate("a770", fused_adamw=True), pytest.raises(RuntimeError, match="fused_adamw"):
+    assert not caplog.text
+    with simulate("a770", fused_adamw=True):
         step()
+    assert "fp64 is not supported" in caplog.text
 
 
 def test_varlen_attention_needs_an_ampere_card_and_a_torch_that_was_built_with_it():
@@ -55,15 +58,11 @@ def test_varlen_attention_needs_an_ampere_card_and_a_torch_that_was_built_with_i
 
 
 @pytest.mark.parametrize(("backend", "fused"), [(SDPBackend.FLASH_ATTENTION, True), (SDPBackend.MATH, False)])
-def test_fused_attention_is_recognized_by_what_torch_saves(backend, fused):
+def test_fused_attention_is_recognized_by_what_torch_saves(backend, fused, caplog):
     with sdpa_kernel(backend), torch.no_grad():
-        assert capabilities.has_fused_attention(CPU.device, torch.float32) == fused
+        assert has_fused_attention(CPU.device, torch.float32) == fused
+    assert not caplog.text
 
 
-def test_the_probes_of_kernels_and_of_speed_run():
-    assert (capabilities.has_kernel("mm", "CPU"), capabilities.has_kernel("_fused_rms_norm_backward", "CPU")) == (
-        True,
-        False,
-    )
-    with torch.no_grad():
-        assert capabilities.layer_seconds(CPU.device, torch.float32) > 0
+def test_torch_is_asked_which_kernels_it_has():
+    assert [capabilities.has_kernel(name, "CPU") for name in ("mm", "_fused_rms_norm_backward")] == [True, False]

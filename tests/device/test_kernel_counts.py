@@ -85,6 +85,7 @@ def test_the_benchmark_reports_each_kind_of_work(monkeypatch):
 
 def test_a_dense_supervised_step_reads_from_the_device_once(pretraining, monkeypatch):
     """This counts in another way than the benchmark does, and in a real run."""
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")  # A trial reads its results.
     reads, step = [], Loop.step
 
     def counted(loop, learning_rate):
@@ -102,7 +103,7 @@ def test_a_dense_supervised_step_reads_from_the_device_once(pretraining, monkeyp
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "grpo"])
-def test_rounded_shapes_are_few_and_change_no_loss(stage, spaces, no_self_test, tmp_path, monkeypatch):
+def test_rounded_shapes_are_few_and_change_no_loss(stage, spaces, tmp_path, monkeypatch):
     flags, shapes, forward, rng = {**spaces}, set(), Transformer.forward, Random(0)
     if stage != "grpo":
         flags = {name: spaces[name] for name in ("from_weight", "data_path", "batch_size")}
@@ -128,6 +129,8 @@ def test_experts_read_their_counts_once_a_layer_unless_one_kernel_serves_them_al
     with simulate(name):
         runtime = Runtime(CPU.device, torch.bfloat16)
         model, counter, ids = random_model(runtime=runtime, **MOE), KernelCounter(runtime), random_ids(2, 64)
+        with runtime.autocast():
+            model.transformer(ids)  # The first pass has the trials.
         with counter.counting():
             with runtime.autocast():
                 hidden = model.transformer(ids).hidden

@@ -9,6 +9,8 @@ import torch
 from kindling.trainer.algorithms.grpo import Grpo
 from support import kindling, read_rows, refusal, with_capabilities
 
+COMPILE = torch.nn.Module.compile
+
 
 def logged(folder, name):
     return [row[name] for row in read_rows(folder / "metrics.jsonl")]
@@ -30,9 +32,23 @@ def test_when_an_automatic_compile_fails_the_run_goes_on_uncompiled(broken_compi
     flags = pretraining | {"max_steps": 4, "batch_size": 2, "log_interval": 1}
     kindling("pretrain", **flags, use_compile=0, save_weight="plain")
     said = kindling("pretrain", **flags).err
-    assert said.count("torch.compile failed, so training goes on without it") == 1
+    assert said.count("Going on without torch.compile") == 1
     assert "no code for this device" in said
     assert logged(tmp_path / "out/pretrain", "loss") == logged(tmp_path / "out/plain", "loss")
+
+
+def test_a_compiler_that_gives_wrong_numbers_is_dropped_too(broken_compiler, pretraining, tmp_path, monkeypatch):
+    def backend(graph, inputs):
+        return lambda *arguments: [1.5 * result for result in graph(*arguments)]
+
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(COMPILE, backend=backend))
+    flags = pretraining | {"max_steps": 3, "batch_size": 2, "log_interval": 1}
+    kindling("pretrain", **flags, use_compile=0, save_weight="plain")
+    assert "away from the right one" in kindling("pretrain", **flags).err
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")
+    kindling("pretrain", **flags, save_weight="unproved")
+    plain, proved, unproved = (logged(tmp_path / "out" / name, "loss") for name in ("plain", "pretrain", "unproved"))
+    assert proved == plain != pytest.approx(unproved, rel=1e-3)
 
 
 def test_when_a_compile_that_was_asked_for_fails_the_run_stops_and_can_be_resumed(broken_compiler, pretraining):

@@ -13,9 +13,10 @@ from kindling.device import capabilities, choice, compiler, precision, training
 from kindling.device.choice import choose_device
 from kindling.device.distributed import world
 from kindling.device.errors import UserError
+from kindling.device.installation import driver_name
 from kindling.device.runtime import Runtime
 from kindling.trainer.planning.plan import choose_compile
-from simulated import detected
+from simulated import detected, simulate
 from support import CPU, with_capabilities
 
 
@@ -54,8 +55,10 @@ def test_auto_never_picks_emulated_bfloat16(name, native, expected):
 
 
 @pytest.mark.parametrize(("name", "expected"), [("m4", torch.bfloat16), ("m1", torch.float32)])
-def test_on_a_mac_a_measurement_decides(name, expected):
-    assert precision.choose_dtype("auto", detected(name), 512)[0] == expected
+def test_on_a_mac_a_measurement_decides(name, expected, caplog):
+    with simulate(name):
+        assert Runtime.choose("cpu").dtype == expected
+    assert not caplog.text
 
 
 def test_muon_avoids_emulated_bfloat16(monkeypatch):
@@ -138,7 +141,7 @@ def test_rocm_is_named_as_such(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Radeon RX 7900 XTX")
     card = Runtime(torch.device("cuda", 0))
-    assert (card.name, card.driver) == ("AMD Radeon RX 7900 XTX, ROCm", "ROCm 7.0")
+    assert (card.name, driver_name(card.device)) == ("AMD Radeon RX 7900 XTX, ROCm", "ROCm 7.0")
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("cpu", "gloo")])
@@ -152,6 +155,7 @@ def test_the_collective_backend_is_chosen_by_name(kind, backend, monkeypatch):
 
 
 def test_a_mac_stays_awake_and_cuda_uses_tf32_only_while_training(monkeypatch):
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")
     monkeypatch.setattr(training, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(training.subprocess, "Popen", started := MagicMock())
     monkeypatch.setitem(capabilities.KNOWN, torch.device("cuda"), detected("rtx4090"))

@@ -9,14 +9,13 @@ from simulated_runs import chat_on, largest_difference, train_on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kindling.dataset.starter import judgements
+from kindling.device.proof.fast_path import MODE_VARIABLE
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate, linear, swiglu
 from kindling.model.inference.generation import Decoder
 from kindling.trainer.loop import Loop
 from simulated import DEVICES, Graph, simulate
 from support import CPU, kindling, random_model, read_run, write_rows
-
-pytestmark = pytest.mark.usefixtures("no_self_test")
 
 STAGES = ["pretrain", "lora", "dpo", "grpo"]
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 1e-2}
@@ -58,6 +57,7 @@ def test_the_loss_follows_the_plain_one_and_the_model_chats(stage, name, flags_o
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_wrong_gradient_would_not_follow_it(stage, flags_of, plain, tmp_path, monkeypatch):
+    monkeypatch.setenv(MODE_VARIABLE, "all")
     backward = swiglu._SwiGLUFunction.backward
     monkeypatch.setattr(swiglu._SwiGLUFunction, "backward", staticmethod(lambda ctx, grad: backward(ctx, -grad)))
     expected, tape = plain[stage]

@@ -14,6 +14,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kindling.app.doctor.checks import run_checks
 from kindling.app.doctor.rehearsal import rehearse
 from kindling.dataset.starter import judgements
 from kindling.device import capabilities
@@ -22,7 +23,6 @@ from kindling.model import Sampling, generate
 from kindling.model.inference.generation import Decoder
 from kindling.model.inference.sampling import next_tokens
 from kindling.trainer.loop import Loop
-from kindling.trainer.self_test import run_checks
 from simulated import detected, simulate
 from support import CPU, MOE, ROOT, config, kindling, random_model, write_rows
 
@@ -62,9 +62,7 @@ def has_mps_kernel():
     return has
 
 
-def test_every_algorithm_and_generation_use_only_operators_that_mps_has(
-    has_mps_kernel, no_self_test, tmp_path, monkeypatch
-):
+def test_every_algorithm_and_generation_use_only_operators_that_mps_has(has_mps_kernel, tmp_path, monkeypatch):
     recorder, step = Recorder(), Loop.step
 
     def recorded_step(loop, learning_rate):
@@ -96,6 +94,7 @@ class Strict(TorchDispatchMode):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """Tensors on the meta device have no values, so reading one back raises, as does mixing them with the CPU's."""
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")
     autocast = torch.amp.autocast
     monkeypatch.setattr(torch.amp, "autocast", lambda kind, *rest, **more: autocast("cpu", *rest, **more))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind=None: False)

@@ -2,12 +2,11 @@
 
 import importlib
 import logging
-import math
 from dataclasses import replace
 
 from ...device.distributed.world import World
 from ...device.errors import UserError
-from ...device.memory import free_memory, held_memory
+from ...device.memory import held_memory, usable_memory
 from ...device.runtime import Runtime
 from ...device.text import plural
 from ...model.hf.config import Config, HfConfig
@@ -17,13 +16,20 @@ from ..run.checkpoint import TrainerState
 from ..settings import TrainSettings
 from .activations import saved_bytes_per_token
 from .memory import MemoryEstimator, MicroBatching, describe_estimate, gigabytes
+from .optimization import optimizer_name
 
 log = logging.getLogger(__name__)
 
 
 def memory_estimator(
-    settings: TrainSettings, config: Config, runtime: Runtime, data: TrainingData, world_size: int
+    settings: TrainSettings,
+    config: Config,
+    runtime: Runtime,
+    data: TrainingData,
+    world_size: int,
+    is_public: bool = False,
 ) -> MemoryEstimator:
+    """Return the run's estimator. `is_public` matters only until the plan has put its optimizer in the settings."""
     return MemoryEstimator(
         config,
         runtime,
@@ -31,7 +37,7 @@ def memory_estimator(
         data.needs,
         lora_rank=settings.lora.lora_rank,
         base_dtype=settings.lora.base_dtype,
-        use_muon=settings.optimization.optimizer == "muon",
+        use_muon=optimizer_name(settings, is_public) == "muon",
         num_shards=world_size if settings.performance.shard else 1,
         max_memory=settings.performance.max_memory,
     )
@@ -49,10 +55,7 @@ def available_memory(estimator: MemoryEstimator, weights_loaded: bool) -> float:
     """Return the bytes that the run may use, including those of its weights."""
     device = estimator.runtime.device
     weights = estimator.unsharded_weights if weights_loaded else 0
-    allowed = math.inf
-    if estimator.max_memory:
-        allowed = 1e9 * estimator.max_memory - (held_memory(device) or weights)
-    return min(free_memory(device), allowed) + weights
+    return usable_memory(device, estimator.max_memory, held_memory(device) or weights) + weights
 
 
 def require_memory(

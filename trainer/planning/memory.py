@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...device.kernels.attention import RECOMPUTED_TILE
+from ...device.kernels.attention import RECOMPUTED_TILE, has_fused_attention
 from ...device.memory import total_memory
 from ...device.precision import DTYPES
 from ...device.runtime import Runtime
@@ -148,7 +148,7 @@ class MemoryEstimator:
         config = self.config
         tokens = self._tokens(batching)
         block = self._block_activations(tokens)
-        if self.runtime.dtype not in self.runtime.capabilities.fused_attention:
+        if not has_fused_attention(self.runtime.device, self.runtime.dtype):
             block += (
                 12 * tokens * config.num_attention_heads * min(self.row_length + self.needs.prefix_len, RECOMPUTED_TILE)
             )

@@ -11,13 +11,18 @@ from .repetition import NO_REGULARIZATION, regularization
 from .schedule import RunLength
 
 
+def optimizer_name(settings: TrainSettings, is_public: bool) -> str:
+    """Return the optimizer that was asked for, or else Muon for a model that it has trained from the start."""
+    suits_muon = not (is_public or settings.lora.lora_rank or settings.performance.shard)
+    return settings.optimization.optimizer or ("muon" if suits_muon else "adamw")
+
+
 def choose_optimizer(
     stage: Stage[Any, Any], settings: TrainSettings, model: LanguageModel, length: RunLength, epochs: float
 ) -> OptimizerConfig:
     """Return the optimizer for a run that is expected to last this many epochs."""
     asked = settings.optimization
-    suits_muon = not (model.lineage.origin or model.lora or settings.performance.shard)
-    name = asked.optimizer or ("muon" if suits_muon else "adamw")
+    name = optimizer_name(settings, is_public=bool(model.lineage.origin))
     scale = stage.lora_learning_rate_scale if model.lora else stage.learning_rate_scale
     default_rate = _base_learning_rate(model, name, settings.model.is_new) * scale
     learning_rate = asked.learning_rate or float(f"{default_rate:.2g}")

@@ -49,6 +49,7 @@ class Plan:
     use_compile: bool
     must_compile: bool  # The user asked for it, so a failure is an error.
     may_checkpoint_gradients: bool
+    max_memory: float | None  # The gigabytes that the user allows.
 
     def __str__(self) -> str:
         limits = []
@@ -128,6 +129,7 @@ def make_plan(
         use_compile=use_compile,
         must_compile=must_compile,
         may_checkpoint_gradients=performance.gradient_checkpointing is not False,
+        max_memory=performance.max_memory,
     )
     log.info(f"Plan: {plan}" + (f"; on each of {world_size} ranks" if world_size > 1 else ""))
     return plan

@@ -111,7 +111,7 @@ def restore_checkpoint(checkpoint: Path, model: LanguageModel, optimizer: Optimi
         optimizer.average.load_state_dict(read_tensors(checkpoint / AVERAGE_FILE))
     optimizer.scaler.load_state_dict(read_json(checkpoint / RUN_FILE)["scaler"])
     rng_state = {
-        name.partition("/")[0]: tensor.clone()
+        name.partition("/")[0]: tensor
         for name, tensor in read_tensors(checkpoint / RNG_FILE).items()
         if name.endswith(f"/{world.rank}")
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...device.errors import UserError
+from ...device.text import quoted
 from ...model.io.adapter_folder import ADAPTER_CONFIG, read_base
 from ...model.io.lineage import read_run
 from ...model.io.replacement import own_entries, staging_folder
@@ -38,7 +39,7 @@ def describe_dependent(folder: Path, save_dir: Path, ignored: frozenset[Path] = 
         if run and run["status"] == "training":
             return f"The unfinished run in {other} needs {folder}. Finish it or delete it first"
         return (
-            f"Your adapter {other} needs {folder}. First merge it (kindling export --load_from {other} "
+            f"Your adapter {other} needs {folder}. First merge it (kindling export --load_from {quoted(other)} "
             "--format transformers) and delete it"
         )
     return None

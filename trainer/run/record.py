@@ -2,10 +2,10 @@
 
 import platform
 from dataclasses import asdict, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...device.extras import installed_version
 from ...device.precision import dtype_name
 from ...device.settings import Settings
 from ...model.io.folder import LanguageModel
@@ -66,7 +66,3 @@ def with_finished_stage(lineage: Lineage, run: Run, steps: int, tokens: int) -> 
         "after": run["after"],
     }
     return replace(lineage, stages=[*lineage.stages, stage])
-
-
-def installed_version(package: str) -> str:
-    return next((found.version for found in metadata.distributions(name=package)), "not installed")

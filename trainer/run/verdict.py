@@ -1,11 +1,10 @@
 """Say in plain words how a finished run went, and which command to try next. Both follow from its run.json."""
 
 import math
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from ...device.text import plural
+from ...device.text import plural, quoted
 from ...model.io.replacement import BEST
 from ..monitoring.progress import METRIC_NAMES
 from .best import Validation
@@ -51,7 +50,7 @@ def verdict(run: Run, path: Path) -> Verdict:
 
 
 def next_command(run: Run, path: Path) -> str:
-    model = shlex.quote(str(path))
+    model = quoted(path)
     if run["stage"] == "reward":
         return f"kindling ppo --reward_model_path {model} --data_path YOUR_PROMPTS"
     if run["stage"] == "prm":
@@ -97,10 +96,10 @@ def _describe_decline(run: Run, start: Validation, best: Validation, last: Valid
 
 def _describe_other_model(run: Run, path: Path, best: Validation, last: Validation) -> str:
     if run["saved_step"] == last.step:
-        return f"The last weights were saved. For the best, use --load_from {shlex.quote(str(path / BEST))}."
+        return f"The last weights were saved. For the best, use --load_from {quoted(path / BEST)}."
     checkpoint = path / "checkpoints" / f"step-{last.step:09d}"
     saved = "The starting weights" if best.step == 0 else f"The weights of step {best.step}"
-    return f"{saved} were saved. For the last, use --load_from {shlex.quote(str(checkpoint))}."
+    return f"{saved} were saved. For the last, use --load_from {quoted(checkpoint)}."
 
 
 def _is_worse(one: Validation, other: Validation, count: int) -> bool:

@@ -1,7 +1,6 @@
 """The Train tab. It turns a form into a command line, shows that, and starts it as a job."""
 
 import re
-import shlex
 from itertools import count
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import gradio as gr
 
 from ....device.errors import UserError
 from ....device.runtime import Runtime
+from ....device.text import quoted
 from ....model.io.lineage import RUN_FILE
 from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
@@ -232,6 +232,6 @@ class TrainTab:
 
     def _show_command(self, values: Inputs) -> Updates:
         try:
-            return {self._command: fragment("command", words=map(shlex.quote, self._arguments(values)))}
+            return {self._command: fragment("command", words=map(quoted, self._arguments(values)))}
         except UserError as error:
             return {self._command: note(str(error))}

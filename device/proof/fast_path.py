@@ -1,0 +1,132 @@
+"""A fast path is a second way to compute something, which is used only where it has been proved.
+
+The first time that one is reached with a new type or new sizes, it is tried on random numbers of those sizes. So
+no list says which paths a run will use, and none can be used untried.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+
+import torch
+
+from ..errors import UserError
+from ..memory import is_out_of_memory
+from ..precision import compute_dtype
+from .ledger import Ledger, Proof
+from .trial import Case, Trial, describe_error
+
+MODE_VARIABLE = "KINDLING_FAST_PATHS"
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False)
+class FastPath(Generic[*Arguments, Result]):
+    """Calling it runs `fast` where that has passed its trial, and `plain` elsewhere."""
+
+    name: str
+    fast: Callable[[*Arguments], Result]
+    plain: Callable[..., Result]
+    # It makes a trial's arguments from a `Draw` and the sizes. With None, the trial uses the call's own arguments,
+    # and the plain form's result on the device.
+    example: Callable[..., tuple[Any, ...]] | None
+    sizes: Callable[..., dict[str, Any]] = lambda *_: {}
+    obstacle: Callable[..., str | None] = lambda *_: None  # Why the device does not have this path at all.
+    tolerance: float = 1  # As a multiple of TOLERANCE.
+    max_slowdown: float = 5  # The most that it may take, as a multiple of the plain form's time.
+    reference_dtype: torch.dtype = torch.float32
+    always_trains: bool = False  # Whether a call without gradients goes by the trial with them.
+
+    def __call__(self, *arguments: *Arguments, fallback: Callable[[*Arguments], Result] | None = None) -> Result:
+        """Compute the result. The first argument is a tensor. `fallback` is a slower path to prefer to `plain`."""
+        if torch.compiler.is_compiling():  # Sizes are symbolic here. An uncompiled step came first, and ran the trials.
+            return (self.fast if _has_never_failed(self.name) else fallback or self.plain)(*arguments)
+        return self.run(self.case_of(*arguments), *arguments, fallback=fallback)
+
+    def run(self, case: Case, *arguments: *Arguments, fallback: Callable[[*Arguments], Result] | None = None) -> Result:
+        """Compute the result in a given case. A kernel that passed its trial and raises all the same is dropped too."""
+        if not self.works(case, *arguments):
+            return (fallback or self.plain)(*arguments)
+        try:
+            return self.fast(*arguments)
+        except RuntimeError as error:
+            if is_out_of_memory(error) or _mode() == "all":
+                raise
+            proof = Proof(self.name, str(case), "raised", describe_error(error))
+        result = (fallback or self.plain)(*arguments)  # If this raises too, the path was not at fault.
+        _is_on[self.name, case] = False
+        ledger(case.device).report(proof)
+        return result
+
+    def case_of(self, *arguments: *Arguments) -> Case:
+        first = cast(tuple[Any, ...], arguments)[0]
+        dtype, product_dtype = first.dtype, compute_dtype(first)
+        sizes = tuple(self.sizes(*arguments).items())
+        training = self.always_trains or torch.is_grad_enabled()
+        return Case(first.device, dtype, sizes, training, None if product_dtype is dtype else product_dtype)
+
+    def works(self, case: Case, *arguments: Any) -> bool:
+        """Return whether the path is on in this case. If it is off for a fault, say so."""
+        if torch.compiler.is_compiling():
+            return _has_never_failed(self.name)
+        is_on = _is_on.get((self.name, case))
+        if is_on is None:
+            proof = self.prove(case, *arguments)
+            ledger(case.device).report(proof)
+            is_on = _is_on[self.name, case] = proof.outcome == "passed"
+        return is_on
+
+    def prove(self, case: Case, *arguments: Any) -> Proof:
+        """Return what the trial of this case shows, without reporting it."""
+        if (mode := _mode()) != "proved":
+            return Proof(
+                self.name, str(case), "passed" if mode == "all" else "unavailable", f"{MODE_VARIABLE} is {mode}"
+            )
+        with _lock:
+            return ledger(case.device).proof(self.name, str(case), Trial(self, case, arguments).run)
+
+
+_lock = threading.RLock()
+_is_on: dict[tuple[str, Case], bool] = {}
+_ledgers: dict[torch.device, Ledger] = {}
+_open_ledger = partial(Ledger, folder=None)
+
+
+def keep_proofs_in(save_dir: str | Path | None, afresh: bool = False) -> None:
+    """From now on, read and write the proofs in this folder's cache. With None, they last only for the process."""
+    global _open_ledger
+    folder = None if save_dir is None else Path(save_dir).expanduser().absolute() / ".cache"
+    with _lock:
+        _open_ledger = partial(Ledger, folder=folder, afresh=afresh)
+        _ledgers.clear()
+        _is_on.clear()
+
+
+def ledger(device: torch.device) -> Ledger:
+    if device not in _ledgers:
+        _ledgers[device] = _open_ledger(device)
+    return _ledgers[device]
+
+
+def _mode() -> str:
+    mode = os.environ.get(MODE_VARIABLE) or "proved"
+    if mode not in ("proved", "all", "none"):
+        raise UserError(f"{MODE_VARIABLE} is {mode!r}. Set it to proved, all or none.")
+    return mode
+
+
+def _has_never_failed(name: str) -> bool:
+    """Return whether the path is on in every case that is known. A resumed run knows them only from the ledger."""
+    stored = (
+        proof.outcome == "passed" for each in _ledgers.values() for proof in each.proofs.values() if proof.path == name
+    )
+    return _mode() != "none" and all(stored) and all(is_on for (path, _), is_on in _is_on.items() if path == name)
+
+
+_has_never_failed._dynamo_marked_constant = True  # type: ignore[attr-defined]
