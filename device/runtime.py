@@ -9,7 +9,7 @@ from torch import Tensor
 from .capabilities import Capabilities, capabilities
 from .choice import choose_device
 from .errors import UserError
-from .installation import device_name
+from .installation import device_name, driver_name
 from .precision import AS_ASKED, choose_dtype, dtype_name
 from .proof import arithmetic
 from .proof.fast_path import FastPath, ledger
@@ -70,6 +70,10 @@ class Runtime:
     @property
     def name(self) -> str:
         return device_name(self.device)
+
+    @property
+    def driver(self) -> str:
+        return driver_name(self.device)
 
     @property
     def matmul_dtype(self) -> torch.dtype:

@@ -21,7 +21,7 @@ def quoted(word: object) -> str:
         return shlex.quote(text)
     if re.fullmatch(r"--[\w-]+|-\w+|[\w./\\:][\w./\\:+=-]*", text):
         return text
-    if shell == "powershell" and re.search('[$`"“”„\n]', text):  # Between double quotes, it would act on these.
+    if shell == "powershell" and re.search(r'[$`"“”„\n]|\\$', text):  # It reads these otherwise than cmd.exe does.
         return "'" + re.sub("['‘’‚‛]", r"\g<0>\g<0>", text) + "'"
     inside = subprocess.list2cmdline([f" {text}"])[2:-1].replace('\\"', '""')  # The space makes it add the quotes.
     if shell == "cmd":  # It expands %NAME% even between quotes, and has no way to type a line break.

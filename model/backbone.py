@@ -97,9 +97,9 @@ class Backbone(nn.Module, ABC):
     def parameter_kind(self, name: str) -> ParameterKind:
         """Return what a parameter is for, which decides its optimizer and its weight decay."""
 
-    @abstractmethod
     def autocast_weights(self) -> list[Tensor]:
         """Return the blocks' weights that are used only in products, so that autocast casts them every time."""
+        return [weight for name, weight in self.named_parameters() if self.parameter_kind(name) == "matrix"]
 
     @property
     def recompute(self) -> bool:

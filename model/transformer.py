@@ -135,10 +135,6 @@ class Transformer(Backbone):
             return "embedding"
         return "matrix" if name.startswith("layers") and self.get_parameter(name).dim() > 1 else "other"
 
-    def autocast_weights(self) -> list[Tensor]:
-        layers = (module for module in self.layers.modules() if not isinstance(module, RMSNorm))
-        return [weight for layer in layers for weight in layer.parameters(recurse=False)]
-
 
 def new_model(config: ModelConfig, seed: int) -> Transformer:
     """Return a model to train from scratch. It is initialized on the CPU, so a seed gives the same on any device."""

@@ -23,7 +23,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
-import psutil
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -305,8 +304,8 @@ def unless_mapped(function, place=0):
 
     def guarded(*arguments, **options):
         path = Path(arguments[place]).absolute()
-        mapped = [each.path for each in psutil.Process().memory_maps()] if sys.platform == "linux" else []
-        if any(Path(file).is_relative_to(path) for file in mapped):
+        mapped = Path("/proc/self/maps").read_text(errors="replace") if sys.platform == "linux" else ""
+        if f" {path}/" in mapped or f" {path}\n" in mapped:
             raise PermissionError(13, "The process cannot access the file, which is mapped", str(path))
         return function(*arguments, **options)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from ...device.installation import driver_name
 from ...device.runtime import Runtime
 from .kernels import bench_kernels
 from .limits import matmul_flops
@@ -53,9 +52,7 @@ def bench_speed(names: Sequence[str], settings: BenchSettings) -> Report:
                 log.info(summaries[-1])
     if len(names) > 1:
         summaries += [bench_kernels(settings).verdict, _time_help()]
-    return Report(
-        f"On {runtime}, {driver_name(runtime.device)}. Rates are per second.", rows, figures, "\n".join(summaries)
-    )
+    return Report(f"On {runtime}, {runtime.driver}. Rates are per second.", rows, figures, "\n".join(summaries))
 
 
 def _run_workload(workload: Workload, runtime: Runtime, rounds: int) -> tuple[list[dict[str, Any]], float]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ...device.extras import installed_version
-from ...device.installation import driver_name, unusable_gpus
+from ...device.installation import unusable_gpus
 from ...device.memory import free_memory, total_memory
 from ...device.precision import DTYPES, dtype_name, dtype_obstacle
 from ...device.proof.fast_path import keep_proofs_in, ledger
@@ -110,7 +110,7 @@ def _measure_speed(diagnosis: Diagnosis, runtime: Runtime) -> None:
 def _machine(runtime: Runtime) -> dict[str, str]:
     return {
         "device": str(runtime),
-        "driver": driver_name(runtime.device),
+        "driver": runtime.driver,
         "memory": f"{gigabytes(free_memory(runtime.device))} free of {gigabytes(total_memory(runtime.device))}",
         "torch": str(torch.__version__),
         "system": f"{platform.platform()}, Python {platform.python_version()}",

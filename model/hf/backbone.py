@@ -217,6 +217,7 @@ class HfBackbone(Backbone):
         return "matrix" if is_matrix or is_stacked_experts(name, weight) else "other"
 
     def autocast_weights(self) -> list[Tensor]:
+        """Autocast leaves out the grouped product of stacked experts."""
         return [
             weight
             for name, layer in self.blocks.named_modules()

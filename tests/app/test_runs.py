@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kindling.trainer.run.deletion import delete_run
 from kindling.trainer.run.locks import exclusive
 from support import ROOT, interrupted, kindling, read_run, refusal
 
@@ -37,6 +38,16 @@ def test_the_list_gives_each_runs_facts(runs, files):
     header, *lines = kindling("list").out.splitlines()
     assert header.split() == "run stage state base data rate steps metric best final size".split()
     assert f"bits per byte (lower is better)  {slow['best']:.3f} at 6" in lines[0]
+
+
+def test_a_run_that_failed_before_its_first_step_is_listed_and_can_be_deleted(pretraining, monkeypatch):
+    monkeypatch.setattr("kindling.trainer.loop.Loop.run", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        kindling("pretrain", **pretraining, save_dir="failed")
+    assert [(row["state"], row["steps"]) for row in listed(save_dir="failed").values()] == [("stopped", 0)]
+    kindling("report pretrain", save_dir="failed")
+    delete_run(Path("failed/pretrain"), [Path("failed")])
+    assert listed(save_dir="failed") == {}
 
 
 def test_an_empty_folder_and_stored_runs_are_listed():

@@ -76,6 +76,17 @@ def test_cudas_varlen_kernel_is_given_the_right_sequences():
     assert {tensors[0][0][-1] for name, *tensors in counter.shapes if "varlen" in name} == {16}
 
 
+def test_heads_that_flash_attention_does_not_take_are_packed_all_the_same(caplog):
+    heads = torch.randn(3, SEQUENCES.size, 2, 264, generator=torch.Generator().manual_seed(0))
+    expected = packed.packed_layout(SEQUENCES, None, CPU)()(*heads)
+    with simulate("rtx4090"):
+        attend = packed.packed_layout(SEQUENCES, None, Runtime(CPU.device, torch.bfloat16))()
+        torch.testing.assert_close(attend(*heads.bfloat16()).float(), expected, atol=0.05, rtol=0)
+        with pytest.raises(RuntimeError, match="at most 256"):
+            packed.VARLEN_ATTENTION.fast(*heads.bfloat16(), attend._offsets, 512)
+    assert not caplog.text
+
+
 class PeakMemory(TorchDispatchMode):
     """It measures the most bytes that the tensors made under it hold at once, saved and temporary alike."""
 

@@ -13,7 +13,6 @@ from kindling.device import capabilities, choice, compiler, precision, training
 from kindling.device.choice import choose_device
 from kindling.device.distributed import world
 from kindling.device.errors import UserError
-from kindling.device.installation import driver_name
 from kindling.device.runtime import Runtime
 from kindling.trainer.planning.plan import choose_compile
 from simulated import detected, simulate
@@ -141,7 +140,7 @@ def test_rocm_is_named_as_such(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Radeon RX 7900 XTX")
     card = Runtime(torch.device("cuda", 0))
-    assert (card.name, driver_name(card.device)) == ("AMD Radeon RX 7900 XTX, ROCm", "ROCm 7.0")
+    assert (card.name, card.driver) == ("AMD Radeon RX 7900 XTX, ROCm", "ROCm 7.0")
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("cuda", "nccl"), ("xpu", "xccl"), ("cpu", "gloo")])

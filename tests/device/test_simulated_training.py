@@ -75,6 +75,23 @@ def test_dpo_starts_at_ln_2_in_bfloat16(name, lora_rank, flags_of, tmp_path):
     assert first == pytest.approx(math.log(2), abs=1e-3)
 
 
+@pytest.mark.filterwarnings("error:MPS")
+def test_growing_the_kv_cache_does_not_warn_on_a_mac():
+    with simulate("m4"):
+        (completion,) = generate(random_model(), [[5, 6, 7]], Sampling(temperature=0, max_new_tokens=2))
+        with pytest.raises(UserWarning, match="padding"):
+            torch.nn.functional.pad(torch.ones(1, 1, 1, 1), [1] * 8)
+    assert completion.ids
+
+
+def test_an_expanded_tensor_is_pinned(caplog):
+    expanded = torch.arange(3).expand(2, 3)
+    with simulate("rtx4090"):
+        assert CPU.put(expanded).equal(expanded) and not caplog.text
+        with pytest.raises(RuntimeError, match="single memory location"):
+            expanded.pin_memory()
+
+
 def test_cuda_graphs_are_kept_from_one_rl_step_to_the_next(flags_of, monkeypatch):
     step, captures = Loop.step, []
 

@@ -16,7 +16,7 @@ from kindling.model.text.renderer import Renderer
 from kindling.trainer.algorithm import Loss, MicroBatch
 from kindling.trainer.algorithms.sft import SFT, NextTokenPrediction, SftSettings
 from kindling.trainer.loop import Loop
-from kindling.trainer.muon import orthogonalize
+from kindling.trainer.muon import QUICK_ITERATION, Muon, orthogonalize
 from kindling.trainer.optimizer import Optimizer
 from kindling.trainer.planning.plan import make_plan
 from kindling.trainer.planning.schedule import learning_rate_factor
@@ -138,6 +138,13 @@ def test_each_epoch_visits_every_row_in_a_new_order():
     assert second != first != shuffled(50, 1, 0, 50)
 
 
+def test_muon_steps_when_one_of_several_weights_of_one_shape_has_no_gradient():
+    used, unused = (torch.nn.Parameter(torch.ones(4, 4)) for _ in range(2))
+    used.grad = torch.eye(4)
+    Muon([unused, used], lr=0.1, weight_decay=0.1, runtime=CPU).step()
+    assert (unused == 1).all() and (used != 1).all()
+
+
 def test_muon_brings_every_singular_value_near_1():
     matrices = torch.randn(3, 32, 96, generator=torch.Generator().manual_seed(0))
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
@@ -150,7 +157,7 @@ def test_muon_on_the_gram_matrix_equals_the_plain_iteration_in_float64(shape):
     generator = torch.Generator().manual_seed(0)
     u, _, vh = torch.linalg.svd(torch.randn(shape, generator=generator), full_matrices=False)
     matrices = u * torch.logspace(0, -6, 32) @ vh  # A gradient's singular values span many orders of magnitude.
-    assert (orthogonalize(matrices) - orthogonalize(matrices.double())).abs().max() < 1e-3
+    assert (QUICK_ITERATION.fast(matrices) - orthogonalize(matrices.double())).abs().max() < 1e-3
 
 
 def test_float16_backs_off_and_then_steps(pretraining, tmp_path, monkeypatch):

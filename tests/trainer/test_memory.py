@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from support import (
     random_model,
     read_rows,
     refusal,
+    stock_model,
 )
 
 
@@ -126,6 +128,23 @@ def test_what_cannot_fit_is_refused_before_it_is_loaded_with_what_would(files, m
     assert re.search(
         r"at least 2\.\d+ GB \(weights 0\.54.*1\.00 GB is free(?s:.*)--lora_rank 16 --base_dtype nf4", said
     )
+
+
+def test_the_first_memory_check_counts_the_optimizer_that_the_plan_will_choose(pretraining, monkeypatch):
+    checked, require_memory = [], fitting.require_memory
+
+    def noted(estimator, *rest, **more):
+        checked.append(estimator.use_muon)
+        return require_memory(estimator, *rest, **more)
+
+    monkeypatch.setattr("kindling.trainer.starting_model.require_memory", noted)
+    for flags in ({}, {"optimizer": "adamw"}):
+        kindling("pretrain", **pretraining | flags, max_steps=1, overwrite=1)
+    stock_model("llama", Path("public"))
+    kindling(
+        "pretrain", from_weight="public", data_path=pretraining["data_path"], max_steps=1, batch_size=1, overwrite=1
+    )
+    assert checked == [True, False, False]
 
 
 def test_the_peak_is_printed_beside_the_estimate(pretraining, tmp_path):
