@@ -13,7 +13,7 @@ install: $(VENV)/installed
 
 # The tests' models are too small to gain from threads, so each core runs tests of its own.
 ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
-test test-slow test-lowest: export OMP_NUM_THREADS = 1
+test test-slow test-families test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu and not slow" $(ON_CORES) $(FLAGS)
@@ -21,9 +21,9 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu and slow" $(ON_CORES) $(FLAGS)
 
-# Every algorithm on every family that transformers runs. `make test` tries a sample of those pairs.
+# Every family with every algorithm, and on every simulated device. `make check` tries a sample of those pairs.
 test-families: $(VENV)/installed-dev
-	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest tests/trainer/test_other_families.py $(FLAGS)
+	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest tests/trainer/test_other_families.py tests/device/test_families_on_gpus.py $(ON_CORES) $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)

@@ -26,11 +26,5 @@ def compile_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def is_compile_failure(error: BaseException) -> bool:
-    """Return whether the compiler raised this error, without importing a compiler that has not been used."""
-    exceptions = sys.modules.get("torch._dynamo.exc")
-    return exceptions is not None and isinstance(error, exceptions.TorchDynamoException)
-
-
 def _include_folders() -> list[str]:
     return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]

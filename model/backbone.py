@@ -41,6 +41,9 @@ class Backbone(nn.Module, ABC):
         each layer. `positions` are the position ids, which count from 0 in each row by default.
         """
 
+    def use_stock_attention(self, runtime: Runtime, length: int = 1) -> None:
+        """Prepare to run on this device. It matters to a network that has attention code of its own."""
+
     def run_batch(self, batch: DeviceBatch, runtime: Runtime) -> Output:
         """Return the hidden states of a batch, in which each sequence gives the result that it would give alone.
 

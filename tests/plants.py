@@ -55,7 +55,7 @@ PLANTS = {
     "attention": Plant("fused attention", "t4", F, "scaled_dot_product_attention"),
     "attention on a CPU": Plant("fused attention", None, F, "scaled_dot_product_attention"),
     "attention on a Mac": Plant("fused attention for inference", "m4", F, "scaled_dot_product_attention"),
-    "varlen": Plant("varlen attention", "rtx4090", varlen, "varlen_attn"),
+    "varlen": Plant("varlen attention", "rtx4090", varlen, "varlen_attn", {"share_prefix": 0}),
     "recomputed": Plant("recomputed attention", "rx6600", attention._RecomputedAttention, "backward"),
     "norm": Plant("the fused norm", "t4", torch, "_fused_rms_norm"),
     "norm's gradient": Plant("the norm's handwritten gradient", None, norm._RMSNormFunction, "backward"),

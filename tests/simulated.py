@@ -392,7 +392,9 @@ def simulate(name, **changes):
             patch.dict(capabilities.KNOWN, {CPU: device}),
             patch.object(F, "scaled_dot_product_attention", attention_of(hardware, device)),
             patch.object(torch.Tensor, "pin_memory", pin_memory),
-            patch.multiple(torch.cuda, CUDAGraph=Graph, Stream=Stream, graph=lambda graph, **_: graph),
+            patch.multiple(
+                torch.cuda, CUDAGraph=Graph, Stream=Stream, stream=nullcontext, graph=lambda graph, **_: graph
+            ),
             patch.multiple(
                 torch.cpu, set_per_process_memory_fraction=memory.caps.append, empty_cache=empty_cache, create=True
             ),

@@ -53,7 +53,8 @@ def train_on(name, command, folder, tape, **flags):
     flags |= {"save_dir": folder.parent, "save_weight": folder.name, "log_interval": 1, "use_compile": 0}
     short_sample = patch.object(progress, "Sampling", lambda **_: Sampling(max_new_tokens=1))  # Nobody reads it.
     with simulate(name) if name else nullcontext(), rollouts_from(tape), short_sample:
-        kindling(command, **flags | {"device": "cpu", "dtype": "auto" if name else "float32"})
+        said = kindling(command, **flags | {"device": "cpu", "dtype": "auto" if name else "float32"}).err
+    assert "Going on without" not in said, said
     return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
 
 

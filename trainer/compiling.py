@@ -51,11 +51,13 @@ def prove_compiling(model: LanguageModel, forward: Callable[[], object]) -> Proo
 def _output_and_gradients(x: Tensor, block: nn.Module, run: Callable[[Tensor], Any], stance: str) -> list[Tensor]:
     """Each is flattened, so that it is compared as a whole: rounding may send a few tokens to other experts."""
     x = x.detach().requires_grad_()
+    # At this size, float16 neither loses the gradient of one token nor overflows in the sum over all of them.
+    direction = torch.randn(x.shape, device=x.device, generator=torch.Generator(x.device).manual_seed(0)) / 64
     with torch.compiler.set_stance(stance):
         update = tree_leaves(run(x))[0] - x
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         with torch.amp.autocast(x.device.type, enabled=False):
-            gradients = torch.autograd.grad(update.square().sum(), [x, *weights], allow_unused=True)
+            gradients = torch.autograd.grad((update * direction).sum(), [x, *weights], allow_unused=True)
     weight_gradients = [gradient.flatten() for gradient in gradients[1:] if gradient is not None]
     return [update.detach().flatten(), gradients[0].flatten(), *([torch.cat(weight_gradients)] if weights else [])]
 

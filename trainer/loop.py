@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from ..dataset.order import shuffled
-from ..device.compiler import is_compile_failure
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
-from ..device.proof.fast_path import ledger
+from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
 from ..device.proof.trial import describe_error
 from ..device.text import plural
@@ -61,6 +62,7 @@ class Loop:
         self.state = state
         self.world = world
         self.use_compile = plan.use_compile
+        self._has_run_uncompiled = state.step == 0  # A new run's first step is never compiled.
         self._compiling_is_proved = plan.shard  # A trial would need every rank to take part.
 
     def run(self, monitor: Monitor) -> None:
@@ -71,6 +73,9 @@ class Loop:
         # Only the passes that compute gradients are worth compiling, and `_try_accumulate` turns it on for them.
         eager = torch.compiler.set_stance("force_eager") if self.use_compile else nullcontext()
         with training_on(self.model.runtime.device, self.plan.max_memory), eager, monitor.watching():
+            if self.use_compile and self.plan.shard and self.state.step:
+                self._idle_with_other_ranks(1)  # Compiled blocks use the fast paths that an uncompiled pass has proved.
+                self.optimizer.zero_grad()
             while not monitor.is_finished:
                 learning_rate = self.plan.optimizer.learning_rate * monitor.learning_rate_factor()
                 metrics = self.step(self.world.broadcast(learning_rate))
@@ -186,19 +191,39 @@ class Loop:
             with torch.compiler.set_stance("default") if compiled else nullcontext():
                 return self.accumulate(batches, count)
         except RuntimeError as error:
-            if is_compile_failure(error):
-                self._stop_compiling(Proof(COMPILING.name, "the whole model", "raised", describe_error(error)))
-            elif is_out_of_memory(error) and self._can_use_less_memory(size):
+            if is_out_of_memory(error):
+                if not self._can_use_less_memory(size):
+                    raise
                 self._use_less_memory(size)
-            else:
+            elif compiled:
+                self._stop_compiling(Proof(COMPILING.name, "the whole model", "raised", describe_error(error)))
+            elif self.plan.shard:  # The other ranks would not repeat their passes.
                 raise
+            else:
+                traceback.clear_frames(error.__traceback__)
+                return self._accumulate_after(error, batches, count)
         # The failed pass's tensors are freed only now that the exception is gone.
         self.optimizer.zero_grad()
         release_memory(self.model.runtime.device)
         return None
 
+    def _accumulate_after(self, error: RuntimeError, batches: list[MicroBatch], count: int) -> dict[str, Tensor]:
+        """Try again without the fast path that raised, if one did."""
+
+        def again() -> dict[str, Tensor]:
+            self.optimizer.zero_grad()
+            return self.accumulate(batches, count)
+
+        # Recomputed activations do not match if a path was dropped since their forward pass. It is off already.
+        return again() if isinstance(error, CheckpointError) else without_culprit(again, error)
+
     def _prove_compiling(self, batch: MicroBatch) -> bool:
         """Return whether to go on compiling. If the user asked for it, being slow is no reason to stop."""
+        if not self._has_run_uncompiled:  # Compiled blocks use the fast paths that an uncompiled pass has proved.
+            rng_state = self.model.runtime.rng_state()
+            with torch.no_grad(), self.model.runtime.autocast():
+                self.algorithm.loss(batch)
+            self.model.runtime.set_rng_state(rng_state)
         proof = prove_compiling(self.model, lambda: self.algorithm.loss(batch))
         self._compiling_is_proved = True
         if proof.is_fault or (proof.outcome != "passed" and not self.plan.must_compile):

@@ -169,7 +169,9 @@ class PerformanceSettings(Settings):
         None, "recompute activations, for much less memory and a third more time; by default only if needed to fit"
     )
     max_memory: float | None = setting(
-        None, "the gigabytes of device memory to plan for; by default all that is free", above=0
+        None,
+        "the gigabytes of device memory to plan for; by default all that is free; on a Mac it may be more",
+        above=0,
     )
     shard: bool = setting(False, "under torchrun, shard weights, gradients and optimizer state across ranks (FSDP2)")
     use_compile: bool | None = setting(None, "use torch.compile; by default if the run is long enough to gain from it")

@@ -56,11 +56,23 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) ->
     return INFERENCE_ATTENTION(query, key, value, mask)
 
 
-def has_fused_attention(device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> bool:
-    """Return whether attention in short rows trains here without keeping its scores."""
-    heads = torch.empty(1, 2, 128, head_dim, device="meta")
-    sizes = attention_sizes(heads, heads, heads, heads)
-    return FUSED_ATTENTION.works(Case(device, dtype, tuple(sizes.items()), training=True))
+def has_fused_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether attention with ordinary heads trains here without keeping its scores."""
+    return FUSED_ATTENTION.works(_ordinary_case(device, dtype, head_dim=64, length=128, masked=True, training=True))
+
+
+def torch_attention_is_sound(device: torch.device, dtype: torch.dtype, head_dim: int, length: int) -> bool:
+    """Return whether other code may call torch's attention, which then need not be fused."""
+    case = partial(_ordinary_case, device, dtype, head_dim, length)
+    is_sound = INFERENCE_ATTENTION.works(case(masked=True, training=False))
+    return is_sound and not FUSED_ATTENTION.prove(case(masked=False, training=True)).is_fault
+
+
+def _ordinary_case(
+    device: torch.device, dtype: torch.dtype, head_dim: int, length: int, masked: bool, training: bool
+) -> Case:
+    heads = torch.empty(1, 2, length, head_dim, device="meta")
+    return Case(device, dtype, tuple(attention_sizes(heads, heads, heads, heads if masked else None).items()), training)
 
 
 def _fused_or_recomputed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

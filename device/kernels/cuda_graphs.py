@@ -29,10 +29,11 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._captured: dict[Case, Captured] = {}
         self._stream = torch.cuda.Stream(device)
+        self._can_capture = True
 
     def run(self, case: Case, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """Return `function(inputs)`. A case's graph is used only if it has given the function's own result."""
-        return GRAPH.run(case, self, case, function, inputs)
+        return GRAPH.run(case, self, case, function, inputs) if self._can_capture else function(inputs)
 
     def _replay(self, case: Case, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         if case not in self._captured:
@@ -51,8 +52,13 @@ class CudaGraphs:
         function(inputs)  # Libraries set themselves up on first use, which capturing forbids.
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+        self._can_capture = False  # It stays so if this capture fails, since later ones would fail alike.
+        with (
+            torch.cuda.stream(self._stream),  # After a failure, `torch.cuda.graph` would stay on that stream.
+            torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"),
+        ):
             outputs = function(inputs)
+        self._can_capture = True
         return Captured(graph, inputs, outputs)
 
 

@@ -5,6 +5,7 @@ Each 4 bits choose one of 16 levels, which is scaled by the largest magnitude in
 
 import logging
 import math
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -35,7 +36,7 @@ def plain_quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return the bytes [weights / 2, 1], each with its first weight in its high half, and the blocks' scales."""
     blocks = F.pad(weight.flatten().float(), (0, -weight.numel() % BLOCK_SIZE)).view(-1, BLOCK_SIZE)
     scales = blocks.abs().amax(dim=1)
-    levels = blocks.new_tensor(LEVELS)
+    levels = _levels(weight.device)
     codes = torch.bucketize(blocks / scales.clamp(min=1e-30)[:, None], (levels[1:] + levels[:-1]) / 2, out_int32=True)
     high, low = codes.view(-1, 2)[: math.ceil(weight.numel() / 2)].unbind(1)
     return (16 * high + low).to(torch.uint8)[:, None], scales
@@ -43,10 +44,16 @@ def plain_quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def plain_dequantize(scales: Tensor, packed: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """Return the first `size` weights, flattened."""
-    levels = scales.new_tensor(LEVELS)
+    levels = _levels(scales.device)
     values = torch.cartesian_prod(levels, levels).index_select(0, packed.flatten().int()).flatten()
     blocks = F.pad(values, (0, -len(values) % BLOCK_SIZE)).view(-1, BLOCK_SIZE)
     return (blocks * scales[:, None]).flatten()[:size].to(dtype)
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    """They are copied only once, since a CUDA graph cannot hold a copy from the host."""
+    return torch.tensor(LEVELS, device=device)
 
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -65,6 +65,11 @@ def allowing_tf32() -> Iterator[None]:
         yield
 
 
+def _layer_with_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    output = _layer(x, weight, dtype)[0]
+    return [output.detach(), *torch.autograd.grad(output.square().sum(), (x, weight))]
+
+
 def _scale_and_unscale(gradient: Tensor) -> Tensor:
     weight, scaler = torch.zeros_like(gradient), torch.amp.GradScaler(gradient.device.type)
     weight.grad = scaler.scale(gradient)
@@ -82,7 +87,7 @@ FLOAT32 = FastPath(
     reference_dtype=torch.float64,
 )
 HALF_PRECISION = FastPath("half precision", _layer, _layer_in_float32, _layer_example, max_slowdown=math.inf)
-TF32 = FastPath("TF32", allowing_tf32()(_layer), _layer_in_float32, _layer_example)
+TF32 = FastPath("TF32", allowing_tf32()(_layer_with_gradients), _layer_with_gradients, _layer_example)
 LOSS_SCALING = FastPath(
     "loss scaling", _scale_and_unscale, torch.neg, lambda draw: (draw(8, 64),), max_slowdown=math.inf
 )

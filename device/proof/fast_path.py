@@ -89,7 +89,10 @@ class FastPath(Generic[*Arguments, Result]):
                 self.name, str(case), "passed" if mode == "all" else "unavailable", f"{MODE_VARIABLE} is {mode}"
             )
         with _lock:
-            return ledger(case.device).proof(self.name, str(case), Trial(self, case, arguments).run)
+            proof = ledger(case.device).proof(self.name, str(case), Trial(self, case, arguments).run)
+        if proof.outcome == "raised":
+            _require_working(case.device, proof)
+        return proof
 
 
 _lock = threading.RLock()
@@ -114,6 +117,28 @@ def ledger(device: torch.device) -> Ledger:
     return _ledgers[device]
 
 
+def without_culprit(attempt: Callable[[], Result], error: RuntimeError) -> Result:
+    """Repeat work that raised in an unknown place, such as its backward pass, with each fast path off in turn.
+
+    The path without which it succeeds stays off. If there is none, the error is raised again.
+    """
+    names = [name for (name, _), is_on in reversed(_is_on.items()) if is_on and _mode() == "proved"]
+    for name in dict.fromkeys(names):
+        suspects = [key for key, is_on in _is_on.items() if is_on and key[0] == name]
+        _is_on.update(dict.fromkeys(suspects, False))
+        try:
+            result = attempt()
+        except RuntimeError as failure:
+            _is_on.update(dict.fromkeys(suspects, True))
+            if is_out_of_memory(failure):
+                raise
+        else:
+            for _, case in suspects:
+                ledger(case.device).report(Proof(name, "after its trial", "raised", describe_error(error)))
+            return result
+    raise error
+
+
 def _mode() -> str:
     mode = os.environ.get(MODE_VARIABLE) or "proved"
     if mode not in ("proved", "all", "none"):
@@ -121,12 +146,21 @@ def _mode() -> str:
     return mode
 
 
+def _require_working(device: torch.device, proof: Proof) -> None:
+    """After an illegal memory access, CUDA refuses all further work until the process ends."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError:
+        raise UserError(
+            f"The trial of {proof.path} ({proof.case}) left {device} unusable: {proof.reason}. "
+            "Run the command again, and it will go on without that."
+        ) from None
+
+
 def _has_never_failed(name: str) -> bool:
-    """Return whether the path is on in every case that is known. A resumed run knows them only from the ledger."""
-    stored = (
-        proof.outcome == "passed" for each in _ledgers.values() for proof in each.proofs.values() if proof.path == name
-    )
-    return _mode() != "none" and all(stored) and all(is_on for (path, _), is_on in _is_on.items() if path == name)
+    """Return whether the path has been reached, and is on in every case in which it was."""
+    results = [is_on for (path, _), is_on in _is_on.items() if path == name]
+    return bool(results) and all(results)
 
 
 _has_never_failed._dynamo_marked_constant = True  # type: ignore[attr-defined]

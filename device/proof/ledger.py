@@ -57,8 +57,9 @@ class Ledger:
         if (path, case) in self.proofs:
             return self.proofs[path, case]
         # A GPU's kernel can abort the process. This line is then the last word, and the next run does without it.
-        if capabilities(self.device).accelerator:
-            self._append(Proof(path, case, "crashed", "an earlier run ended while trying it"))
+        if self.file and capabilities(self.device).accelerator:
+            remedy = f"to try it again, delete .cache/{self.file.name} in --save_dir"
+            self._append(Proof(path, case, "crashed", f"an earlier run ended during its trial ({remedy})"))
         try:
             proof = trial()
         except BaseException:
@@ -85,7 +86,7 @@ class Ledger:
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             with self.file.open("a", encoding="utf-8") as file:  # A line break comes first, to end any half line.
-                file.write("\n" + json.dumps(proof._asdict() | {"void": is_void, "pid": os.getpid()}))
+                file.write("\n" + json.dumps(proof._asdict() | {"void": is_void, "process": _process(os.getpid())}))
         except OSError as error:
             log.info(f"{self.file.parent} cannot be written ({error.strerror}), so fast paths are tried in every run.")
             self.file = None
@@ -97,14 +98,22 @@ def _fingerprint(device: torch.device) -> str:
     return hashlib.sha256(repr((device_name(device), capabilities(device), software)).encode()).hexdigest()[:16]
 
 
+def _process(pid: int) -> list[float] | None:
+    """Return what identifies a running process. In a container, every run may get the same number."""
+    try:
+        return [pid, psutil.Process(pid).create_time()]
+    except psutil.Error:
+        return None
+
+
 def _read(file: Path) -> dict[tuple[str, str], Proof]:
     """Return the last word on each case. A trial that was interrupted, is under way or left half a line has none."""
     proofs = {}
     for line in file.read_bytes().splitlines():
-        with suppress(ValueError, TypeError, KeyError):
+        with suppress(ValueError, TypeError, LookupError):
             entry = json.loads(line)
             proof = Proof(*(entry[name] for name in Proof._fields))
             proofs[proof.path, proof.case] = proof
-            if entry["void"] or (proof.outcome == "crashed" and psutil.pid_exists(entry["pid"])):
+            if entry["void"] or (proof.outcome == "crashed" and _process(entry["process"][0]) == entry["process"]):
                 del proofs[proof.path, proof.case]
     return proofs

@@ -66,6 +66,7 @@ class Trial:
         self.arguments = arguments
         self.tolerance = path.tolerance * max(TOLERANCE[dtype] for dtype in (case.dtype, case.autocast) if dtype)
         self.expected: list[Tensor] = []
+        self.fault_of_plain: str | None = None
         self._directions: dict[tuple[torch.Size, torch.device], Tensor] = {}
 
     def run(self) -> Proof:
@@ -87,10 +88,10 @@ class Trial:
             if isinstance(error, UserError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
                 raise
             outcome, reason = "raised", describe_error(error)
-        if outcome in ("raised", "wrong") and self.expected and (fault := self._fault_of_plain()):
+        if outcome in ("raised", "wrong") and self.fault_of_plain:
             raise UserError(
                 f"{self.case.device} cannot be trusted: even the plain form of {self.path.name} fails ({self.case}): "
-                f"{fault}. Try a newer driver or torch, or --device cpu, and see `kindling doctor`."
+                f"{self.fault_of_plain}. Try a newer driver or torch, or --device cpu, and see `kindling doctor`."
             )
         return outcome, reason
 
@@ -100,31 +101,34 @@ class Trial:
             example = path.example(Draw(case), **dict(case.sizes))
             self.arguments = tuple(_moved(argument, case.device) for argument in example)
             exact = tuple(_moved(argument, HOST, path.reference_dtype) for argument in example)
+            self.expected = self._compute(path.plain, exact, autocast=None)
+            # The plain form goes first, since a bad kernel may leave the device unable to run anything.
+            if (case.device, case.dtype, case.autocast) != (HOST, path.reference_dtype, None):
+                self.fault_of_plain = self._try_plain()
             if obstacle := path.obstacle(*self.arguments):
                 return "unavailable", obstacle
-            self.expected = self._compute(path.plain, exact, autocast=None)
         else:
             self.expected = self._on_device(path.plain)
+            if not all(result.isfinite().all() for result in self.expected):
+                return "unavailable", "the plain form's result was not finite, so nothing could be compared"
         first_seconds, found = self._timed(path.fast)
         if not (error := _largest_error(found, self.expected)) <= self.tolerance:
             return "wrong", _describe_difference(error)
-        if path.max_slowdown < math.inf and (slowdown := self._slowdown(first_seconds)) > path.max_slowdown:
+        is_timed = path.max_slowdown < math.inf and not self.fault_of_plain
+        if is_timed and (slowdown := self._slowdown(first_seconds)) > path.max_slowdown:
             return "slow", f"it takes {slowdown:.1f} times as long as the plain form"
         return "passed", ""
 
-    def _fault_of_plain(self) -> str | None:
+    def _try_plain(self) -> str | None:
+        """Return why the plain form is of no use on the device, or None. It may need more memory than there is."""
         try:
             error = _largest_error(self._on_device(self.path.plain), self.expected)
         except RuntimeError as failure:
-            if is_out_of_memory(failure):
-                raise
             return describe_error(failure)
         return None if error <= PLAIN_TOLERANCE * self.tolerance else _describe_difference(error)
 
     def _slowdown(self, fast_seconds: float) -> float:
         """Return the ratio of the best times. A path that seems slow is timed again, in case the machine was busy."""
-        if self.case.device != HOST or self.case.dtype != torch.float32 or self.case.autocast:
-            self._on_device(self.path.plain)  # The first run in a type loads its kernels.
         fewest_rounds = 1 if self.path.max_slowdown > 2 else 3
         plain_seconds, deadline = math.inf, time.perf_counter() + TIMING_SECONDS
         for rounds in range(1, TIMING_ROUNDS + 1):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...device.distributed.sharding import is_sharded
+from ...device.kernels.attention import torch_attention_is_sound
 from ...device.kernels.packed import Attend, Indices, attend_in_window, separate_attention
 from ...device.runtime import Runtime
 from ..backbone import Backbone, Output, ParameterKind, score_head
@@ -52,10 +53,9 @@ class HfBackbone(Backbone):
         causal_lm = build_causal_lm(config.transformers_config())
         self.config = config
         self.hf_config = causal_lm.module.config
-        # transformers' own fused kernels are fast paths like any other, so the model starts without them.
         self.stock_attention: str = self.hf_config._attn_implementation
         self.stock_experts: str = self.hf_config._experts_implementation
-        self.hf_config._attn_implementation = self.hf_config._experts_implementation = "eager"
+        self.hf_config._experts_implementation = "eager"  # Its grouped product is used once the probe has proved it.
         self.fast = FastPaths()
         self.model = causal_lm.decoder
         self._blocks_name = causal_lm.blocks_name
@@ -121,6 +121,17 @@ class HfBackbone(Backbone):
         scale = self.fast.logit_scale or 1
         cache = getattr(output, self.cache_argument) if use_cache and self.cache_argument else None
         return hidden if scale == 1 else hidden * scale, cache
+
+    def use_stock_attention(self, runtime: Runtime, length: int = 1) -> None:
+        """Use transformers' usual attention, or its eager one if torch's kernel fails in rows of this length.
+
+        The eager one is the last resort, since it keeps its scores in half precision, where they can overflow.
+        """
+        sizes = (self.config.head_dim, min(length, self.config.max_position_embeddings))
+        is_unsound = self.stock_attention == "sdpa" and not torch_attention_is_sound(
+            runtime.device, runtime.dtype, *sizes
+        )
+        self.hf_config._attn_implementation = "eager" if is_unsound else self.stock_attention
 
     def run_batch(self, batch: DeviceBatch, runtime: Runtime) -> Output:
         sequences = batch.source.sequences(padding=False)

@@ -1,7 +1,7 @@
 """Measure which fast paths give a model's plain result, by running each on a few tokens.
 
-The plain result is transformers' own, for one sequence in a row and with no fused kernel. Nothing here knows a family
-by name, so one that Kindling has never met is slow at worst.
+The plain result is transformers' own, for one sequence in a row. Nothing here knows a family by name, so one that
+Kindling has never met is slow at worst.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ...device.errors import UserError
-from ...device.kernels.attention import has_fused_attention
 from ...device.kernels.grouped import grouped_product_works
 from ...device.kernels.packed import Attend, attend_in_window
 from ...device.memory import is_out_of_memory
@@ -29,6 +28,7 @@ from .runner import RecurrentState, hf_runner
 
 LENGTH = 12
 PREFIX_LEN = 7
+LONG_ROW = 1024
 SMALL_WINDOW = 4
 WINDOW_ATTRIBUTES = ("sliding_window", "attention_chunk_size")  # transformers' masks are made from these.
 # The largest relative error of any position. A wrong mask, position or state gives errors near 1.
@@ -43,7 +43,7 @@ class Probe:
         assert isinstance(model.transformer, HfBackbone)
         self.backbone = model.transformer
         self.runtime = Runtime(model.runtime.device, self.backbone.dtype)  # In training, that is float32.
-        self.product_dtype = model.runtime.dtype
+        self.own_runtime = model.runtime
         self.model = replace(model, runtime=self.runtime)
         self.tolerance = TOLERANCE[self.backbone.dtype]
         ids = torch.randint(len(model.tokenizer), (3, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -66,8 +66,7 @@ class Probe:
             fast.packing = not fast.has_state and self._passes("packing", self._packing_agrees)
         else:
             fast.attention_layers = ()
-            if not self._passes("its fused attention", self._stock_attention_agrees):
-                backbone.hf_config._attn_implementation = "eager"
+            backbone.use_stock_attention(self.own_runtime, LONG_ROW)
         if backbone.config.task != "text":
             return
         # With LongRoPE, one long sequence would change the rotation of the others in its batch.
@@ -114,15 +113,6 @@ class Probe:
             return False
         self.plain = grouped  # Experts in half precision round by more than the other checks allow.
         return True
-
-    def _stock_attention_agrees(self) -> bool:
-        backbone, config = self.backbone, self.backbone.config
-        if backbone.stock_attention != "sdpa" or not has_fused_attention(
-            self.runtime.device, self.product_dtype, config.head_dim
-        ):
-            return False
-        backbone.hf_config._attn_implementation = backbone.stock_attention
-        return _error(backbone(self.ids).hidden, self.plain) <= self.tolerance
 
     def _positions_agree(self) -> bool:
         positions = self.runtime.put(torch.arange(LENGTH).expand_as(self.ids))

@@ -144,11 +144,12 @@ class SavedModel:
         """Build the model, and build it again for float32 if half precision fails on its real weights."""
         runtime = runtime.proved_for(self.config.hidden_size, self.config.intermediate_size, training)
         transformer = build(runtime)
+        transformer.use_stock_attention(runtime)
         if fault := _half_precision_fault(transformer, runtime, self.tokenizer):
-            runtime = runtime.following(fault)
+            in_float32 = runtime.following(fault)
             del transformer
             release_memory(runtime.device)
-            transformer = build(runtime)
+            return self._load(in_float32, build, training)
         lora = None
         if self.adapter:
             lora = (attach(transformer, self.adapter), self.fingerprinted_base())

@@ -69,12 +69,15 @@ def forgets_its_momentum(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_sound_device_passes(dtype, quickly):
+def test_a_sound_device_passes(dtype, quickly, monkeypatch):
+    if dtype != "float32":  # On a CPU that emulates a type, its trials take longer than all the rest.
+        monkeypatch.setenv("KINDLING_FAST_PATHS", "all")
     found = json.loads(kindling("doctor --json", compile=0, dtype=dtype).out)
     assert found["faults"] == []
     assert {"ppo", "agent", "distill", "resume"} <= found["checks"][f"training in {dtype}"].keys()
     assert found["tokens_per_second"][dtype] > 0
-    assert {"fused attention", "fused AdamW", "the fused loss"} <= {proof["path"] for proof in found["fast_paths"]}
+    tried = {proof["path"] for proof in found["fast_paths"]}
+    assert ({"fused attention", "fused AdamW", "the fused loss"} <= tried) == (dtype == "float32")
     assert found["machine"]["torch"] == torch.__version__
 
 

@@ -57,6 +57,7 @@ def test_varlen_attention_needs_an_ampere_card_and_a_torch_that_was_built_with_i
     assert {name for name in DEVICES if detected(name).varlen_attention} == {"rtx4090", "h100"}
 
 
+@pytest.mark.plants
 @pytest.mark.parametrize(("backend", "fused"), [(SDPBackend.FLASH_ATTENTION, True), (SDPBackend.MATH, False)])
 def test_fused_attention_is_recognized_by_what_torch_saves(backend, fused, caplog):
     with sdpa_kernel(backend), torch.no_grad():

@@ -91,6 +91,7 @@ def test_an_error_in_a_familys_probe_is_shown(tmp_path, monkeypatch, caplog):
     assert "Going on without packing (olmo2): it raised ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.plants
 @pytest.mark.parametrize("name", ["olmo2", "gemma2"])
 def test_a_family_outlives_a_fault_in_torchs_attention(name, tmp_path, monkeypatch):
     """transformers' own attention calls that kernel too, so it cannot be the plain form."""

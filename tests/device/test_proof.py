@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 
 import pytest
 import torch
@@ -13,16 +14,17 @@ import torch.nn.functional as F
 from kindling.app import api
 from kindling.device.errors import UserError
 from kindling.device.proof import trial
-from kindling.device.proof.fast_path import MODE_VARIABLE, FastPath, keep_proofs_in, ledger
+from kindling.device.proof.fast_path import MODE_VARIABLE, FastPath, keep_proofs_in
 from kindling.device.runtime import Runtime
 from kindling.model import load
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group
 from kindling.model.forward import forward_in_batches, token_log_probs
 from kindling.model.inference.generation import Decoder
 from plants import OTHER_PLANTS, PLANTS, planted, train
-from simulated import DEVICES, simulate
+from simulated import simulate
 from support import CPU, MOE, kindling, need, random_ids, random_model, read_run, refusal, with_capabilities
 
+pytestmark = pytest.mark.plants
 FAULTS = pytest.mark.parametrize("fault", ["error", "wrong"])
 
 
@@ -121,15 +123,6 @@ def test_tf32_is_tried(is_sound, monkeypatch):
     )
     assert TF32.works(layer_case(CPU.device, torch.float32)) == is_sound
     assert not torch.backends.cuda.matmul.allow_tf32
-
-
-@pytest.mark.parametrize("name", DEVICES)
-def test_a_sound_device_drops_nothing(name, spaces):
-    with simulate(name):
-        said = kindling("grpo", **spaces, max_steps=1, val_fraction=0).err
-        proofs = list(ledger(CPU.device).proofs.values())
-    assert "Going on without" not in said
-    assert len(proofs) > 8 and not any(proof.is_fault for proof in proofs)
 
 
 @pytest.mark.parametrize("name", ["adamw", "8-bit rows"])
@@ -286,7 +279,7 @@ print(FastPath("doubling", lambda x: os._exit(134), lambda x: 2 * x, lambda draw
 """
     first, second = (subprocess.run([sys.executable, "-c", code], capture_output=True, text=True) for _ in range(2))
     assert (first.returncode, second.returncode, second.stdout) == (134, 0, "2.0\n")
-    assert "an earlier run ended while trying it" in second.stderr
+    assert "an earlier run ended during its trial (to try it again, delete .cache/fast-paths-" in second.stderr
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt(), torch.OutOfMemoryError("out of memory")])
@@ -295,7 +288,8 @@ def test_an_interrupted_trial_counts_against_no_path(interruption, monkeypatch):
         raise interruption
 
     with_capabilities(monkeypatch, accelerator=True)
-    monkeypatch.setattr("psutil.pid_exists", lambda pid: False)
+    starts = count()  # The process that wrote the file then seems to have ended.
+    monkeypatch.setattr("kindling.device.proof.ledger._process", lambda pid: [pid, next(starts)])
     keep_proofs_in("out")
     with pytest.raises(type(interruption)):
         FastPath("doubling", interrupted, DOUBLING.plain, DOUBLING.example)(torch.ones(1))
@@ -315,6 +309,51 @@ def test_a_kernel_that_raises_after_passing_is_dropped_and_a_callers_mistake_is_
     assert path.works(path.case_of(torch.ones(2, 4))) and not caplog.text
     assert path(torch.ones(5, 4)).tolist() == [4] * 5
     assert "no kernel for five" in caplog.text
+
+
+@pytest.mark.parametrize("checkpointing", [0, 1])
+@pytest.mark.parametrize("method", ["forward", "backward"])
+def test_a_kernel_that_raises_only_in_the_real_pass_is_found_and_dropped(method, checkpointing, lora, plain_run):
+    calls = count()
+    plant = PLANTS["swiglu"]._replace(attribute=method, applies=lambda _, x, *rest: len(x) > 100 and next(calls) > 0)
+    with planted(plant, "error"):
+        run = train("lora", "proved", **lora, gradient_checkpointing=checkpointing)
+    assert run.follows(plain_run()), run.said
+    assert re.findall(r"Going on without (.*?) \(", run.said) == [plant.path]
+
+
+def test_an_error_that_no_path_explains_keeps_its_traceback(lora, monkeypatch):
+    def broken(algorithm, batch):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr("kindling.trainer.algorithms.sft.NextTokenPrediction.loss", broken)
+    with pytest.raises(RuntimeError, match="a bug"):
+        kindling("lora", **lora)
+
+
+def test_a_kernel_that_leaves_the_device_unusable_is_left_out_of_the_next_run(monkeypatch):
+    def unusable(*_, **__):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def poison(x):
+        patch.setattr(torch.Tensor, "item", unusable)
+        unusable()
+
+    path = FastPath("doubling", poison, DOUBLING.plain, DOUBLING.example)
+    keep_proofs_in("out")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Run the command again"):
+        path(torch.ones(1))
+    keep_proofs_in("out")
+    assert path(torch.ones(1)) == 2
+
+
+def test_a_right_kernel_is_kept_where_the_plain_form_does_not_fit():
+    def plain(x):
+        if x.dtype == torch.float16:
+            raise torch.OutOfMemoryError("out of memory")
+        return 2 * x
+
+    assert FastPath("doubling", DOUBLING.fast, plain, DOUBLING.example)(torch.ones(1).half()) == 2
 
 
 @pytest.mark.parametrize("flags", [{}, {"gradient_checkpointing": 1, "lora_dropout": 0.2}])

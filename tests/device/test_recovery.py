@@ -2,13 +2,22 @@
 
 from functools import partialmethod
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
 
+from kindling.device.kernels.attention import has_fused_attention
+from kindling.device.proof import fast_path
+from kindling.device.proof.fast_path import keep_proofs_in
+from kindling.device.runtime import Runtime
+from kindling.model.io.lookup import open_model
 from kindling.trainer.algorithms.grpo import Grpo
-from support import kindling, read_rows, refusal, with_capabilities
+from kindling.trainer.compiling import prove_compiling
+from simulated import simulate
+from support import CPU, kindling, public_model, read_rows, refusal, stories, with_capabilities
 
+pytestmark = pytest.mark.plants
 COMPILE = torch.nn.Module.compile
 
 
@@ -74,3 +83,19 @@ def test_a_pass_that_is_repeated_after_running_out_of_memory_counts_once(spaces,
     for name in ("clipped", "loss", "tokens", "grad_norm"):
         expected = logged(tmp_path / "out/roomy", name)
         assert logged(tmp_path / "out/grpo", name) == pytest.approx(expected, rel=1e-3) != [0]
+
+
+def test_the_compilers_trial_does_not_overflow_float16_on_real_weights():
+    """The compiler is left out here, so the two sides must agree."""
+    with simulate("t4"):
+        model = open_model(public_model(), Path()).load(Runtime(CPU.device, torch.float16), torch.float32)
+        ids = torch.tensor([model.tokenizer.encode(" ".join(stories(12)))[:512]])
+        assert prove_compiling(model, lambda: model.transformer(ids)).outcome == "passed"
+
+
+def test_what_another_command_found_in_another_type_does_not_change_a_compiled_run():
+    with simulate("t4"):
+        for dtype in (torch.bfloat16, torch.float16):
+            keep_proofs_in("out")
+            assert has_fused_attention(CPU.device, dtype) == (dtype == torch.float16)
+        assert fast_path._has_never_failed("fused attention")
