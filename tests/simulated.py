@@ -13,6 +13,7 @@ import os
 import runpy
 import shutil
 import sys
+import threading
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -409,7 +410,13 @@ if __name__ == "__main__":
 
     print(f"Simulating {sys.argv[1]} on a CPU.", file=sys.stderr)
     os.environ["KINDLING_DEVICE"] = "cpu"
-    with simulate(sys.argv[1]):
+    name, start_thread = sys.argv[1], threading.Thread._bootstrap_inner
+
+    def start_simulated(thread):
+        with Arithmetic(name):  # Each thread has its own dispatch modes, and servers compute in several.
+            start_thread(thread)
+
+    with simulate(name), patch.object(threading.Thread, "_bootstrap_inner", start_simulated):
         if sys.argv[2].endswith(".py"):
             sys.argv = sys.argv[2:]
             runpy.run_path(sys.argv[0], run_name="__main__")
