@@ -17,7 +17,7 @@ from .cache import Cache, Tokens, read_tokens, write_tokens
 from .files.paths import Files
 from .files.reader import Reader
 from .files.stats import ReadStats
-from .label_checks import MAX_LABELS, label_warnings
+from .label_checks import MAX_LABELS, class_labels, label_warnings
 from .mixing import mix_sources
 from .packing import ChatRows, Part, Rows, TextRows
 from .settings import SplitSettings
@@ -92,6 +92,12 @@ class Corpus:
 
     def pack(self, part: Part, seq_len: int, seed: int) -> Rows:
         return ChatRows(part, seq_len, seed) if self.is_chat else TextRows(part, seq_len, self.tokenizer.end_of_text)
+
+    def labels(self) -> list[str]:
+        """Return the class labels that are trained on, or none if the replies are not labels."""
+        has_more_than_text = self.stats.features.get("tools") or self.stats.features.get("reasoning")
+        replies = self._count_replies(self.train) if self.stage == "sft" and not has_more_than_text else None
+        return class_labels(replies, self.stats) if replies else []
 
     def label_warnings(self) -> list[str]:
         """Return what is suspect about the replies, if they are class labels."""

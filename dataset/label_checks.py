@@ -11,6 +11,27 @@ MAX_LABELS = 1000
 MIN_ROWS_PER_LABEL = 5  # On average. Short replies that are more varied than this are answers, not classes.
 NEARLY_ALL = 0.9
 MAX_LISTED = 5
+MAX_NEW_LABELS = 0.2
+MAX_NEW_REPLIES = 0.01
+MAX_RATINGS = 11  # Up to this many numbers are the points of a scale.
+MAX_LABEL_WORDS = 6
+
+
+def class_labels(replies: Counter[str], stats: ReadStats) -> list[str]:
+    """Return the replies, with the commonest first, if they are a closed set from which every answer is chosen.
+
+    The share of replies that occur once is the chance that the next one is new (Good 1953). Outside a table of
+    labels, numbers are taken for the answers to sums, and JSON is put together from parts, so neither is closed.
+    """
+    is_label_table = any(layout.startswith(LABEL_LAYOUT) for layout in stats.layouts)
+    seen_once = sum(count == 1 for count in replies.values())
+    is_closed = seen_once <= (MAX_NEW_LABELS if is_label_table else MAX_NEW_REPLIES) * replies.total()
+    are_sums = not is_label_table and len(replies) > MAX_RATINGS and any(map(str.isdecimal, replies))
+    are_composed = any(reply.startswith(("{", "[")) for reply in replies)
+    are_short = all(len(reply.split()) <= MAX_LABEL_WORDS for reply in replies)
+    if len(replies) < 2 or not is_closed or are_sums or are_composed or not (is_label_table or are_short):
+        return []
+    return [label for label, _ in replies.most_common()]
 
 
 def label_warnings(train: Counter[str], held_out: Counter[str], stats: ReadStats) -> list[str]:

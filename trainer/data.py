@@ -64,7 +64,7 @@ class TrainingData:
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         """Return the model's lineage with what this data teaches it, such as chatting and tools."""
-        return replace(lineage, chats=True)
+        return replace(lineage, chats=True, labels=[])
 
 
 class PackedData(TrainingData):
@@ -82,7 +82,8 @@ class PackedData(TrainingData):
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         tools = sorted({*lineage.tools, *self.corpus.stats.tools})
         thinks = self.corpus.stats.features.get("reasoning", 0) > self.corpus.stats.read / 2
-        return replace(lineage, chats=lineage.chats or self.corpus.is_chat, tools=tools, thinks=thinks)
+        chats = lineage.chats or self.corpus.is_chat
+        return replace(lineage, chats=chats, tools=tools, thinks=thinks, labels=self.corpus.labels())
 
 
 class ChatData(PackedData):

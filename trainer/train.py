@@ -24,6 +24,7 @@ from .planning.initialization import init_from_cooccurrence
 from .planning.narrow_task import with_narrow_task_defaults
 from .planning.plan import Plan, decided_settings, make_plan
 from .run.checkpoint import read_state, restore_checkpoint
+from .run.data_sample import save_data_sample
 from .run.folder import RunFolder, RunLog
 from .run.other_families import exceeds_context
 from .run.record import NO_RECIPE, RecipeStep, Run, describe_run, describe_training
@@ -62,6 +63,7 @@ def train(stage: Stage[S, D], settings: S, world: World = SINGLE_PROCESS, recipe
         run |= describe_training(data, model, plan.length.rows_per_step, world.size)
         run.setdefault("setup_seconds", time.perf_counter() - started)
         work_folder = folder.resume(run) if start.checkpoint else folder.begin(run)
+        save_data_sample(with_starter_data(stage, decided), stage.record_type, work_folder)
         start = replace(start, settings=decided, run=run)
         world.broadcast((start, work_folder))
 

@@ -24,6 +24,7 @@ class Lineage:
     tools: list[str] = field(default_factory=list)  # The names of the tools that it saw in training.
     system: str | None = None  # The system prompt that it was trained with. It gets that one unless given another.
     thinks: bool = False  # Whether most of the conversations that it was last fine-tuned on had reasoning.
+    labels: list[str] = field(default_factory=list)  # If it is a classifier, all the replies that it may give.
 
     def choose_system(self, given: str | None) -> str | None:
         """Return the system prompt to use: the given one, or else the model's own. A blank one asks for none."""
@@ -37,14 +38,14 @@ class Lineage:
         Later fields are keys of their own, because format 1's first reader fails on a new key inside "lineage".
         """
         fields = asdict(self)
-        system = fields.pop("system")
-        thinks = fields.pop("thinks")
-        return {"lineage": fields, "system": system, "thinks": thinks}
+        later = {name: fields.pop(name) for name in ("system", "thinks", "labels")}
+        return {"lineage": fields} | later
 
     @classmethod
     def from_json(cls, run: dict[str, Any]) -> Self:
         """Read the lineage from the contents of a run.json."""
-        return cls(**run["lineage"] | {"system": run.get("system"), "thinks": bool(run.get("thinks"))})
+        later = {"system": run.get("system"), "thinks": bool(run.get("thinks")), "labels": run.get("labels", [])}
+        return cls(**run["lineage"] | later)
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:

@@ -24,6 +24,7 @@ OWN_ENTRIES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("adapter_model.safetensors", "base_model.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *("data_sample.jsonl", "trained_on.npy"),
     *("run.json", "metrics.jsonl", "samples.jsonl", "tensorboard", "checkpoints/step-" + "[0-9]" * 9),
 )
 BEST = "best"  # The folder of a run's best weights.
