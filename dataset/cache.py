@@ -17,9 +17,10 @@ from ..model.io.storage import TEMP_PREFIX, atomic_write, read_json, remove, wri
 from .files.paths import Files
 from .files.stats import ReadStats
 from .files.suffixes import suffix
+from .fingerprints import FINGERPRINT, SKETCH_SIZE
 from .tokenizing import TokenizedRecord
 
-VERSION = 5  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
+VERSION = 6  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
 SIZES_FILE = "sizes.json"
 MIN_FILE_AGE = 3  # In seconds. Some disks keep time in steps of two seconds, so a younger file could change unnoticed.
 # The index has one entry per record: where its tokens are, then the fields of TokenizedRecord that follow loss_mask.
@@ -30,10 +31,9 @@ INDEX_COLUMNS = {
     "max_len": "i",
     "num_bytes": "i",
     "source": "i",
-    "prompt_hash": "q",
     "content_hash": "q",
 }
-INDEX = np.dtype(list(INDEX_COLUMNS.items()))
+INDEX = np.dtype([*INDEX_COLUMNS.items(), *FINGERPRINT])
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Cache:
 def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadStats, vocab_size: int) -> None:
     """Write the records to a cache folder. `stats` is written last, since it fills up as `records` is consumed."""
     id_type = "H" if vocab_size <= 1 << 16 else "I"  # uint16 or uint32
-    index_entry = struct.Struct("=" + "".join(INDEX_COLUMNS.values()))
+    index_entry = struct.Struct("=" + "".join(INDEX_COLUMNS.values()) + f"qqq{SKETCH_SIZE}s")
     with (
         (folder / "ids").open("wb") as ids,
         (folder / "loss_mask").open("wb") as loss_mask,
@@ -115,7 +115,7 @@ def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadSt
         for record in records:
             ids.write(struct.pack(f"={len(record.ids)}{id_type}", *record.ids))
             loss_mask.write(record.loss_mask)
-            index.write(index_entry.pack(start, len(record.ids), *record[2:]))
+            index.write(index_entry.pack(start, len(record.ids), *record[2:-1], *record.fingerprint))
             start += len(record.ids)
     write_json(folder / "summary.json", {"id_type": id_type, "stats": vars(stats)})
 

@@ -21,7 +21,7 @@ from .label_checks import MAX_LABELS, class_labels, label_warnings
 from .mixing import mix_sources
 from .packing import ChatRows, Part, Rows, TextRows
 from .settings import SplitSettings
-from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, held_out_mask, validation_reader
+from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, choose_held_out, is_to_learn_by_heart, validation_reader
 from .tokenizing import TemplateTooNarrow, tokenize
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class Corpus:
     held_out: Part
     fingerprint: str
     tokenizer: Tokenizer
+    groups: np.ndarray  # For each record in the held-out part's cache, an id that its near-duplicates share.
+    by_heart: bool  # Whether the training answers are to be learned word for word.
 
     @property
     def is_chat(self) -> bool:
@@ -76,7 +78,9 @@ class Corpus:
         self.stats.log_summary(self.files, self.findings(seq_len))
         for warning in self.label_warnings():
             log.warning(warning)
-        if not len(held_out):
+        if self.by_heart and not len(held_out):
+            log.info("Every row is trained on, since one that was held out would test nothing, and lose its answer.")
+        elif not len(held_out):
             log.warning(NOTHING_HELD_OUT)
         return mix_sources(train, self.files), held_out
 
@@ -131,7 +135,7 @@ class Corpus:
         prompt_too_long = self.column("prompt_len") >= seq_len
         truncated = (self.column("max_len") > seq_len) & ~prompt_too_long
         hashes = self.column("content_hash")
-        leaked = np.isin(self.held_out["prompt_hash"], self.train["prompt_hash"])
+        leaked = np.isin(self.held_out["text_hash"], self.train["text_hash"])
         return findings | {
             f"skipped because the prompt fills --max_seq_len {seq_len}": int(prompt_too_long.sum()),
             f"truncated at --max_seq_len {seq_len}": int(truncated.sum()),
@@ -176,11 +180,14 @@ def _read(settings: SplitSettings, tokenizer: Tokenizer, stage: str, cache: Cach
             val_tokens.stats.log_choices(val_files)
         train = Part.whole(tokens)
         held_out = Part.whole(val_tokens)
+        groups = val_tokens.index["text_hash"]
     else:
-        is_held_out = held_out_mask(tokens.index["prompt_hash"], tokens.index["num_bytes"], settings.val_fraction)
+        is_held_out, groups = choose_held_out(tokens.index, tokens.index["num_bytes"], settings, tokens.stats)
         train = Part(tokens, np.flatnonzero(~is_held_out))
         held_out = Part(tokens, np.flatnonzero(is_held_out))
-    return Corpus(stage, files, train, held_out, cache.data_fingerprint(files, val_files, settings.system), tokenizer)
+    fingerprint = cache.data_fingerprint(files, val_files, settings.system)
+    by_heart = is_to_learn_by_heart(tokens.index, tokens.stats)
+    return Corpus(stage, files, train, held_out, fingerprint, tokenizer, groups, by_heart)
 
 
 def _cached_tokens(reader: Reader, tokenizer: Tokenizer, cache: Cache) -> Tokens:

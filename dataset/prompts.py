@@ -12,13 +12,14 @@ from ..device.errors import UserError
 from ..device.text import plural
 from .cache import Cache
 from .files.reader import Reader
+from .files.stats import ReadStats
+from .fingerprints import FINGERPRINT, Fingerprint, fingerprint
 from .label_checks import label_warnings
 from .layouts.row import SkipRecord
 from .mixing import mix_indices
 from .records import Conversation, Problem
 from .settings import SplitSettings
-from .split import ALSO_IN_TRAINING, DEFAULT_VAL_FRACTION, NOTHING_HELD_OUT, held_out_mask, validation_reader
-from .tokenizing import hash_prompt
+from .split import ALSO_IN_TRAINING, DEFAULT_VAL_FRACTION, NOTHING_HELD_OUT, choose_held_out, validation_reader
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,14 @@ class Prompt(NamedTuple):
     problem: Problem
     length: int  # In tokens.
     source: int  # Which --data_path it comes from.
-    hash: int
+    fingerprint: Fingerprint
 
 
 class Prompts(NamedTuple):
     train: list[Prompt]
     held_out: list[Prompt]
     fingerprint: str
+    groups: list[int]  # For each held-out prompt, an id that its near-duplicates share.
 
 
 def read_prompts(
@@ -56,10 +58,11 @@ def read_prompts(
         held_out = _read(val_reader, length_of, to_problem)
         if settings.val_path:
             val_reader.stats.log_choices(val_files)
+        groups = [prompt.fingerprint.text_hash for prompt in held_out]
     else:
-        train, held_out = _split(train, settings.val_fraction)
-    train_hashes = {prompt.hash for prompt in train}
-    if overlap := sum(prompt.hash in train_hashes for prompt in held_out):
+        train, held_out, groups = _split(train, settings, reader.stats)
+    train_hashes = {prompt.fingerprint.text_hash for prompt in train}
+    if overlap := sum(prompt.fingerprint.text_hash in train_hashes for prompt in held_out):
         log.warning(f"In the data: {overlap:,} {ALSO_IN_TRAINING}.")
     for warning in label_warnings(_count_answers(train), _count_answers(held_out), reader.stats):
         log.warning(warning)
@@ -68,20 +71,24 @@ def read_prompts(
     log.info(f"Data: {plural(len(train), 'prompt')}; {len(held_out):,} held out")
     sources, lengths = np.array([(prompt.source, prompt.length) for prompt in train]).T
     mixed = [train[index] for index in mix_indices(sources, lengths, files)]
-    return Prompts(mixed, held_out, Cache(save_dir / ".cache").data_fingerprint(files, val_files, settings.system))
+    data_fingerprint = Cache(save_dir / ".cache").data_fingerprint(files, val_files, settings.system)
+    return Prompts(mixed, held_out, data_fingerprint, groups)
 
 
 def _count_answers(prompts: list[Prompt]) -> Counter[str]:
     return Counter(answer for prompt in prompts for answer in prompt.problem.answers)
 
 
-def _split(prompts: list[Prompt], fraction: float | None) -> tuple[list[Prompt], list[Prompt]]:
-    """Return the training prompts and the held-out ones. Every prompt counts the same, whatever its length."""
-    if fraction is None:
-        fraction = min(DEFAULT_VAL_FRACTION, MAX_HELD_OUT / len(prompts))
-    hashes = np.array([prompt.hash for prompt in prompts])
-    is_held_out = held_out_mask(hashes, np.ones(len(prompts), np.int64), fraction)
-    return [prompts[i] for i in np.flatnonzero(~is_held_out)], [prompts[i] for i in np.flatnonzero(is_held_out)]
+def _split(
+    prompts: list[Prompt], settings: SplitSettings, stats: ReadStats
+) -> tuple[list[Prompt], list[Prompt], list[int]]:
+    """Return the training prompts, the held-out ones and their groups. Each counts the same, whatever its length."""
+    if settings.val_fraction is None:
+        settings = settings.updated(val_fraction=min(DEFAULT_VAL_FRACTION, MAX_HELD_OUT / len(prompts)))
+    prints = np.array([prompt.fingerprint for prompt in prompts], FINGERPRINT)
+    is_held_out, groups = choose_held_out(prints, np.ones(len(prompts), np.int64), settings, stats)
+    train, held_out = ([prompts[index] for index in np.flatnonzero(side)] for side in (~is_held_out, is_held_out))
+    return train, held_out, groups[is_held_out].tolist()
 
 
 def _read(reader: Reader, length_of: Callable[[Problem], int], to_problem: ToProblem | None) -> list[Prompt]:
@@ -92,7 +99,7 @@ def _read(reader: Reader, length_of: Callable[[Problem], int], to_problem: ToPro
             if problem is None:
                 raise SkipRecord("no final reply to compare")
             assert isinstance(problem, Problem)
-            prompts.append(Prompt(problem, length_of(problem), source, hash_prompt(problem.prompt)))
+            prompts.append(Prompt(problem, length_of(problem), source, fingerprint(problem)))
         except SkipRecord as reason:
             reader.stats.skip(f"skipped for having {reason}", location)
         except UserError as error:

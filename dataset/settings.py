@@ -68,6 +68,9 @@ class SplitSettings(DataSettings):
     val_fraction: float | None = setting(
         None, "the fraction to hold out for validation; by default 5%, up to 200 kB", least=0, most=0.5
     )
+    data_version: int = setting(
+        2, "the rules by which data is split and cut; a resumed run keeps those that it began with", least=1, most=2
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,6 @@
 Records are tokenized a batch at a time, on every core, while the next batch is being read.
 """
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,8 @@ from ..model.text.renderer import INLINE_REASONING, Example, Renderer, Span
 from ..model.text.replacement import what_is_lost
 from ..model.text.tokenizer import Tokenizer
 from .files.reader import LocatedRecord, Reader
+from .files.stats import ReadStats
+from .fingerprints import Fingerprint, fingerprint, hash_text
 from .records import Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of, tools_of
 
 BATCH_BYTES = 1 << 19
@@ -37,8 +38,8 @@ class TokenizedRecord(NamedTuple):
     max_len: int  # The sequence length that it needs. For a pair, that is the prompt and the longer reply.
     num_bytes: int = 0  # The size of its text, which unlike the token count does not depend on the tokenizer.
     source: int = 0  # Which --data_path it comes from.
-    prompt_hash: int = 0  # Records that share it stay on one side of the held-out split.
     content_hash: int = 0  # A hash of the whole record, for counting duplicates.
+    fingerprint: Fingerprint = Fingerprint()
 
 
 class PreparedRecord(NamedTuple):
@@ -48,8 +49,8 @@ class PreparedRecord(NamedTuple):
     sequences: list[list[Span]]  # The chat template's output; empty for plain text.
     num_bytes: int = 0
     source: int = 0
-    prompt_hash: int = 0
     content_hash: int = 0
+    fingerprint: Fingerprint = Fingerprint()
 
 
 def tokenize(reader: Reader, tokenizer: Tokenizer) -> Iterator[TokenizedRecord]:
@@ -65,10 +66,19 @@ def tokenize_record(record: Dialogue, renderer: Renderer) -> list[TokenizedRecor
     return _tokenize_dialogues(renderer, [PreparedRecord(record, _render(record, renderer))])
 
 
-def hash_prompt(messages: list[Message]) -> int:
-    """Return a hash of the first user message that ignores letter case and spacing."""
-    question = next((message["content"] for message in messages if message["role"] == "user"), "")
-    return _hash(" ".join(question.casefold().split()).encode())
+def count_features(record: Dialogue, stats: ReadStats) -> None:
+    """Count the record among those with reasoning, with tools, or with just a question and its answer in words."""
+    messages, tools = messages_of(record), tools_of(record)
+    has_reasoning = any(map(_has_reasoning, messages))
+    has_tools = bool(tools) or any("tool_calls" in message for message in messages)
+    roles = [message["role"] for message in messages if message["role"] != "system"]
+    is_exchange = isinstance(record, Conversation) and roles == ["user", "assistant"]
+    stats.features["reasoning"] += has_reasoning
+    stats.features["tools"] += has_tools
+    if is_exchange and not (has_reasoning or has_tools or messages[-1]["content"].lstrip().startswith(("{", "["))):
+        stats.features["questions"] += 1
+    for tool in tools:
+        stats.tools[tool["function"]["name"]] += 1
 
 
 def dialogue_bytes(messages: list[Message]) -> int:
@@ -106,9 +116,8 @@ def _batches(records: Iterable[PreparedRecord]) -> Iterator[list[PreparedRecord]
 
 def _prepare_passage(located: LocatedRecord) -> PreparedRecord:
     assert isinstance(located.record, Passage)
-    text = located.record.text.encode()
-    text_hash = _hash(text)
-    return PreparedRecord(located.record, [], len(text), located.source, text_hash, text_hash)
+    prints = fingerprint(located.record)
+    return PreparedRecord(located.record, [], len(located.record.text.encode()), located.source, prints.text_hash, prints)
 
 
 def _tokenize_passages(tokenizer: Tokenizer, batch: list[PreparedRecord]) -> list[TokenizedRecord]:
@@ -125,27 +134,20 @@ def _tokenize_passages(tokenizer: Tokenizer, batch: list[PreparedRecord]) -> lis
 
 
 def _prepare_dialogues(reader: Reader, renderer: Renderer) -> Iterator[PreparedRecord]:
-    """Apply the chat template to each record, and count the records that use tools or reasoning."""
-    stats = reader.stats
+    """Apply the chat template to each record, and count its features."""
     for record, location, source in reader:
         assert isinstance(record, Dialogue)
         messages = messages_of(record)
-        tools = tools_of(record)
-        if lost := what_is_lost(renderer.dialect, messages, tools):
+        if lost := what_is_lost(renderer.dialect, messages, tools_of(record)):
             raise TemplateTooNarrow(lost)
         try:
             sequences = _render(record, renderer)
         except UserError as error:
             reader.reject_template_error(location, error)
             continue
-        stats.features["reasoning"] += any(map(_has_reasoning, messages))
-        stats.features["tools"] += bool(tools) or any("tool_calls" in message for message in messages)
-        for tool in tools:
-            stats.tools[tool["function"]["name"]] += 1
-        num_bytes = dialogue_bytes(messages)
-        yield PreparedRecord(
-            record, sequences, num_bytes, source, hash_prompt(messages), _hash_content(record, sequences)
-        )
+        count_features(record, reader.stats)
+        content_hash = _hash_content(record, sequences)
+        yield PreparedRecord(record, sequences, dialogue_bytes(messages), source, content_hash, fingerprint(record))
 
 
 def _hash_content(record: Dialogue, sequences: list[list[Span]]) -> int:
@@ -156,7 +158,7 @@ def _hash_content(record: Dialogue, sequences: list[list[Span]]) -> int:
         targets = record.labels
     elif isinstance(record, Problem):
         targets = record.answers
-    return _hash(text.encode(errors="surrogatepass") + repr(targets).encode())
+    return hash_text(text + repr(targets))
 
 
 def _has_reasoning(message: Message) -> bool:
@@ -178,7 +180,7 @@ def _render(record: Dialogue, renderer: Renderer) -> list[list[Span]]:
 def _tokenize_dialogues(renderer: Renderer, batch: list[PreparedRecord]) -> list[TokenizedRecord]:
     all_examples = iter(renderer.encode([sequence for prepared in batch for sequence in prepared.sequences]))
     tokenized = []
-    for record, sequences, num_bytes, source, prompt_hash, content_hash in batch:
+    for record, sequences, num_bytes, source, content_hash, prints in batch:
         examples = [next(all_examples) for _ in sequences]
         if isinstance(record, Pair):
             parts = [_join_pair(*examples)]
@@ -188,7 +190,7 @@ def _tokenize_dialogues(renderer: Renderer, batch: list[PreparedRecord]) -> list
             parts = [_single_sequence(example.input_ids, bytes(example.loss_mask)) for example in examples]
         for number, part in enumerate(parts):
             # The XOR keeps the examples of one conversation from counting as duplicates of each other.
-            tokenized.append(TokenizedRecord(*part[:4], num_bytes, source, prompt_hash, content_hash ^ number))
+            tokenized.append(TokenizedRecord(*part[:4], num_bytes, source, content_hash ^ number, prints))
     return tokenized
 
 
@@ -214,7 +216,3 @@ def _join_steps(prompt: Example, steps: list[Example], labels: list[bool]) -> To
         ids += step.input_ids
         loss_mask += bytes(len(step.input_ids) - 1) + bytes([TRAINED if is_correct else TRAINED | NEGATIVE])
     return _single_sequence(ids, loss_mask)
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)

@@ -34,7 +34,7 @@ NEUTRAL = (
 # A resumed run may change these. Its data may have moved, since that is recognized by its content.
 MAY_CHANGE = (*RUN_LIMITS, *NEUTRAL, "keep", "patience", "batch_size", "accumulation_steps", "data_path", "val_path")
 # A run that was stored before these settings existed goes on as it began.
-BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all"} | dict.fromkeys(
+BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_version": 1} | dict.fromkeys(
     ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix"), False
 )
 # These keys of run.json describe how a run ended, so an extension drops them.
