@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..chat.conversation import Assistant
 from ..chat.json_schema import Schema, read_schema
 from ..chat.structured import reply_structure, text_grammar
 from ..dataset.layouts.fields import BadField
@@ -57,7 +56,8 @@ def generate(
     """Return the text that the model writes after `text`. With `json_schema`, that is complete, valid JSON."""
     prompt = document_prompt(model, text)
     options = TokenOptions(text_grammar(model.tokenizer, _schema(json_schema)))
-    *_, completion = generation.stream(model, prompt, from_values(Sampling, sampling, "generate"), options)
+    chosen = from_values(Sampling, sampling, "generate").for_model(model.lineage)
+    *_, completion = generation.stream(model, prompt, chosen, options)
     if options.grammar and completion.finish == "length":
         raise UserError(
             f"The JSON was cut off after {len(completion.ids)} tokens. Raise max_new_tokens, or limit the schema."
@@ -102,8 +102,7 @@ def chat(
     renderer = Renderer(model.tokenizer)
     first = reply_structure(renderer, schema, toolbox.schemas, must_call)
     later = reply_structure(renderer, schema, toolbox.schemas)
-    assistant = Assistant(model, chosen.sampling, toolbox, chosen.open_thinking, chosen.max_turns, first, later)
-    (answer,) = assistant.answer_all([history])
+    (answer,) = chosen.assistant(model, toolbox, first, later).answer_all([history])
     return Reply(answer.text, [*history, *answer.messages], answer.finished)
 
 

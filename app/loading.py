@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..chat.conversation import Assistant
 from ..chat.documents import Documents
+from ..chat.structured import Structure
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
 from ..dataset.search.index import DocumentIndex
 from ..device.errors import UserError
@@ -132,6 +134,12 @@ class AssistantSettings(Settings):
     max_turns: int = setting(
         6, "the maximum number of replies to one question, if the model keeps calling tools", least=1
     )
+
+    def assistant(
+        self, model: LanguageModel, toolbox: Toolbox, first: Structure | None = None, later: Structure | None = None
+    ) -> Assistant:
+        sampling = self.sampling.for_model(model.lineage)
+        return Assistant(model, sampling, toolbox, self.open_thinking, self.max_turns, first, later)
 
     def toolbox(self, model: LanguageModel, own: Sequence[Callable[..., Any]] = ()) -> Toolbox:
         """Return the tools to offer: the built-in ones, the caller's `own` functions, and those in --tools_file.

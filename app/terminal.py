@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from ..chat.conversation import Assistant, Event
+from ..chat.conversation import Event
 from ..chat.documents import Documents
 from ..chat.json_schema import Schema, read_schema
 from ..chat.structured import reply_structure, text_grammar
@@ -88,9 +88,7 @@ def _chat_responder(
 ) -> Callable[[str], None]:
     toolbox = settings.toolbox(model)
     chosen = reply_structure(Renderer(model.tokenizer), schema, toolbox.schemas)
-    assistant = Assistant(
-        model, settings.sampling, toolbox, settings.open_thinking, settings.max_turns, chosen, chosen, documents
-    )
+    assistant = replace(settings.assistant(model, toolbox, chosen, chosen), documents=documents)
     system = model.lineage.choose_system(settings.system)
     if system and settings.system is None:
         log.info(f"Using the model's system prompt: {excerpt(system)}")

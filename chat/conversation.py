@@ -7,16 +7,17 @@ from typing import Literal, NamedTuple
 
 from ..dataset.search.passages import Passage
 from ..device.text import plural
-from ..model.inference.completion import Completion
+from ..model.inference.completion import Completion, TokenOptions
 from ..model.inference.context import check_length
 from ..model.inference.generation import Decoder
+from ..model.inference.labels import label_constraint
 from ..model.inference.sampling import Sampling
 from ..model.io.folder import LanguageModel
 from ..model.text.messages import Message
 from ..model.text.renderer import Renderer
 from .documents import Documents, cite
 from .reply import Reply, ReplyParser, parse_tool_call
-from .structured import Structure
+from .structured import Structure, classifies, last_text_alone
 from .tools import Toolbox
 
 
@@ -58,6 +59,7 @@ class Answer:
     """The model's response to one user message: its replies and their tool results, up to a reply that calls no tool.
 
     `draw` selects the answer's random stream. `prompt` is the history's token ids, if the caller already has them.
+    Only a rollout does, and it must sample from the whole policy, so it is not kept among a classifier's labels.
     """
 
     _parsed: Reply  # The current reply, as far as it has been generated.
@@ -80,6 +82,10 @@ class Answer:
         self.completions: list[Completion] = []  # One for each reply.
         self.tokens = 0  # The number generated so far.
         self.done = False
+        thinking = assistant.thinking
+        options = None
+        if not prompt and classifies(assistant.model, assistant.first_structure, assistant.toolbox.schemas, thinking):
+            history, thinking, options = last_text_alone(history), None, TokenOptions(label_constraint(assistant.model))
         self._history = list(history)
         self.passages: list[Passage] = []  # Those of the documents that were put into the question.
         if assistant.documents:
@@ -88,9 +94,9 @@ class Answer:
             )
         if not prompt:
             self._history = self._truncate_history(self._history)
-            prompt = renderer.prompt(self._history, assistant.toolbox.schemas, assistant.thinking)
+            prompt = renderer.prompt(self._history, assistant.toolbox.schemas, thinking)
         self._dropped = len(history) - len(self._history)
-        self._begin_reply(prompt)
+        self._begin_reply(prompt, options)
 
     @property
     def completion(self) -> Completion:
@@ -136,12 +142,11 @@ class Answer:
             self._decoder.remove(completion)
         return events
 
-    def _begin_reply(self, prompt: list[int]) -> None:
+    def _begin_reply(self, prompt: list[int], options: TokenOptions | None = None) -> None:
         assistant = self._assistant
         earlier = self.completions[-1] if self.completions else None
         self._parsed = Reply()
         self._parser = ReplyParser.after(assistant.model.tokenizer, prompt, assistant.toolbox.schemas)
-        options = None
         if structure := assistant.later_structure if earlier else assistant.first_structure:
             self._parser, options = structure.prepare(self._renderer, prompt, assistant.thinking)
         draw = self._draw * assistant.max_turns + len(self.completions)

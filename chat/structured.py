@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from ..device.errors import UserError
 from ..model.inference.completion import TokenOptions
 from ..model.inference.constraints import Grammar
+from ..model.io.folder import LanguageModel
 from ..model.text.dialect import QUESTION
-from ..model.text.messages import ToolCall, ToolSchema
+from ..model.text.messages import Message, ToolCall, ToolSchema
 from ..model.text.renderer import Renderer
 from ..model.text.tokenizer import Tokenizer
 from .call_grammar import call_layout, call_rules
@@ -113,6 +114,19 @@ def reply_structure(
     check_size([tool["function"].get("parameters") for tool in chosen.values()], "tools")
     rules = call_rules(call_layout(renderer.dialect), chosen, parallel_calls and not is_named)
     return Structure(None if must_call else json_rule, rules, list(chosen.values()))
+
+
+def classifies(
+    model: LanguageModel, structure: Structure | None, tools: Sequence[ToolSchema], thinking: bool | None
+) -> bool:
+    """Return whether the reply is a label. A classifier's is, unless a schema, tools or reasoning are asked for."""
+    return bool(model.lineage.labels) and not (structure or tools or thinking)
+
+
+def last_text_alone(messages: Sequence[Message]) -> list[Message]:
+    """Return the system prompt and the last user turn, which is all that a classifier saw in training."""
+    system = [message for message in messages if message["role"] == "system"]
+    return system[:1] + [message for message in messages if message["role"] == "user"][-1:] or list(messages)
 
 
 def text_grammar(tokenizer: Tokenizer, schema: Schema | None, place: str = "json_schema") -> Grammar | None:

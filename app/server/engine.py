@@ -162,6 +162,7 @@ class Engine:
             command()
 
     def _add(self, job: Job) -> None:
+        job.sampling = job.sampling.for_model(self.model.lineage)
         for index in range(len(job.prompts)):
             choice = Choice(job, index)
             if job.echo and job.options.top_log_probs is not None:

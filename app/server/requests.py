@@ -9,13 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from ...chat.documents import Documents
 from ...chat.json_schema import Schema
 from ...chat.reply import ReplyParser
-from ...chat.structured import reply_structure, text_grammar
+from ...chat.structured import classifies, last_text_alone, reply_structure, text_grammar
 from ...dataset.layouts.fields import BadField, as_text
 from ...dataset.layouts.turns import read_tools, read_turns
 from ...dataset.search.passages import Passage
 from ...device.errors import UserError
 from ...model.inference.completion import TokenOptions
 from ...model.inference.context import PromptTooLong, check_length, check_prompt, raw_prompt
+from ...model.inference.labels import label_constraint
 from ...model.inference.sampling import Sampling
 from ...model.io.folder import LanguageModel
 from ...model.text.messages import with_default_system
@@ -131,7 +132,8 @@ class BaseRequest(BaseModel):
             "seed": self.seed,
             "max_new_tokens": self.max_completion_tokens or self.max_tokens or None,
         }
-        return replace(defaults, **{name: value for name, value in requested.items() if value is not None})
+        given = {name: value for name, value in requested.items() if value is not None}
+        return replace(defaults, **given, explicit=defaults.explicit.union(given))
 
     def _checked_bias(self, model: LanguageModel) -> dict[int, float]:
         _check_ids(model, list(self.logit_bias), "logit_bias")
@@ -237,6 +239,9 @@ class ChatRequest(BaseRequest):
         schema = self.response_format.required_schema()
         structure = reply_structure(renderer, schema, tools, self._must_call(), self.parallel_tool_calls, SCHEMA_PLACE)
         thinking = self._requested_thinking()
+        options = TokenOptions()
+        if classifies(model, structure, tools, thinking):
+            messages, thinking, options = last_text_alone(messages), None, TokenOptions(label_constraint(model))
 
         check_length(model, renderer.text(messages, tools, add_generation_prompt=True))
         passages = None
@@ -248,7 +253,6 @@ class ChatRequest(BaseRequest):
         prompt = check_prompt(model, renderer.prompt(messages, tools, thinking))
 
         parser = ReplyParser.after(model.tokenizer, prompt, tools)
-        options = TokenOptions()
         stop = list(self.stop_strings)
         if structure:
             parser, options = structure.prepare(renderer, prompt, thinking)

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from ..io.folder import LanguageModel
 from .constraints import Constraint, Grammar
 from .context import check_prompt
+from .labels import LabelConstraint
 from .log_probs import ScoredToken
 from .sampling import Sampling
 from .streaming import TextStream
@@ -17,7 +18,7 @@ from .streaming import TextStream
 class TokenOptions:
     """The options that belong to one model's vocabulary, and so cannot be flags as those of `Sampling` are."""
 
-    grammar: Grammar | None = None
+    grammar: Grammar | LabelConstraint | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_log_probs: int | None = None  # Score each token, with this many of the likeliest. None scores nothing.
 
@@ -31,7 +32,7 @@ class Completion:
     rng: random.Random  # Each has its own, so that a seed gives the same text whatever else is in the batch.
     stream: TextStream
     options: TokenOptions = TokenOptions()
-    constraint: Constraint | None = None  # Its place in the grammar of its options.
+    constraint: Constraint | LabelConstraint | None = None  # Its place in the grammar of its options.
     ids: list[int] = field(default_factory=list)  # The sampled tokens, including the one that ended them.
     log_probs: list[float] = field(default_factory=list)  # One for each of `ids`, if the decoder records them.
     scored: list[ScoredToken] = field(default_factory=list)  # One for each of `ids`, if its options ask for them.

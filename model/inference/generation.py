@@ -9,6 +9,7 @@ from ...device.errors import UserError
 from ..config import TASK_NAMES
 from ..io.folder import LanguageModel
 from .completion import Completion, TokenOptions
+from .labels import label_constraint
 from .prefill import PREFILL_CHUNK, Prefiller
 from .runner import new_runner
 from .sampler import Sampler
@@ -171,10 +172,13 @@ def _shared_prefix(prompts: list[list[int]]) -> list[int]:
     return first[:length] if saved >= MIN_SHARED_FRACTION * sum(map(len, prompts)) else []
 
 
-def generate(model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-    """Complete every prompt, in one batch. What they all begin with is computed once."""
+def generate(
+    model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling, labels: bool = False
+) -> list[Completion]:
+    """Complete every prompt, in one batch. With `labels`, a classifier answers each with one of its labels."""
     decoder = Decoder(model)
-    completions = [decoder.add(prompt, sampling, draw=index) for index, prompt in enumerate(prompts)]
+    options = TokenOptions(label_constraint(model) if labels else None)
+    completions = [decoder.add(prompt, sampling, draw=index, options=options) for index, prompt in enumerate(prompts)]
     decoder.plan_batch()
     while decoder.busy:
         decoder.step()

@@ -1,12 +1,14 @@
 """Choose the next token from the logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...device.capabilities import capabilities
 from ...device.settings import Settings, setting
+from ..io.lineage import Lineage
 
 FEWEST_SORTED = 64  # Sorting fewer tokens than this saves no time.
 
@@ -24,6 +26,10 @@ class Sampling(Settings):
     presence_penalty: float = setting(0.0, "lowers the logit of each token that the reply has used", least=-2, most=2)
     frequency_penalty: float = setting(0.0, "lowers that logit again for every use", least=-2, most=2)
     seed: int | None = setting(None, "the same seed gives the same reply; random by default")
+
+    def for_model(self, lineage: Lineage) -> Self:
+        """Return the settings for this model. One that gives exact answers is greedy, unless a temperature is given."""
+        return replace(self, temperature=0.0) if lineage.is_greedy and "temperature" not in self.given() else self
 
 
 def next_tokens(logits: Tensor, sampling: Sampling, draws: Tensor | None, seen: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from .storage import read_json
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
+LATER_FIELDS = ("system", "thinks", "labels", "greedy")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Lineage:
     system: str | None = None  # The system prompt that it was trained with. It gets that one unless given another.
     thinks: bool = False  # Whether most of the conversations that it was last fine-tuned on had reasoning.
     labels: list[str] = field(default_factory=list)  # If it is a classifier, all the replies that it may give.
+    greedy: bool = False  # Whether its answers are exact ones, which sampling could only spoil.
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it takes the likeliest token unless it is given a temperature. A classifier always does."""
+        return self.greedy or bool(self.labels)
 
     def choose_system(self, given: str | None) -> str | None:
         """Return the system prompt to use: the given one, or else the model's own. A blank one asks for none."""
@@ -38,14 +45,13 @@ class Lineage:
         Later fields are keys of their own, because format 1's first reader fails on a new key inside "lineage".
         """
         fields = asdict(self)
-        later = {name: fields.pop(name) for name in ("system", "thinks", "labels")}
+        later = {name: fields.pop(name) for name in LATER_FIELDS}
         return {"lineage": fields} | later
 
     @classmethod
     def from_json(cls, run: dict[str, Any]) -> Self:
         """Read the lineage from the contents of a run.json."""
-        later = {"system": run.get("system"), "thinks": bool(run.get("thinks")), "labels": run.get("labels", [])}
-        return cls(**run["lineage"] | later)
+        return cls(**run["lineage"] | {name: run[name] for name in LATER_FIELDS if run.get(name) is not None})
 
 
 def read_run(folder: Path) -> dict[str, Any] | None:
@@ -61,6 +67,9 @@ def read_run(folder: Path) -> dict[str, Any] | None:
     require_keys(run["lineage"], {"starter": bool, "chats": bool}, folder)
     if not isinstance(run.get("system"), str | None):
         raise UserError(f"{folder / RUN_FILE} is damaged: its system is not text. Restore it from a copy.")
+    labels = run.get("labels", [])
+    if not (isinstance(labels, list) and all(isinstance(label, str) and label.strip() for label in labels)):
+        raise UserError(f"{folder / RUN_FILE} is damaged: its labels are not a list of texts. Restore it from a copy.")
     return run
 
 

@@ -54,6 +54,8 @@ class Controls:
             self._sliders[name] = gr.Slider(
                 min(minimum, value), max(maximum, value), value, step=step, label=label, min_width=220, render=False
             )
+        if "temperature" not in self._sampling.given():
+            self._sliders["temperature"].info = "Until you move it, a model that gives exact answers uses 0."
 
     @property
     def inputs(self) -> set[Any]:

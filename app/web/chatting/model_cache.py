@@ -30,6 +30,7 @@ class ModelCache:
 
     def assistant(self, name: str, sampling: Sampling, thinking: bool, tools: bool) -> Assistant:
         model, toolbox = self._load(name)
+        sampling = sampling.for_model(model.lineage)
         return Assistant(model, sampling, toolbox if tools else Toolbox(), thinking, self.chat.max_turns)
 
     def _load(self, name: str) -> tuple[LanguageModel, Toolbox]:
