@@ -11,10 +11,11 @@ import jinja2
 from ..device.errors import UserError
 from ..device.settings import Settings, setting
 from ..device.text import plural
+from ..eval.comparing.difference import compare
 from ..model.io.storage import atomic_write, read_jsonl
 from ..trainer.monitoring.progress import METRIC_NAMES
 from ..trainer.run.folder import METRICS, SAMPLES
-from ..trainer.run.verdict import verdict
+from ..trainer.run.verdict import describe_side_effects, saved_validation, verdict
 from .curves import History, draw_comparison, draw_curves, run_color
 from .runs import find_runs, read_training_run, summarize, validations
 
@@ -69,14 +70,35 @@ def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = F
         rows=rows if len(rows) > 1 else [],
         overlaid=draw_comparison([run["history"] for run in runs]) if compare else {},
         same_data=len({_validation_data(read_training_run(folder)) for folder in folders}) == 1,
+        differences=_differences(folders) if compare else [],
         whole_page=whole_page,
         signature=SIGNATURE,
     )
 
 
+def _differences(folders: list[Path]) -> list[str]:
+    """Compare each run's saved model with the first one that was scored on the same records, in the same way."""
+    firsts: dict[str, tuple[str, list[float]]] = {}
+    sentences = []
+    for folder in folders:
+        run = read_training_run(folder)
+        if "saved_step" not in run or "measure" not in run.get("evidence", {}):
+            continue
+        measure, records, counts = (run["evidence"][key] for key in ("measure", "records", "counts"))
+        name, totals = folder.resolve().name, saved_validation(run).evidence["totals"]
+        first, first_totals = firsts.setdefault(repr((measure, records, counts)), (name, totals))
+        if first_totals is not totals:
+            held_out = run["held_out"]
+            difference = compare(measure, first_totals, totals, counts, held_out["count"])
+            sentence = difference.describe(name, first, METRIC_NAMES.get(measure, measure))
+            sentences.append(f"{sentence} {difference.describe_shortage(held_out['count'], held_out['unit'])}")
+    return sentences
+
+
 def _validation_data(run: dict[str, Any]) -> tuple[object, ...]:
     """Return what decides a run's held-out data. The rest of its fingerprint names other models."""
-    return run.get("data", {}).get("fingerprint", "").partition(" ")[0], run["settings"].get("val_fraction")
+    split = (run["settings"].get(name) for name in ("val_fraction", "data_version"))
+    return run.get("data", {}).get("fingerprint", "").partition(" ")[0], *split
 
 
 def _template_values(folder: Path) -> dict[str, Any]:
@@ -92,6 +114,7 @@ def _template_values(folder: Path) -> dict[str, Any]:
         "summary": _summary(run, metrics),
         "held_out": [(METRIC_NAMES.get(name, name), value, after.get(name)) for name, value in before.items()],
         "verdict": verdict(run, Path(folder.resolve().name)).text if "saved_step" in run else None,
+        "side_effects": describe_side_effects(run) if "saved_step" in run else "",
         "history": history,
         "curves": draw_curves(history),
         "samples": read_jsonl(folder / SAMPLES)[-8:],

@@ -54,7 +54,7 @@ def held_out_conversations(settings: SplitSettings) -> list[Conversation]:
 
 def is_to_learn_by_heart(prints: NDArray[np.void], stats: ReadStats) -> bool:
     """Return whether the data is a short list of questions, most of which have an answer that no other row has."""
-    is_faq = FAQ_FIELDS <= {name.casefold() for name, is_used in stats.fields.items() if is_used}
+    is_faq = {name.casefold() for name, is_used in stats.fields.items() if is_used} >= FAQ_FIELDS
     if len(prints) > (MAX_FAQ_ROWS if is_faq else MAX_ROWS_BY_HEART) or stats.features.get("questions") != len(prints):
         return False
     return 2 * np.count_nonzero(_texts_per_answer(prints) == 1) > len(prints)

@@ -117,7 +117,9 @@ def _batches(records: Iterable[PreparedRecord]) -> Iterator[list[PreparedRecord]
 def _prepare_passage(located: LocatedRecord) -> PreparedRecord:
     assert isinstance(located.record, Passage)
     prints = fingerprint(located.record)
-    return PreparedRecord(located.record, [], len(located.record.text.encode()), located.source, prints.text_hash, prints)
+    return PreparedRecord(
+        located.record, [], len(located.record.text.encode()), located.source, prints.text_hash, prints
+    )
 
 
 def _tokenize_passages(tokenizer: Tokenizer, batch: list[PreparedRecord]) -> list[TokenizedRecord]:

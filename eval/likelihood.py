@@ -12,13 +12,13 @@ from ..model.loss import IGNORED
 
 
 @torch.no_grad()
-def record_totals(model: LanguageModel, rows: Rows, batch_size: int) -> Tensor:
+def record_totals(model: LanguageModel, rows: Rows, batch_size: int, by_row: bool = False) -> Tensor:
     """Return four sums for each record: its loss in nats, its labels, the nats of its text, and that text's bytes.
 
-    Control tokens are not text, so they count toward the first two only.
+    Control tokens are not text, so they count toward the first two only. `by_row` sums over rows instead.
     """
     token_bytes = torch.tensor(list(map(len, model.tokenizer.token_bytes)))
-    totals = torch.zeros(rows.num_records, 4, dtype=torch.float64)
+    totals = torch.zeros(len(rows) if by_row else rows.num_records, 4, dtype=torch.float64)
     for start in range(0, len(rows), batch_size):
         indices = range(start, min(start + batch_size, len(rows)))
         batch = rows.batch(indices)
@@ -28,7 +28,10 @@ def record_totals(model: LanguageModel, rows: Rows, batch_size: int) -> Tensor:
         nats = torch.zeros(loss_mask.shape, dtype=torch.float64).masked_scatter(loss_mask, -log_probs.double())
         num_bytes = token_bytes[batch.labels.clamp(min=0)] * loss_mask
         by_position = torch.stack([nats, loss_mask, nats * (num_bytes > 0), num_bytes], dim=-1)
-        totals.index_add_(0, torch.from_numpy(rows.record_indices(indices)).flatten(), by_position.flatten(0, 1))
+        if by_row:
+            totals[start : indices.stop] = by_position.sum(dim=1)
+        else:
+            totals.index_add_(0, torch.from_numpy(rows.record_indices(indices)).flatten(), by_position.flatten(0, 1))
     return totals
 
 

@@ -139,9 +139,11 @@ def reply_limit(tokenizer: Tokenizer, expected: Sequence[str]) -> int:
     return max(length * (2 if _is_json(answer) else 1) for answer, length in zip(answers, lengths, strict=True)) + 4
 
 
-def greedy_replies(model: LanguageModel, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[str]:
-    """Return the text of the greedy reply to each prompt. What all the prompts begin with is computed once."""
-    completions = generate(model, prompts, Sampling(temperature=0, max_new_tokens=max_new_tokens))
+def greedy_replies(
+    model: LanguageModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, labels: bool = True
+) -> list[str]:
+    """Return the text of the greedy reply to each prompt. With `labels`, a classifier gives one of its labels."""
+    completions = generate(model, prompts, Sampling(temperature=0, max_new_tokens=max_new_tokens), labels)
     return [reply_text(model, completion) for completion in completions]
 
 

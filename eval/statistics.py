@@ -1,8 +1,8 @@
 """Compute scores with their 95% confidence intervals."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,19 +20,33 @@ class Score:
     low: float | None  # The bounds are None if there are too few items to estimate them.
     high: float | None
     extras: dict[str, float] = field(default_factory=dict)  # Secondary metrics, which have no interval.
+    totals: list[float] = field(default_factory=list)  # Each item's part of the score, if that is a sum over items.
+    counts: list[float] = field(default_factory=list)  # What each adds to the divisor. Empty if the score is a mean.
+    keys: list[int] = field(default_factory=list)  # A hash of each item's prompt, which its duplicates share.
+    trivial: dict[str, list[float]] = field(default_factory=dict)  # The `totals` of methods that need no model.
+
+    def beside(self, keys: ArrayLike, trivial: dict[str, list[float]] | None = None) -> Self:
+        return replace(self, keys=np.asarray(keys).tolist(), trivial=trivial or {})
+
+    def where(self, mask: NDArray[np.bool_]) -> "Score":
+        """Return the score on some of the items."""
+        totals = np.array(self.totals)[mask]
+        return ratio(self.name, totals, np.array(self.counts)[mask]) if self.counts else proportion(self.name, totals)
 
 
-def proportion(name: str, outcomes: Sequence[float], **extras: float) -> Score:
+def proportion(name: str, outcomes: ArrayLike, **extras: float) -> Score:
     """Return the mean of outcomes between 0 and 1, with the Wilson score interval (1927).
 
     That interval stays valid near 0 and 1. For fractional outcomes it is somewhat too wide.
     """
-    n = len(outcomes)
-    mean = float(np.mean(outcomes))
+    totals = np.asarray(outcomes, float)
+    n = len(totals)
+    mean = float(totals.mean())
     center = mean + Z**2 / (2 * n)
     margin = Z * math.sqrt(mean * (1 - mean) / n + Z**2 / (4 * n**2))
     scale = 1 + Z**2 / n
-    return Score(name, n, mean, max(0.0, (center - margin) / scale), min(1.0, (center + margin) / scale), extras)
+    low, high = max(0.0, (center - margin) / scale), min(1.0, (center + margin) / scale)
+    return Score(name, n, mean, low, high, extras, totals.tolist())
 
 
 def wins(margins: ArrayLike) -> list[float]:
@@ -47,11 +61,12 @@ def ratio(name: str, numerators: ArrayLike, denominators: ArrayLike, **extras: f
     denominators = np.asarray(denominators)
     n = len(numerators)
     value = float(numerators.sum() / denominators.sum())
+    score = Score(name, n, value, None, None, extras, numerators.tolist(), denominators.tolist())
     if n < 2:
-        return Score(name, n, value, None, None, extras)
+        return score
     residuals = numerators - value * denominators
     margin = Z * float(residuals.std(ddof=1) / math.sqrt(n) / denominators.mean())
-    return Score(name, n, value, value - margin, value + margin, extras)
+    return replace(score, low=value - margin, high=value + margin)
 
 
 def roc_auc(scores: ArrayLike, labels: ArrayLike) -> Score | None:

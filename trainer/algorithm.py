@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..device.distributed.world import World
 from ..device.errors import UserError
+from ..eval.statistics import Score
 from ..model.batching.batch import DeviceBatch
 from ..model.config import Task
 from ..model.io.folder import LanguageModel
@@ -57,6 +58,7 @@ class Loss(NamedTuple):
 class Evaluation(NamedTuple):
     metrics: dict[str, float]  # Empty if no data is held out.
     sample: Callable[[], str]  # It returns some of the model's output, for a person to read.
+    score: Score | None = None  # The metric that measures the job itself, by record. The verdict rests on it.
 
 
 class ValueHead(NamedTuple):

@@ -4,12 +4,17 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from torch import Tensor
+
 from ..dataset.corpus import describe_packing, read_corpus
 from ..dataset.labeled import likelihood_group
 from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
 from ..dataset.tokenizing import TokenizedRecord
 from ..device.text import plural
+from ..eval.comparing.trivial import by_length
+from ..eval.statistics import Score, proportion, wins
 from ..model.batching.shared_prefix import PrefixGroup
 from ..model.io.lineage import Lineage
 from ..model.text.tokenizer import Tokenizer
@@ -61,10 +66,12 @@ class TrainingData:
     size: DataSize
     held_out_size: HeldOutSize
     needs = MemoryNeeds()
+    text_hashes: np.ndarray  # Those of the training records' fingerprints.
+    prompts_to_watch: Sequence[list[int]] = ()  # The verdict says how many replies to these have changed.
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         """Return the model's lineage with what this data teaches it, such as chatting and tools."""
-        return replace(lineage, chats=True, labels=[])
+        return replace(lineage, chats=True, labels=[], greedy=False)
 
 
 class PackedData(TrainingData):
@@ -78,12 +85,24 @@ class PackedData(TrainingData):
         self.size = DataSize(len(self.train), seq_len, self.train.tokens, self.corpus.fingerprint, seq_len)
         unit = "conversation" if self.corpus.is_chat else "passage"
         self.held_out_size = HeldOutSize(len(self.corpus.held_out.reachable(seq_len)), unit, len(self.held_out))
+        self.text_hashes = self.corpus.train["text_hash"]
+
+    @property
+    def held_out_groups(self) -> np.ndarray:
+        """An id for each held-out conversation in the order of packing, or for each row of text."""
+        rows = self.held_out
+        if isinstance(rows, ChatRows):
+            groups: np.ndarray = self.corpus.groups[rows.part.numbers[rows.order]]
+            return groups
+        return np.arange(len(rows)) + np.bitwise_xor.reduce(self.corpus.held_out["text_hash"]) // 2
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         tools = sorted({*lineage.tools, *self.corpus.stats.tools})
         thinks = self.corpus.stats.features.get("reasoning", 0) > self.corpus.stats.read / 2
         chats = lineage.chats or self.corpus.is_chat
-        return replace(lineage, chats=chats, tools=tools, thinks=thinks, labels=self.corpus.labels())
+        return replace(
+            lineage, chats=chats, tools=tools, thinks=thinks, labels=self.corpus.labels(), greedy=self.corpus.by_heart
+        )
 
 
 class ChatData(PackedData):
@@ -92,6 +111,7 @@ class ChatData(PackedData):
     def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, share_prefix: bool) -> None:
         super().__init__(settings, tokenizer, "sft")
         assert isinstance(self.train, ChatRows) and isinstance(self.held_out, ChatRows)
+        self.settings = settings.data
         seq_len = self.size.row_length
         seed = self._seed = settings.optimization.seed
         self.exact_answers = exact_answers(self.corpus.train, self.tokenizer)
@@ -107,6 +127,10 @@ class ChatData(PackedData):
                 f"Shared prefix: the first {rows.prefix_len} tokens of every conversation are computed once per "
                 f"micro-batch, which leaves {plural(rows.tokens, 'token')} in {describe_packing(rows)}"
             )
+
+    def trained_lineage(self, lineage: Lineage) -> Lineage:
+        trained = super().trained_lineage(lineage)
+        return replace(trained, greedy=trained.greedy or bool(self.exact_answers))
 
     def limit_validation(self, count: int) -> None:
         """Validate on a random sample of the held-out conversations. The others are not trained on either."""
@@ -136,6 +160,8 @@ class RecordData(TrainingData):
         self.seq_len = settings.optimization.max_seq_len or corpus.default_seq_len()
         self.train, held_out = corpus.usable_splits(self.seq_len)
         self.held_out = held_out.records()
+        self.held_out_groups = corpus.groups[held_out.numbers]
+        self.text_hashes = self.train["text_hash"]
         self.held_out_size = HeldOutSize(len(held_out), "pair" if record_type == "dpo" else "solution", len(held_out))
         sequences_per_record = 2 if record_type == "dpo" else 1
         lengths = self.train["length"].clip(max=self.seq_len * sequences_per_record)
@@ -148,6 +174,10 @@ class RecordData(TrainingData):
     def sample_record(self) -> TokenizedRecord:
         """The record that is shown at each validation."""
         return (self.held_out or self.train.records([0]))[0]
+
+    def ranking_score(self, margins: Tensor) -> Score:
+        """Return how often the chosen reply of a held-out pair is ahead, given by how much it is."""
+        return proportion("accuracy", wins(margins)).beside(self.held_out_groups, by_length(self.held_out))
 
     def likelihood_groups(self, pairs: Sequence[TokenizedRecord]) -> list[PrefixGroup]:
         """Return each preference pair as model input: the prompt, then the chosen reply and the rejected one."""

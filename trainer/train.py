@@ -11,6 +11,7 @@ from ..device.distributed.sharding import shard
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.memory import reset_peak_memory
 from ..device.training import awake
+from ..eval.comparing.trained_on import read_trained_on, write_trained_on
 from ..model.io.folder import LanguageModel, SavedModel
 from .algorithm import D, S, Stage
 from .data import ChatData
@@ -62,7 +63,10 @@ def train(stage: Stage[S, D], settings: S, world: World = SINGLE_PROCESS, recipe
         run = (start.run or {}) | describe_run(stage.name, decided, model.lineage, recipe)
         run |= describe_training(data, model, plan.length.rows_per_step, world.size)
         run.setdefault("setup_seconds", time.perf_counter() - started)
+        run.setdefault("tunes_chat_model", bool(base and base.lineage.chats))
+        trained_on = read_trained_on(base.path) if base else None
         work_folder = folder.resume(run) if start.checkpoint else folder.begin(run)
+        write_trained_on(work_folder, data.text_hashes, trained_on)
         save_data_sample(with_starter_data(stage, decided), stage.record_type, work_folder)
         start = replace(start, settings=decided, run=run)
         world.broadcast((start, work_folder))
@@ -133,7 +137,7 @@ def _run_loop(
         run_log.trim(state.step)
         log.info(f"Resuming from step {state.step}.")
 
-    validator = Validator(plan, model, algorithm, state, run_log, run, world)
+    validator = Validator(plan, model, data, algorithm, state, run_log, run, world)
     Loop(plan, model, algorithm, optimizer, state, world).run(Monitor(settings, validator, optimizer, signals))
     if optimizer.average:
         optimizer.average.swap()

@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +14,7 @@ from ...device.errors import UserError
 from ...eval.remote import is_url
 from ...eval.statistics import Score
 from ..cli.console import printable
+from .comparison import judge
 from .matching import MatchResult
 from .replies_file import check_replies_path, write_replies
 from .samples import show_samples
@@ -40,7 +42,8 @@ def evaluate(settings: EvalSettings) -> None:
         return
     task_name = settings.task
     task = TASKS[task_name]
-    scores = {}
+    scores: dict[str, Score] = {}
+    remarks = []
     output = None if settings.output is None else Path(settings.output).expanduser()
     if output:
         check_replies_path(output, [file.path for file in settings.data.files().found], settings.overwrite)
@@ -50,9 +53,12 @@ def evaluate(settings: EvalSettings) -> None:
             settings = settings.updated(data_path=(str(starter_eval_set(Path(temporary), task.starter_data)),))
         for name in settings.load_from:
             log.info(f"Evaluating {name}")
-            scores[name] = task.measure(settings, name, Path(temporary))
+            score = task.measure(settings, name, Path(temporary))
+            judged, sentences = judge(settings, name, scores, score)
+            scores[name] = score
+            remarks.append(" ".join(sentences))
             if settings.json:
-                print(_json_line(task_name, name, scores[name]), flush=True)
+                print(_json_line(task_name, name, score, judged), flush=True)
     matches = {name: score for name, score in scores.items() if isinstance(score, MatchResult)}
     if output:
         write_replies(output, [row for result in matches.values() for row in result.rows])
@@ -60,13 +66,15 @@ def evaluate(settings: EvalSettings) -> None:
     if not settings.json:
         console = Console(markup=False, highlight=False, emoji=False, width=200)
         console.print(_table(scores))
+        for remark in filter(None, remarks):
+            console.print(printable(remark), soft_wrap=True)
         for name, result in matches.items():
             if (details := result.details_table()).row_count:
                 console.print(f"\n{printable(name)}: {DETAILS_TITLES[result.kind]}", details, sep="\n")
 
 
-def _json_line(task: str, model: str, score: Score) -> str:
-    fields = {"n": score.n, "score": score.score, "low": score.low, "high": score.high}
+def _json_line(task: str, model: str, score: Score, judged: dict[str, Any]) -> str:
+    fields = {"n": score.n, "score": score.score, "low": score.low, "high": score.high, **judged}
     details = score.details() if isinstance(score, MatchResult) else {}
     return json.dumps({"task": task, "model": model, "measure": score.name, **fields, **score.extras, **details})
 

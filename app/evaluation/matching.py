@@ -13,10 +13,12 @@ from typing import Any
 from rich.table import Table
 
 from ...chat.reply import ReplyParser
+from ...dataset.fingerprints import fingerprint
 from ...dataset.records import Conversation, Problem
 from ...device.errors import UserError
 from ...device.text import plural
 from ...eval.answers import holds_answer
+from ...eval.comparing.trivial import by_answers
 from ...eval.match import MatchScore, answer_kind, is_match, measure_match, reply_limit, reply_text
 from ...eval.remote import RemoteModel
 from ...eval.statistics import proportion
@@ -24,6 +26,7 @@ from ...model.inference.generation import generate
 from ...model.io.folder import LanguageModel
 from ...model.text.renderer import Renderer
 from ..cli.console import printable
+from .comparison import as_row, training_rows
 from .replies_file import ReplyRow
 from .settings import EvalSettings
 
@@ -78,6 +81,9 @@ def match_replies(
         problems = [problems[index] for index in sorted(sample)]
     questions = [problem.question for problem in problems]
     expected = [problem.answers[0] for problem in problems]
+    keys = [fingerprint(problem).text_hash for problem in problems]
+    is_right = (lambda answer, reply: holds_answer(reply, answer)) if is_qa else is_match
+    trivial = by_answers(training_rows(settings, name, keys), list(map(as_row, problems)), is_right)
     problems, extras = _with_passages(settings, model, problems)
     log.info(f"Answering {plural(len(problems), 'prompt')}")
     if isinstance(model, RemoteModel):
@@ -85,14 +91,14 @@ def match_replies(
         replies = [message["content"] for message in messages]
     else:
         replies = _generate_replies(settings, model, problems, all_answers)
-    correct = list(map(holds_answer, replies, expected) if is_qa else map(is_match, expected, replies))
+    correct = list(map(is_right, expected, replies))
     rows = [ReplyRow(name, *row) for row in zip(questions, expected, replies, correct, strict=True)]
     if is_qa:  # A long reply holds an answer more easily, so the length is shown too.
         score = proportion("holds_answer", correct, reply_words=fmean(len(reply.split()) for reply in replies))
     else:
         score = measure_match(expected, replies, all_answers)
     score.extras.update(extras)
-    return MatchResult(**vars(score), rows=rows)
+    return MatchResult(**vars(score.beside(keys, trivial)), rows=rows)
 
 
 def _with_passages(
@@ -133,7 +139,7 @@ def _generate_replies(
     needed = reply_limit(model.tokenizer, all_answers)
     if "max_new_tokens" not in settings.given():
         sampling = replace(sampling, max_new_tokens=needed + (QA_SENTENCE_TOKENS if settings.task == "qa" else 0))
-    completions = generate(model, list(prompts.values()), sampling)
+    completions = generate(model, list(prompts.values()), sampling, labels=True)
     if cut_off := [completion for completion in completions if completion.finish == "length"]:
         has_reasoning = any(
             ReplyParser.after(model.tokenizer, completion.prompt).parse(completion.text).reasoning

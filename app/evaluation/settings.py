@@ -49,7 +49,7 @@ class EvalSettings(Settings):
     json: bool = setting(False, "print one JSON object for each model, instead of a table")
     output: str | None = setting(None, "match, qa: a .csv or .jsonl file, for each reply beside the expected one")
     overwrite: bool = setting(False, "match, qa: replace the --output file if it exists")
-    held_out: bool = setting(False, "evaluate only the part of the data that training holds out by default")
+    held_out: bool = setting(False, "evaluate only the part of the data that the model's run held out")
     max_seq_len: int | None = setting(
         None, "the sequence length in tokens; by default the one that training would choose", least=2
     )

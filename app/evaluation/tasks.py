@@ -1,9 +1,10 @@
 """The tasks of `kindling eval`. Each loads its data and its model, and passes them to a metric in `eval/`."""
 
+import json
 import logging
 import math
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, islice
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -14,18 +15,21 @@ from ...chat.tools import Toolbox, calculate_math
 from ...dataset.corpus import Corpus, read_corpus
 from ...dataset.files.reader import Reader
 from ...dataset.files.stage_detection import detect_stage
+from ...dataset.fingerprints import fingerprint
 from ...dataset.labeled import likelihood_group, reward_group, step_labels, steps_group
-from ...dataset.packing import Part
-from ...dataset.records import Choice, Conversation, Problem
+from ...dataset.packing import ChatRows, Part
+from ...dataset.records import Choice, Conversation, Problem, Record
 from ...dataset.settings import EVALUATION, SplitSettings
 from ...dataset.split import held_out_conversations
 from ...dataset.starter import exams
 from ...dataset.starter.questions import fact
+from ...dataset.tokenizing import TokenizedRecord
 from ...device.errors import UserError
 from ...device.precision import dtype_name
 from ...eval.choice import measure_choices
+from ...eval.comparing.trivial import Row, by_answers, by_compression, by_length
 from ...eval.likelihood import record_totals
-from ...eval.match import match_problem
+from ...eval.match import is_match, match_problem
 from ...eval.math_problems import measure_math
 from ...eval.remote import RemoteModel, is_url
 from ...eval.statistics import Score, proportion, ratio, roc_auc, wins
@@ -35,6 +39,7 @@ from ...model.io.folder import LanguageModel
 from ...model.io.lineage import Lineage
 from ...model.text.messages import excerpt
 from ...model.text.renderer import Renderer
+from .comparison import as_row, training_data
 from .matching import match_replies
 from .settings import EvalSettings
 
@@ -60,22 +65,33 @@ def bits_per_byte(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
     stage = detect_stage(settings.data, ("pretrain", "sft"))
     if stage == "sft":
         settings = _with_system(settings, name)
-    corpus, part, length = _tokenize(settings, model, stage, cache_dir)
+    corpus, part, length = _tokenize(settings, name, model, stage, cache_dir)
     rows = corpus.pack(part, length, seed=0)
     batch_size = max(1, min(8192, model.runtime.capabilities.micro_batch_tokens) // length)
     nats, num_tokens, text_nats, num_bytes = record_totals(model, rows, batch_size).T
-    return ratio("bits_per_byte", text_nats / math.log(2), num_bytes, loss=float(nats.sum() / num_tokens.sum()))
+    score = ratio("bits_per_byte", text_nats / math.log(2), num_bytes, loss=float(nats.sum() / num_tokens.sum()))
+    order = rows.order if isinstance(rows, ChatRows) else None
+    texts = [_scored_bytes(record, model) for record in part.records(order)]
+    return score.beside(
+        part["text_hash"] if order is None else part["text_hash"][order], by_compression(texts, score.counts)
+    )
+
+
+def _scored_bytes(record: TokenizedRecord, model: LanguageModel) -> bytes:
+    ids = compress(record.ids, record.loss_mask) if record.loss_mask else record.ids
+    return b"".join(model.tokenizer.token_bytes[token] for token in ids)
 
 
 def choice(settings: EvalSettings, name: str, _: Path) -> Score:
     questions = _read_records(settings, "choice", Choice, lambda question: question, "question")
-    return measure_choices(settings.load(name), questions)
+    positions = [Row(question.prompt, str(question.gold)) for question in questions]
+    return measure_choices(settings.load(name), questions).beside(_keys(questions), by_answers([], positions, is_match))
 
 
 def match(settings: EvalSettings, name: str, _: Path) -> Score:
     whole_data = _with_system(settings, name).updated(limit=None)
     if settings.held_out:
-        conversations = held_out_conversations(whole_data.convert(SplitSettings))
+        conversations = held_out_conversations(_recorded_split(whole_data, name))
         problems = [problem for problem in map(match_problem, conversations) if problem]
         if not problems:
             raise UserError("Training holds out none of this data. Give more data, or leave out --held_out.")
@@ -100,14 +116,18 @@ def math_problems(settings: EvalSettings, name: str, _: Path) -> Score:
         Renderer(model.tokenizer).require_tools()
     toolbox = Toolbox([calculate_math] if use_calculator else [])
     assistant = Assistant(model, settings.task_sampling, toolbox, max_turns=12)
-    return measure_math(assistant, problems, settings.samples, prm)
+    trivial = by_answers([], list(map(as_row, problems)), is_match)
+    return measure_math(assistant, problems, settings.samples, prm).beside(_keys(problems), trivial)
 
 
 def tool_calls(settings: EvalSettings, name: str, _: Path) -> Score:
     cases = _read_records(_with_system(settings, name), "sft", Conversation, find_case, "tool call")
     if is_url(name):
-        return measure_tool_calls(RemoteModel(name, settings.api_key, settings.task_sampling), cases)
-    return measure_tool_calls(local_responder(_chat_model(settings, name), settings.task_sampling), cases)
+        score = measure_tool_calls(RemoteModel(name, settings.api_key, settings.task_sampling), cases)
+    else:
+        score = measure_tool_calls(local_responder(_chat_model(settings, name), settings.task_sampling), cases)
+    calls = [Row("", json.dumps(case.expected["function"], sort_keys=True)) for case in cases]
+    return score.beside(_keys(Problem(case.prompt.messages, []) for case in cases), by_answers([], calls, is_match))
 
 
 def preference(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
@@ -116,7 +136,7 @@ def preference(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
     if is_reward_model and settings.reference:
         raise UserError(f"{name} is a reward model, which needs no --reference. Leave it out.")
     model = settings.load(name, "reward" if is_reward_model else "text")
-    _, part, length = _tokenize(_with_system(settings, name), model, "dpo", cache_dir)
+    _, part, length = _tokenize(_with_system(settings, name), name, model, "dpo", cache_dir)
     pairs = part.records()
     renderer = Renderer(model.tokenizer)
     if is_reward_model:
@@ -135,13 +155,13 @@ def preference(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
         scores = scores - forward_in_batches(reference, groups, completion_log_probs)
     chosen = scores[::2]
     rejected = scores[1::2]
-    return proportion("accuracy", wins(chosen - rejected))
+    return proportion("accuracy", wins(chosen - rejected)).beside(part["text_hash"], by_length(pairs))
 
 
 def steps(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
     """Return how well a process reward model separates correct steps from wrong ones, as the ROC AUC."""
     model = settings.load(name, "steps")
-    _, part, length = _tokenize(_with_system(settings, name), model, "prm", cache_dir)
+    _, part, length = _tokenize(_with_system(settings, name), name, model, "prm", cache_dir)
     solutions = part.records()
     scores = forward_in_batches(model, [steps_group(solution, length) for solution in solutions], labeled_scores)
     labels = step_labels(solutions, length).bool()
@@ -149,7 +169,23 @@ def steps(settings: EvalSettings, name: str, cache_dir: Path) -> Score:
     if auc is None:
         raise UserError("The steps have only one class. Give solutions with both correct and wrong steps.")
     auc.extras["accuracy"] = fmean(wins(scores.where(labels, -scores)))
-    return auc
+    return auc.beside(part["text_hash"])
+
+
+def _keys(records: Iterable[Record]) -> list[int]:
+    return [fingerprint(record).text_hash for record in records]
+
+
+def _recorded_split(settings: EvalSettings, name: str) -> SplitSettings:
+    """Return the data with the split that the model's run used, which may have been a file of its own."""
+    run = training_data(settings, name)
+    if run is None:
+        return settings.convert(SplitSettings)
+    if run.val_path:
+        log.info(f"The run of {name} held out {', '.join(run.val_path)}, so that is what is evaluated.")
+    return settings.convert(
+        SplitSettings, val_path=run.val_path, val_fraction=run.val_fraction, data_version=run.data_version
+    )
 
 
 def _with_system(settings: EvalSettings, name: str) -> EvalSettings:
@@ -190,9 +226,11 @@ def _read_records(
     return items
 
 
-def _tokenize(settings: EvalSettings, model: LanguageModel, stage: str, cache_dir: Path) -> tuple[Corpus, Part, int]:
+def _tokenize(
+    settings: EvalSettings, name: str, model: LanguageModel, stage: str, cache_dir: Path
+) -> tuple[Corpus, Part, int]:
     """Tokenize the data as `stage` would. Return the corpus, the records to evaluate and the sequence length."""
-    split = settings.convert(SplitSettings) if settings.held_out else settings.convert(_TestSplit, val_fraction=0)
+    split = _recorded_split(settings, name) if settings.held_out else settings.convert(_TestSplit, val_fraction=0)
     corpus = read_corpus(split, model.tokenizer, stage, cache_dir)
     length = settings.max_seq_len or min(corpus.default_seq_len(), model.context)
     if length > model.context:

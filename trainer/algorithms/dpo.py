@@ -6,7 +6,6 @@ SimPO (Meng et al. 2024) has no reference model, and compares the replies' mean 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,7 +17,6 @@ from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
 from ...device.errors import UserError
 from ...device.settings import setting
-from ...eval.statistics import wins
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import completion_log_probs, forward_in_batches
 from ...model.io.folder import LanguageModel
@@ -122,6 +120,7 @@ class PreferenceData(RecordData):
     def __init__(self, settings: DpoSettings, tokenizer: Tokenizer) -> None:
         self.reference = None if settings.loss_type == "simpo" else Reference(settings)
         super().__init__(settings, tokenizer, "dpo")
+        self.prompts_to_watch = [pair.ids[: pair.prompt_len] for pair in self.held_out[:10]]
         if self.reference:
             self.size = self.size.depending_on(self.reference.fingerprint)
             self.needs = MemoryNeeds(reference=True)
@@ -192,12 +191,13 @@ class Dpo(Algorithm[Pair, PairBatch]):
         ref_log_probs = self.reference.held_out_log_probs if self.reference else None
         log_probs = forward_in_batches(self.model, groups, completion_log_probs).view(-1, 2)
         reward_margins = self.settings.beta * self._margins(log_probs, ref_log_probs, lengths)
+        score = self.data.ranking_score(reward_margins)
         metrics = {
             "val_loss": self._pair_losses(log_probs, ref_log_probs, lengths).mean().item(),
-            "accuracy": fmean(wins(reward_margins)),
+            "accuracy": score.score,
             "margin": reward_margins.mean().item(),
         }
-        return Evaluation(metrics, self._sample)
+        return Evaluation(metrics, self._sample, score)
 
     def _sample(self) -> str:
         pair = self.data.sample_record

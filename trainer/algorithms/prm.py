@@ -17,7 +17,8 @@ from ...dataset.starter import starter_solutions
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
 from ...device.errors import UserError
-from ...eval.statistics import roc_auc, wins
+from ...eval.comparing.trivial import CONSTANT
+from ...eval.statistics import ratio, roc_auc, wins
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
 from ...model.io.folder import LanguageModel
@@ -74,13 +75,19 @@ class ProcessRewardModeling(Algorithm[TokenizedRecord, MicroBatch]):
             return Evaluation({}, self._sample)
         scores = forward_in_batches(self.model, self._groups(self.data.held_out), labeled_scores)
         labels = step_labels(self.data.held_out, self.data.seq_len)
+        losses = step_loss(scores, labels)
         metrics = {
-            "val_loss": step_loss(scores, labels).mean().item(),
+            "val_loss": losses.mean().item(),
             "accuracy": fmean(wins(torch.where(labels.bool(), scores, -scores))),
         }
         if auc := roc_auc(scores.numpy(), labels.numpy()):
             metrics["auc"] = auc.score
-        return Evaluation(metrics, self._sample)
+        counts = [len(step_labels([solution], self.data.seq_len)) for solution in self.data.held_out]
+        # Giving every step the share of correct ones as its probability needs no model.
+        blind_losses = step_loss(labels.float().mean().logit(1e-6).expand(len(labels)), labels)
+        totals, blind = ([float(steps.sum()) for steps in each.split(counts)] for each in (losses, blind_losses))
+        score = ratio("val_loss", totals, counts).beside(self.data.held_out_groups, {CONSTANT: blind})
+        return Evaluation(metrics, self._sample, score)
 
     def _sample(self) -> str:
         """Return the first steps of one solution, each with the probability that it is correct."""

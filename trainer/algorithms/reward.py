@@ -6,7 +6,6 @@ It is saved as a transformers sequence classifier, and gives the same scores the
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +14,6 @@ from ...dataset.labeled import reward_group
 from ...dataset.starter import starter_pairs
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
-from ...eval.statistics import wins
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
 from ...model.io.folder import LanguageModel
@@ -55,11 +53,9 @@ class RewardModeling(Algorithm[TokenizedRecord, MicroBatch]):
         if not self.data.held_out:
             return Evaluation({}, self._sample)
         rewards = forward_in_batches(self.model, self._groups(self.data.held_out), labeled_scores).view(-1, 2)
-        metrics = {
-            "val_loss": bradley_terry_loss(rewards).mean().item(),
-            "accuracy": fmean(wins(rewards[:, 0] - rewards[:, 1])),
-        }
-        return Evaluation(metrics, self._sample)
+        score = self.data.ranking_score(rewards[:, 0] - rewards[:, 1])
+        metrics = {"val_loss": bradley_terry_loss(rewards).mean().item(), "accuracy": score.score}
+        return Evaluation(metrics, self._sample, score)
 
     def _sample(self) -> str:
         """Return both replies of one pair, each with its score."""

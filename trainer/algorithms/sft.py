@@ -15,7 +15,8 @@ from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
 from ...device.settings import setting
 from ...eval.general_text import general_bits_per_byte
-from ...eval.likelihood import likelihood_metrics, measure_likelihood, record_totals
+from ...eval.likelihood import likelihood_metrics, record_totals
+from ...eval.statistics import Score, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.experts import balance_loss
 from ...model.forward import labeled_states, next_token_loss
@@ -74,7 +75,12 @@ class NextTokenPrediction(Algorithm[int, MicroBatch]):
         return next_token_loss(self.model, hidden, tokens.labels)
 
     def evaluate(self, batch_size: int) -> Evaluation:
-        return Evaluation(measure_likelihood(self.model, self.data.held_out, batch_size), self._sample)
+        # One passage may be all that is held out of a text, so its rows are what a verdict counts.
+        totals = record_totals(self.model, self.data.held_out, batch_size, by_row=not self.data.corpus.is_chat)
+        return Evaluation(likelihood_metrics(totals), self._sample, self._loss_score(totals))
+
+    def _loss_score(self, totals: Tensor) -> Score | None:
+        return ratio("val_loss", totals[:, 0], totals[:, 1]).beside(self.data.held_out_groups) if len(totals) else None
 
     def _sample(self) -> str:
         """Return the reply to a held-out prompt, or what follows the first words of a held-out passage."""
@@ -90,9 +96,8 @@ class SupervisedFineTuning(NextTokenPrediction):
 
     def __init__(self, settings: SftSettings, data: ChatData, model: LanguageModel, world: World) -> None:
         super().__init__(settings, data, model, world)
-        assert isinstance(data.held_out, ChatRows)
         can_generate = not settings.performance.shard
-        self.answers = held_out_answers(data.exact_answers, data.held_out, data.tokenizer) if can_generate else None
+        self.answers = held_out_answers(data) if can_generate else None
         self.knows_general_text = not (settings.model.is_new or model.lineage.starter)
 
     def evaluate(self, batch_size: int) -> Evaluation:
@@ -101,9 +106,11 @@ class SupervisedFineTuning(NextTokenPrediction):
         if metrics and self.knows_general_text:
             metrics["general_bpb"] = general_bits_per_byte(self.model)
         if self.answers is None:
-            return Evaluation(metrics, self._sample)
-        match_metrics, sample = self.answers.measure(self.model, nats=totals[:, 0])
-        return Evaluation(metrics | match_metrics, lambda: sample)
+            return Evaluation(metrics, self._sample, self._loss_score(totals))
+        match_metrics, sample, score = self.answers.measure(self.model, nats=totals[:, 0])
+        return Evaluation(
+            metrics | match_metrics, lambda: sample, score.beside(self.data.held_out_groups, score.trivial)
+        )
 
 
 SFT = Stage(

@@ -19,7 +19,9 @@ from .validation import Validator
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_CHECKPOINTS = 300
+# A checkpoint follows each sixth of a run, so that a crash loses less than a fifth, but within these seconds.
+CHECKPOINTS_PER_RUN = 6
+SECONDS_BETWEEN_CHECKPOINTS = (5, 300)
 SAMPLE_SECONDS = 0.2  # A tiny model takes about this long to write the sample that each validation shows.
 
 
@@ -41,7 +43,7 @@ class Monitor:
         self._display = ProgressDisplay(self.run["stage"])
         self._trackers: list[Tracker] = [self.run_log.log_metrics]
         self._started = time.perf_counter() - self.state.clock
-        self._last_checkpoint = self.state.clock
+        self._last_checkpoint = (self.state.step, self.state.clock)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -60,8 +62,7 @@ class Monitor:
                 raise
             if "after" not in self.run:  # The run was resumed after its last step.
                 with self._averaged_weights():
-                    self.run["after"] = self.validator.evaluate().metrics
-                self.validator.record(self.run["after"], save=False)
+                    self.validator.record(self.validator.evaluate(), is_last=True)
 
     @property
     def is_finished(self) -> bool:
@@ -69,10 +70,15 @@ class Monitor:
         return bool(cooled_down) or (self.state.step > 0 and self._progress(self.state.step, self.state.clock) >= 1)
 
     def learning_rate_factor(self) -> float:
-        """Return the schedule's value at the middle of the next step, so that even a run of one step learns."""
+        """Return the schedule's value at the middle of the next step, so that even a run of one step learns.
+
+        Under a time limit, that middle may lie past the end. The step then gets the rate of a last step.
+        """
         state = self.state
         seconds_per_step = state.seconds / max(1, state.step)
-        factor = learning_rate_factor(self._progress(state.step + 0.5, self._now() + seconds_per_step / 2))
+        middle = self._progress(state.step + 0.5, self._now() + seconds_per_step / 2)
+        half_step = self._progress(0.5, seconds_per_step / 2)
+        factor = learning_rate_factor(min(middle, 1 - min(half_step, 0.5)) if state.step else min(middle, 0.5))
         return factor * state.cooldown.factor(state.step + 0.5) if state.cooldown else factor
 
     def after_step(self, step_metrics: dict[str, float]) -> None:
@@ -94,7 +100,7 @@ class Monitor:
         validation: dict[str, float] = {}
         if self.is_finished:
             with self._averaged_weights():
-                validation = self.run["after"] = self.validator.validate(is_last=True)
+                validation = self.validator.validate(is_last=True)
         elif self._is_validation_due(previous_progress, progress):
             with self._averaged_weights():
                 validation = self.validator.validate(is_last=False)
@@ -111,14 +117,10 @@ class Monitor:
     def _evaluate_start(self) -> None:
         """The starting weights are the first candidate for the best, in an extended run too."""
         if "before" not in self.run:
-            started = time.perf_counter()
-            self.run["before"] = self.validator.evaluate().metrics
-            self.run["validation_seconds"] = self.world.broadcast(time.perf_counter() - started)
-            self.run_log.write(self.run)
-            self.validator.record(self.run["before"])
+            self.validator.record_start()
         elif self.run["before"] and self.validator.best is None:
             with self._averaged_weights():
-                self.validator.record(self.validator.evaluate().metrics)
+                self.validator.record(self.validator.evaluate())
 
     def _averaged_weights(self) -> AbstractContextManager[None]:
         return self.optimizer.average.swapped_in() if self.optimizer.average else nullcontext()
@@ -156,8 +158,11 @@ class Monitor:
     def _is_checkpoint_due(self) -> bool:
         if interval := self.settings.monitor.save_interval:
             return self.state.step % interval == 0
-        return self.state.clock - self._last_checkpoint >= SECONDS_BETWEEN_CHECKPOINTS
+        least, most = SECONDS_BETWEEN_CHECKPOINTS
+        step, clock = self._last_checkpoint
+        part = self._progress(self.state.step, self.state.clock) - self._progress(step, clock)
+        return self.state.clock - clock >= (least if part >= 1 / CHECKPOINTS_PER_RUN else most)
 
     def _save_checkpoint(self) -> None:
         save_checkpoint(self.run_log.path, self.validator.model, self.optimizer, self.state, self.run, self.world)
-        self._last_checkpoint = self.state.clock
+        self._last_checkpoint = (self.state.step, self.state.clock)

@@ -2,14 +2,18 @@
 
 import logging
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from ...chat.tools import BUILT_IN_TOOLS, Toolbox, calculate_math, load_tools_file
 from ...dataset.layouts.row import SkipRecord
 from ...dataset.prompts import read_prompts
 from ...dataset.records import Problem
 from ...device.errors import UserError
-from ...eval.match import match_problem
+from ...eval.comparing.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
+from ...eval.match import is_match, match_problem
 from ...eval.reward_model import RewardModel
 from ...model.io.lineage import Lineage
 from ...model.text.renderer import Renderer
@@ -51,6 +55,8 @@ class Environment(TrainingData):
         )
         to_problem = match_problem if any(reward.name == "match" for reward in self.rewards) else None
         self.prompts = read_prompts(settings.data, self._prompt_length, root, to_problem)
+        self.text_hashes = np.array([prompt.fingerprint.text_hash for prompt in self.prompts.train])
+        self.checks_answers = any(reward.name in ("answer", "match") for reward in self.rewards)
         self.tool_names = {name for names in self._toolboxes for name in names}  # All that some prompt is offered.
 
         prompt_len = max(prompt.length for prompt in (*self.prompts.train, *self.prompts.held_out))
@@ -73,7 +79,25 @@ class Environment(TrainingData):
         )
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
+        """A classifier stays one if it is only rewarded for its own labels."""
+        answers = {answer for prompt in self.prompts.train for answer in prompt.problem.answers or [""]}
+        if not (self.checks_answers and answers <= set(lineage.labels)):
+            lineage = replace(lineage, labels=[], greedy=lineage.greedy and self.checks_answers)
         return replace(lineage, chats=True, tools=sorted({*lineage.tools, *self.tool_names}))
+
+    @cached_property
+    def trivial(self) -> Trivial:
+        """How often methods without a model are right on the held-out prompts. Empty unless that is the whole job."""
+        only_answers = {reward.name for reward in self.rewards} <= {"answer", "match", "format", "length"}
+        train, held_out = (
+            [Row(prompt.problem.question, "\n".join(prompt.problem.answers)) for prompt in prompts]
+            for prompts in (
+                self.prompts.train[:: 1 + len(self.prompts.train) // MAX_TRAINING_ROWS],
+                self.prompts.held_out,
+            )
+        )
+        has_answers = self.checks_answers and only_answers and all(row.answer for row in held_out)
+        return by_answers(train, held_out, is_match) if has_answers else {}
 
     def toolbox(self, problem: Problem) -> Toolbox:
         """Return the tools that the problem names, or else the default ones."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...chat.conversation import Assistant
 from ...dataset.records import Problem
 from ...device.distributed.world import World
+from ...eval.statistics import proportion, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
 from ...model.inference.generation import Decoder
@@ -48,7 +49,7 @@ class OnPolicy(Algorithm[E, B]):
         self.environment = environment
         self.model = model
         self.world = world
-        self.signal = SignalWatcher(environment.rewards, world)  # It only warns, when all rewards stay equal.
+        self.signal = SignalWatcher(environment.checks_answers, world)  # It only warns, when all rewards stay equal.
         # The decoder is kept for the whole run, with its KV cache and its CUDA graphs.
         estimator = memory_estimator(settings, model.transformer.config, model.runtime, environment, world.size)
         self.decoder = Decoder(model, estimator.rollout_batch_size, record_log_probs=True)
@@ -121,12 +122,17 @@ class OnPolicy(Algorithm[E, B]):
         problems = [prompt.problem for prompt in prompts.held_out or prompts.train[:1]]
         episodes = [episode for (episode,) in self._sample(problems, range(len(problems)), 0, group_size=1)]
         rewards = self._score(episodes).total
-        metrics = {}
-        if prompts.held_out:
-            if correct := [is_correct(episode) for episode in episodes if episode.problem.answers]:
-                metrics["accuracy"] = fmean(correct)
-            metrics["reward"] = fmean(rewards)
-        return Evaluation(metrics, lambda: f"{episodes[0]} [reward {rewards[0]:.2f}]")
+        sample = f"{episodes[0]} [reward {rewards[0]:.2f}]"
+        if not prompts.held_out:
+            return Evaluation({}, lambda: sample)
+        score = ratio("reward", rewards, [1] * len(rewards)).beside(prompts.groups)
+        metrics = {"reward": score.score}
+        correct = [is_correct(episode) for episode in episodes if episode.problem.answers]
+        if correct and self.environment.checks_answers:
+            metrics = {"accuracy": fmean(correct)} | metrics
+        if trivial := self.environment.trivial:  # The job is to be right, and a reward for the format is only a means.
+            score = proportion("accuracy", correct).beside(prompts.groups, trivial)
+        return Evaluation(metrics, lambda: sample, score)
 
     def _sample(
         self, problems: Sequence[Problem], sample_ids: Sequence[int], temperature: float, group_size: int

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...device.distributed.world import World
-from .rewards import Reward, is_correct
+from .rewards import is_correct
 from .rollout import ScoredGroup
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ def rewards_differ(rewards: Tensor) -> bool:
 class SignalWatcher:
     """It warns after several steps without a learning signal, which is a difference between rewards."""
 
-    def __init__(self, rewards: Sequence[Reward], world: World) -> None:
-        self._checks_answers = any(reward.name in ("answer", "match") for reward in rewards)
+    def __init__(self, checks_answers: bool, world: World) -> None:
+        self._checks_answers = checks_answers
         self._world = world
         self._steps_without_signal = 0
         self._warnings: set[str] = set()

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...device.distributed.sharding import gather_to_main
 from ...device.distributed.world import World
@@ -22,6 +22,7 @@ TIE_BREAK = 1e-6  # The loss counts this little beside exact match, so it only d
 class Validation(NamedTuple):
     step: int
     metrics: dict[str, float]
+    evidence: dict[str, Any] = {}  # What `gather_evidence` returned for these weights.
 
     @property
     def deciding_metric(self) -> str:
@@ -41,17 +42,18 @@ class Validation(NamedTuple):
 def read_best(folder: Path) -> Validation | None:
     """Return the validation of the best weights that are saved in a run's folder."""
     run = read_run(folder / BEST)
-    return Validation(run["position"]["step"], run["after"]) if run else None
+    return Validation(run["position"]["step"], run["after"], run.get("best", {}).get("evidence", {})) if run else None
 
 
 def save_best(
-    folder: Path, model: LanguageModel, state: TrainerState, run: Run, metrics: dict[str, float], world: World
+    folder: Path, model: LanguageModel, state: TrainerState, run: Run, validation: Validation, world: World
 ) -> None:
     """Save the current weights as the best. Every rank must call this together."""
     weights = gather_to_main(model.transformer.state_dict(), world)
     if not world.is_main:
         return
-    record = run | {"status": "best", "position": state.to_json(), "after": metrics}
+    record = run | {"status": "best", "position": state.to_json(), "after": validation.metrics}
+    record["best"] = validation._asdict()
     record |= with_finished_stage(model.lineage, record, state.step, state.tokens).to_json()
     target = folder / BEST
     is_first = read_run(target) is None

@@ -33,6 +33,7 @@ class TrainerState:
     first_loss: float | None = None
     recent_loss: float | None = None  # A moving average of the training loss.
     best_cost: float | None = None  # The lowest `Validation.cost` so far.
+    validations: int = 0  # Those after the start, among which the best weights were chosen.
     validations_since_best: int = 0
     cooldown: Cooldown | None = None  # It is set when patience has run out.
 

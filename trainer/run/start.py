@@ -38,7 +38,7 @@ BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_vers
     ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix"), False
 )
 # These keys of run.json describe how a run ended, so an extension drops them.
-OUTCOME = ("after", "best", "last", "saved_step", "ended_early")
+OUTCOME = ("after", "best", "last", "saved_step", "ended_early", "verdict")
 
 
 @dataclass(frozen=True)

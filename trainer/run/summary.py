@@ -14,7 +14,7 @@ from ..monitoring.validation import Validator
 from ..planning.memory import gigabytes
 from .best import copy_best_weights
 from .record import Run, with_finished_stage
-from .verdict import next_command, verdict
+from .verdict import describe_side_effects, next_command, verdict
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def save_model(validator: Validator) -> Run:
     saved_tokens = state.tokens
     last_is_best = best is not None and best.step == state.step
     if best:
-        run["last"] = {"step": state.step, "metrics": run["after"]}
+        run.setdefault("last", {"step": state.step, "metrics": run["after"]})
         run["best"] = best._asdict()
     if best and validator.plan.keep == "best" and not last_is_best:
         copy_best_weights(folder)
@@ -42,6 +42,8 @@ def save_model(validator: Validator) -> Run:
     if last_is_best and (folder / BEST).exists():
         with temporary_path(folder / BEST) as discarded:
             (folder / BEST).rename(discarded)
+    judged = verdict(run, folder)
+    run["verdict"] = {"outcome": judged.outcome, **judged.figures}
     validator.run_log.write(run)
     return run
 
@@ -59,8 +61,10 @@ def log_summary(run: Run, path: Path) -> None:
         log.info(f"Validation on {held_out}, before -> after: {format_metrics(run['after'], run['before'])}")
     if "general_bpb" in run["before"]:
         log.info(_describe_forgetting(run["before"]["general_bpb"], run["after"]["general_bpb"]))
-    is_warning, text = verdict(run, path)
-    log.log(logging.WARNING if is_warning else logging.INFO, text)
+    if side_effects := describe_side_effects(run):
+        log.info(side_effects)
+    judged = verdict(run, path)
+    log.log(logging.WARNING if judged.is_warning else logging.INFO, judged.text)
     log.info(f"Next: {next_command(run, path)}")
 
 
