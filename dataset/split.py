@@ -57,7 +57,7 @@ def is_to_learn_by_heart(prints: NDArray[np.void], stats: ReadStats) -> bool:
     is_faq = {name.casefold() for name, is_used in stats.fields.items() if is_used} >= FAQ_FIELDS
     if len(prints) > (MAX_FAQ_ROWS if is_faq else MAX_ROWS_BY_HEART) or stats.features.get("questions") != len(prints):
         return False
-    return 2 * np.count_nonzero(_texts_per_answer(prints) == 1) > len(prints)
+    return bool(np.mean(_texts_per_answer(prints) == 1) > 0.5)
 
 
 def choose_held_out(

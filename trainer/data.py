@@ -94,7 +94,7 @@ class PackedData(TrainingData):
         if isinstance(rows, ChatRows):
             groups: np.ndarray = self.corpus.groups[rows.part.numbers[rows.order]]
             return groups
-        return np.arange(len(rows)) + np.bitwise_xor.reduce(self.corpus.held_out["text_hash"]) // 2
+        return np.arange(len(rows)) + int(np.bitwise_xor.reduce(self.corpus.held_out["text_hash"])) // 2
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         tools = sorted({*lineage.tools, *self.corpus.stats.tools})

@@ -35,10 +35,11 @@ def training_data(settings: EvalSettings, name: str) -> SplitSettings | None:
     run = None if is_url(name) else read_run(settings.source(name).open().path)
     if not run or not run.get("settings", {}).get("data_path"):
         return None
-    stored = {"data_version": 1} | {
-        key: value for key, value in run["settings"].items() if key in SplitSettings.flags()
-    }
-    return SplitSettings(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})
+    stored: dict[str, Any] = {"data_version": 1}
+    for key in SplitSettings.flags().keys() & run["settings"].keys():
+        value = run["settings"][key]
+        stored[key] = tuple(value) if isinstance(value, list) else value
+    return SplitSettings(**stored)
 
 
 def training_rows(settings: EvalSettings, name: str, test_hashes: list[int]) -> list[Row]:
