@@ -15,6 +15,7 @@ SKETCH_SIZE = 64
 SKETCHED_CHARACTERS = 2000  # From the end of a prompt, since a template stands at its start.
 MIN_SIMILARITY = 0.6  # The Jaccard index of two prompts' character 4-grams, from which on they are near-duplicates.
 MAX_GROUP = 32  # More different prompts than this that all resemble each other are a template, and not copies.
+SCRAMBLE = 0x2545F4914F6CDD1D
 
 _PUNCTUATION = re.compile(r"""[\s.,;:!?'"\u2018\u2019\u201c\u201d\u00a1\u00bf\u3001\u3002]+""")
 _MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"MinHash").digest(4 * SKETCH_SIZE), "<u4")[:, None] | 1
@@ -68,6 +69,8 @@ def near_duplicate_groups(prints: NDArray[np.void]) -> NDArray[np.int64]:
     Those have the same prompt, the same first message, or a similar prompt. Where answers recur, as labels do, a
     similar prompt counts only with the same answer: otherwise what differs is what has to be learned.
     """
+    order = np.lexsort((prints["answer_hash"], prints["text_hash"]))  # The groups do not depend on the order of rows.
+    prints = prints[order]
     texts = prints["text_hash"]
     sketches = np.ascontiguousarray(prints["sketch"]).view(np.uint8).reshape(-1, SKETCH_SIZE)
     _, answer, counts = np.unique(prints["answer_hash"], return_inverse=True, return_counts=True)
@@ -79,9 +82,10 @@ def near_duplicate_groups(prints: NDArray[np.void]) -> NDArray[np.int64]:
         links.append(pairs[:, (sketches[pairs[0]] == sketches[pairs[1]]).mean(axis=1) >= MIN_SIMILARITY])
     component = _components(len(prints), np.concatenate(links, axis=1))
     num_prompts = np.bincount(component[np.unique(texts, return_index=True)[1]], minlength=len(prints))
-    smallest = texts.copy()
-    np.minimum.at(smallest, component, texts)
-    return np.where(num_prompts[component] > MAX_GROUP, texts, smallest[component])
+    first = np.where(num_prompts[component] > MAX_GROUP, texts, texts[component])
+    groups = np.empty_like(first)
+    groups[order] = first * SCRAMBLE  # The smallest of many hashes is small, which would favor large groups in a split.
+    return groups
 
 
 def _sketch(text: str) -> bytes:

@@ -65,7 +65,8 @@ def choose_held_out(
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
     """Return which records to hold out, and each record's group of near-duplicates, which stays on one side."""
     fraction = settings.val_fraction
-    if settings.data_version == 1:
+    is_plain_text = not any(prints["sketch"][0].tobytes())
+    if settings.data_version == 1 or is_plain_text:
         return held_out_mask(prints["prompt_hash"], sizes, fraction), prints["prompt_hash"]
     if fraction == 0 or (fraction is None and is_to_learn_by_heart(prints, stats)):
         return np.zeros(len(prints), bool), prints["text_hash"]

@@ -67,7 +67,7 @@ def evaluate(settings: EvalSettings) -> None:
         console = Console(markup=False, highlight=False, emoji=False, width=200)
         console.print(_table(scores))
         for remark in filter(None, remarks):
-            console.print(printable(remark), soft_wrap=True)
+            log.info(remark)
         for name, result in matches.items():
             if (details := result.details_table()).row_count:
                 console.print(f"\n{printable(name)}: {DETAILS_TITLES[result.kind]}", details, sep="\n")

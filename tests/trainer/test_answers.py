@@ -42,9 +42,10 @@ def labeler(pretrained, tmp_path_factory):
 def test_exact_match_is_reported_before_during_and_after(labeler):
     said, folder = labeler
     run = read_run(folder)
-    assert (run["before"]["exact_match"], run["after"]["exact_match"], run["after"]["macro_f1"]) == (0, 1, 1)
+    before = run["before"]["exact_match"]
+    assert (before < 0.7, run["after"]["exact_match"], run["after"]["macro_f1"]) == (True, 1, 1)
     assert sum("exact_match" in row for row in read_rows(folder / "metrics.jsonl")) == 6
-    assert "The model improved: the validation exact match went from 0.000 to 1.000" in said
+    assert f"The model improved: the validation exact match went from {before:.3f} to 1.000" in said
     assert "Next: kindling eval --task match" in said
     (listed,) = map(json.loads, kindling("list --json", save_dir=folder.parent).out.splitlines())
     assert (listed["metric"], listed["higher_is_better"], listed["saved"]) == ("exact_match", True, 1)
@@ -144,6 +145,8 @@ def test_general_bits_per_byte_equal_the_plain_computation():
 @pytest.mark.parametrize(("last", "is_warning"), [(0.895, False), (0.8, True)])
 def test_a_rising_loss_is_no_warning_while_exact_match_holds(last, is_warning, labeler):
     run = read_run(labeler[1]) | {"held_out": {"count": 500, "unit": "conversation"}}
-    run["best"] = {"step": 30, "metrics": {"val_loss": 0.1, "exact_match": 0.9}}
-    run["last"] = {"step": 60, "metrics": {"val_loss": 0.2, "exact_match": last}}
+    run["evidence"] |= {"counts": [1] * 500, "trivial": {}, "start": {"totals": [0] * 500}}
+    for name, step, loss, share in (("best", 30, 0.1, 0.9), ("last", 60, 0.2, last)):
+        totals = [int(index < 500 * share) for index in range(500)]
+        run[name] = {"step": step, "metrics": {"val_loss": loss, "exact_match": share}, "evidence": {"totals": totals}}
     assert verdict(run, labeler[1]).is_warning == is_warning

@@ -66,13 +66,13 @@ def test_pretraining_saves_the_best_weights_and_says_so(overfitting):
 @pytest.mark.parametrize("command", ["sft", "lora"])
 def test_tuning_keeps_what_it_memorized_with_a_warning_and_the_best_at_hand(command, tuned, files, tmp_path):
     words = Random(0)
-    chats = [exchange(f"Code {n}?", " ".join(words.choices(stories(1)[0].split(), k=4))) for n in range(4)]
+    chats = [exchange(f"Code {n}?", " ".join(words.choices(stories(1)[0].split(), k=7))) for n in range(4)]
     data = {"data_path": write_rows(tmp_path / "faq.jsonl", [{"messages": turns} for turns in chats])}
     data["val_path"] = files / "chats.jsonl"
     flags = {"from_weight": tuned, "max_steps": 100, "learning_rate": 0.02, "save_weight": "faq"}
     said = kindling(command, **data, **flags).err
     run = read_run(OUT / "faq")
-    assert "warning: The model is overfitting" in said
+    assert "warning: The model got worse" in said and "The model is overfitting" in said
     assert f"--load_from {OUT / 'faq/best'}" in said
     assert reloaded_loss("faq", data["data_path"]) < 0.5 * reloaded_loss("faq/best", data["data_path"])
     if command == "sft":  # An adapter on so small a model cannot learn every word.
@@ -205,7 +205,7 @@ def test_a_tie_counts_half_and_the_number_of_pairs_is_shown(command, tuned, tmp_
     said = kindling(command, from_weight=tuned, data_path=write_rows(tmp_path / "pairs.jsonl", rows), max_steps=3).err
     assert read_run(OUT / command)["before"]["accuracy"] == 0.5
     assert "Validation on 1 pair," in said
-    assert "only 1 pair" in said
+    assert "With 1 pair the data is too little to tell" in said
 
 
 @pytest.mark.parametrize("data", ["text.jsonl", "chats.jsonl"])
@@ -229,7 +229,7 @@ def test_a_run_ends_with_a_verdict_and_a_command_that_works(pretraining):
     assert verdict.startswith("The model improved")
     assert suggestion.startswith(f"Next: kindling chat --load_from {OUT / 'pretrain'} --prompt")
     *_, verdict, _ = kindling("pretrain", **pretraining, max_steps=2, learning_rate=1e-7, overwrite=1).err.splitlines()
-    assert verdict.startswith("warning: The model did not improve")
+    assert verdict.startswith("warning: No difference was shown")
 
 
 def test_bare_chat_takes_the_newest_model_only_if_the_default_is_absent(pretraining, files):
