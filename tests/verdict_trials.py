@@ -46,7 +46,14 @@ def random_pairs(rng, seed):
 
 
 def ten_points(rng, seed):
-    """Scores by record on 400 rows, at 45% and 55%. They are unrelated, which is the hardest case."""
+    """Scores on 400 rows. Half are right before. Tuning spoils a fifth of those, and mends two fifths of the rest."""
+    before = [rng.random() < 0.5 for _ in range(400)]
+    after = [rng.random() < (0.8 if was_right else 0.4) for was_right in before]
+    return compare("exact_match", before, after, np.ones(400)).outcome
+
+
+def ten_points_unrelated(rng, seed):
+    """The hardest case, in which a row's two results have nothing to do with each other."""
     before, after = ([rng.random() < share for _ in range(400)] for share in (0.45, 0.55))
     return compare("exact_match", before, after, np.ones(400)).outcome
 
@@ -61,6 +68,6 @@ if __name__ == "__main__":
         kindling(
             "sft", **TINY, from_weight="none", tokenizer="tokenizer", data_path=chats, max_steps=30, save_weight="chat"
         )
-        for trial in (ten_points, random_labels, coin, random_pairs):
+        for trial in (ten_points, ten_points_unrelated, random_labels, coin, random_pairs):
             outcomes = Counter(trial(Random(seed), seed) for seed in range(int(sys.argv[1])))
             print(trial.__name__, dict(outcomes), flush=True)

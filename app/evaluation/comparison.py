@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...dataset.files.reader import Reader
 from ...dataset.fingerprints import fingerprint
@@ -67,47 +68,55 @@ def as_row(problem: Problem) -> Row:
 def judge(
     settings: EvalSettings, name: str, earlier: Mapping[str, Score], score: Score
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return what --json adds to a model's score, and the same in sentences. `earlier` has the other models' scores."""
+    """Return what --json adds to a model's score, and the same in sentences. `earlier` has the other models' scores.
+
+    Results are compared on the rows that no model in the comparison was trained on, if there are any.
+    """
+    is_new = _is_new(settings, name, score)
     fields: dict[str, Any] = {"baseline": None, "trained_on": None}
     sentences = []
+    if trained_on(settings, name) is not None:
+        fields["trained_on"] = int((~is_new).sum())
+    if fields["trained_on"]:
+        rest = score.where(is_new) if is_new.any() and score.totals else None
+        fields["not_trained_on"] = rest and {key: getattr(rest, key) for key in ("n", "score", "low", "high")}
+        on_rest = f"On the other {rest.n:,}, {score.name} is {rest.score:.3f}." if rest else "Give rows that are new."
+        log.warning(f"{name} was trained on {fields['trained_on']:,} of these {plural(len(is_new), 'row')}. {on_rest}")
+
     if score.trivial:
         sign = -1 if score.name in LOWER_IS_BETTER else 1
         method = max(score.trivial, key=lambda each: sign * sum(score.trivial[each]))
-        difference = _compare(score, score.trivial[method])
-        fields["baseline"] = {"name": method, "score": sum(score.trivial[method]) / (sum(score.counts) or score.n)}
-        fields["baseline"] |= difference._asdict()
-        sentences.append(f"With no model, {method} gets {fields['baseline']['score']:.3f}.")
-        sentences.append(difference.describe(name, "that", score.name))
-
-    known = trained_on(settings, name)
-    if known is not None:
-        is_new = ~np.isin(score.keys, known)
-        count = fields["trained_on"] = int((~is_new).sum())
-        if count:
-            rest = score.where(is_new) if is_new.any() and score.totals else None
-            fields["not_trained_on"] = rest and {key: getattr(rest, key) for key in ("n", "score", "low", "high")}
-            on_rest = (
-                f"On the other {rest.n:,}, {score.name} is {rest.score:.3f}." if rest else "Give rows that are new."
-            )
-            log.warning(f"{name} was trained on {count:,} of these {plural(len(is_new), 'row')}. {on_rest}")
+        difference, sentence = _compare(name, score, "that", score.trivial[method], is_new)
+        its_score = sum(score.trivial[method]) / (sum(score.counts) or score.n)
+        fields["baseline"] = {"name": method, "score": its_score, **difference._asdict()}
+        sentences += [f"With no model, {method} gets {its_score:.3f}.", sentence]
 
     for other, first in islice(earlier.items(), 1):
-        if score.totals and sorted(first.keys) == sorted(score.keys) and sum(first.counts) == sum(score.counts):
-            totals = np.empty(score.n)  # Packing may have put the records in another order for each model.
-            totals[np.argsort(score.keys, kind="stable")] = np.array(first.totals)[
-                np.argsort(first.keys, kind="stable")
-            ]
-            difference = _compare(score, totals.tolist())
-            fields["compared"] = {"model": other, **difference._asdict()}
-            sentences += [difference.describe(name, other, score.name), difference.describe_shortage(score.n, "row")]
-        else:
-            sentences.append(f"{name} and {other} were not scored on the same records, so they are not compared.")
-    return fields, list(filter(None, sentences))
+        if not (score.totals and sorted(first.keys) == sorted(score.keys) and sum(first.counts) == sum(score.counts)):
+            sentences.append(f"{name} and {other} have no scores on the same records, so they are not compared.")
+            continue
+        totals = np.empty(score.n)  # Packing may have put the records in another order for each model.
+        totals[np.argsort(score.keys, kind="stable")] = np.array(first.totals)[np.argsort(first.keys, kind="stable")]
+        difference, sentence = _compare(name, score, other, totals, is_new & _is_new(settings, other, score))
+        fields["compared"] = {"model": other, **difference._asdict()}
+        sentences.append(sentence)
+    return fields, sentences
 
 
-def _compare(score: Score, totals: list[float]) -> Difference:
+def _is_new(settings: EvalSettings, name: str, score: Score) -> np.ndarray:
+    known = trained_on(settings, name)
+    return ~np.isin(score.keys, [] if known is None else known)
+
+
+def _compare(name: str, score: Score, other: str, totals: ArrayLike, is_new: np.ndarray) -> tuple[Difference, str]:
     """Compare the score with other results on its records. The copies of a record count as one."""
-    group = np.unique(score.keys, return_inverse=True)[1]
-    sums = (np.bincount(group, values) for values in (totals, score.totals, score.counts or [1] * score.n))
-    first, second, counts = sums
-    return compare(score.name, first, second, counts, score.n)
+    rows = is_new if is_new.any() else ~is_new
+    group = np.unique(np.array(score.keys)[rows], return_inverse=True)[1]
+    columns = (totals, score.totals, score.counts or [1] * score.n)
+    first, second, counts = (np.bincount(group, np.asarray(column)[rows]) for column in columns)
+    difference = compare(score.name, first, second, counts, len(group))
+    where = "" if is_new.all() else "On the rows that are new, " if is_new.any() else "On rows that were trained on, "
+    sentence = (
+        f"{where}{difference.describe(name, other, score.name)} {difference.describe_shortage(len(group), 'row')}"
+    )
+    return difference, sentence.strip()

@@ -62,6 +62,8 @@ def compare(
     z = NormalDist().inv_cdf(1 - 0.025 / looks)
     margin = z * error / math.sqrt(1 - z**2 / size) if size > z**2 else math.inf
     low, high = (value - margin, value + margin) if margin < math.inf else (None, None)
+    if low is not None and high is not None and not is_loss and measure != "reward":  # The others are shares.
+        low, high = max(low, -1.0), min(high, 1.0)
 
     if abs(value) > max(margin, is_loss * NEGLIGIBLE * level):
         return Difference(value, low, high, "improved" if (value < 0) == is_loss else "worse", None)

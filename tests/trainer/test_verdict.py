@@ -91,7 +91,11 @@ def test_eval_counts_the_rows_of_every_stage_that_it_was_trained_on_and_scores_t
     assert (first["trained_on"], second["trained_on"], first["not_trained_on"]["n"]) == (21, 21, 1)
     assert "was trained on 21 of these 22 rows" in said
     assert (first["baseline"]["name"], first["baseline"]["score"] >= 21 / 22) == ("the nearest training row", True)
-    assert (second["compared"]["model"], second["compared"]["outcome"]) == ("full_sft", "worse")
+    assert (second["compared"]["model"], second["compared"]["outcome"]) == ("full_sft", "no_difference")
+    assert (
+        "On the rows that are new, lora"
+        in kindling("eval --task match --load_from full_sft lora --data_path test.csv").err
+    )
 
     (held_out,), _ = evaluated(load_from="lora", data_path=FAULTS / "held_out.csv", held_out=1)
     assert (held_out["n"], held_out["trained_on"]) == (40, 0)
