@@ -143,6 +143,16 @@ def adapter_from_tensors(
             a = torch.empty(rank, layer.in_features, device="meta")
             b = torch.empty(layer.out_features, rank, device="meta")
             expected[name] = (a, b)
+    for name in tensors:
+        module = (
+            name.removeprefix(PEFT_PREFIX).partition(".lora_")[0].removesuffix(".weight").removesuffix(".base_layer")
+        )
+        in_blocks = any(map(str.isdigit, module.split("."))) and (module.startswith(f"{decoder}.") or not expected)
+        if not in_blocks:
+            raise UserError(
+                f"{source} trains {module}, but Kindling adapts only the blocks' linear layers. "
+                "Merge it with PEFT's merge_and_unload() first."
+            )
     check_tensors(_peft_tensors(Adapter(rank, alpha, dropout, expected), decoder), tensors, source, "this base model")
     if not expected:
         raise UserError(f"{source} has no LoRA matrices. Copy or download it again.")

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -138,7 +139,7 @@ def is_causal_lm(folder: Path) -> bool:
     """Return whether the model generates text, unlike a classifier. This also works for unsupported configs."""
     if not (folder / "config.json").is_file():
         return read_task(folder) == "text"
-    return b"Classification" not in (folder / "config.json").read_bytes()
+    return not re.search(rb'"architectures"\s*:\s*\[[^]]*Classification', (folder / "config.json").read_bytes())
 
 
 def _locate(

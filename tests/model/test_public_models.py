@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kindling.model import Sampling, generate, load
-from kindling.model.io.lookup import open_model
+from kindling.model.io.lookup import newest_model, open_model
 from kindling.model.text.renderer import Renderer
 from support import (
     CPU,
@@ -166,3 +166,21 @@ def test_a_downloaded_model_and_its_adapter_work_without_a_network(hub, files, t
     )
     hub.close()
     assert "Saved" in spawn("export", load_from="lora", output="merged").communicate()[1]
+
+
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
+def test_an_adapter_outside_the_blocks_is_refused_with_its_cause(module, tmp_path):
+    import peft
+
+    stock = stock_model(next(iter(STOCK_SHAPES)), tmp_path / "stock")
+    peft.get_peft_model(stock, peft.LoraConfig(target_modules=["q_proj", module])).save_pretrained(tmp_path / "lora")
+    said = refusal("chat", load_from=tmp_path / "stock", lora_weight=tmp_path / "lora")
+    assert f"{module}, but Kindling adapts only the blocks' linear layers" in said
+
+
+def test_a_classifier_is_known_by_its_architecture_and_not_by_its_name(tmp_path):
+    (folder := tmp_path / "news").mkdir()
+    for architecture, newest in (("LlamaForCausalLM", folder), ("LlamaForSequenceClassification", None)):
+        fields = {"architectures": [architecture], "_name_or_path": "me/News-Classification-SFT"}
+        (folder / "config.json").write_text(json.dumps(fields, indent=2))
+        assert newest_model(tmp_path) == newest
