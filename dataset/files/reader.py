@@ -1,11 +1,14 @@
 """Stream records out of files, and stop at or skip the malformed ones. Every error names the file and the line."""
 
+import logging
+import time
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ...device.errors import UserError
+from ...device.text import plural
 from ..layouts.fields import BadField
 from ..layouts.row import DoubtfulGuess, SkipRecord, WrongLayout
 from ..records import STAGES, Record
@@ -21,6 +24,11 @@ from .row_parser import RowParser
 from .split_names import split_of_row
 from .stats import ReadStats
 from .suffixes import MARKUP_SUFFIXES, suffix
+
+log = logging.getLogger(__name__)
+
+PREVIEW_ROWS = 200
+PROGRESS_SECONDS = 3
 
 
 class LocatedRecord(NamedTuple):
@@ -79,9 +87,13 @@ class Reader:
         self.stats.skipped_files = []
         self.stats.unreadable = []
         files = list(enumerate(self.files.found))
+        last_line_time = time.monotonic()
         for index, file in [(index, file) for index, file in files if not file.split or self._is_in(file.split, split)]:
             for record, location in self._read_file(index, file, split):
                 yield LocatedRecord(record, location, file.source)
+                if time.monotonic() - last_line_time >= PROGRESS_SECONDS:
+                    last_line_time = time.monotonic()
+                    log.info(f"Reading {file.path}: {plural(self.stats.records, 'record')} so far")
 
     def _is_in(self, own_split: str | None, split: str) -> bool:
         """Return whether a file or a row belongs to `split`, and note the splits that are met."""
@@ -102,7 +114,6 @@ class Reader:
         if file.documentation:
             self.stats.skipped_files.append(index)
             return
-        self._parser.start_file()
         prefer_text = self.stage == "pretrain" or (suffix(file.path) in MARKUP_SUFFIXES and not file.explicit)
         with open_container(file.path, self.settings, self._parser.known_names, prefer_text, note) as container:
             if isinstance(container, RowStream):
@@ -125,12 +136,13 @@ class Reader:
         """Return the rows of a file that belong to `split`. A folder's metadata, such as state.json, has none."""
         file = self.files.found[index]
         rows = unwrap_rows(container.values)
-        first_two = list(islice(rows, 2))
-        may_be_metadata = not file.explicit and suffix(file.path) == ".json" and len(first_two) == 1
-        if may_be_metadata and self._parser.is_metadata(first_two[0][1]):
+        first = list(islice(rows, 2 if self.stage == "pretrain" else PREVIEW_ROWS))
+        self._parser.start_file([split_of_row(row)[0] for _, row in first])
+        may_be_metadata = not file.explicit and suffix(file.path) == ".json" and len(first) == 1
+        if may_be_metadata and self._parser.is_metadata(first[0][1]):
             self.stats.skipped_files.append(index)
-            first_two = []
-        with_splits = ((number, *split_of_row(row)) for number, row in chain(first_two, rows))
+            first = []
+        with_splits = ((number, *split_of_row(row)) for number, row in chain(first, rows))
         values = ((number, row) for number, row, own in with_splits if self._is_in(file.split or own, split))
         return container._replace(values=values)
 

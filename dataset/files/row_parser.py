@@ -1,5 +1,7 @@
 """Turn a row of a JSON, CSV or Parquet file into records: apply --columns, detect the layout and check the limits."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +10,8 @@ from ..layouts import check_columns, detect_layout, read_row
 from ..layouts.fields import BadField, as_fields, check_depth
 from ..layouts.labels import LABEL_TABLE_NAMES
 from ..layouts.problems import annotations_to_tool_calls, has_annotations, remove_annotations
-from ..layouts.row import KNOWN_NAMES, Row, WrongLayout, parse_columns, top_level_names
-from ..records import STAGES, Conversation, Dialogue, Passage, Record, messages_of, with_system
+from ..layouts.row import KNOWN_NAMES, Preview, Row, SkipRecord, WrongLayout, parse_columns, top_level_names
+from ..records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of, with_system
 from ..settings import DataSettings
 from .formats.header import ColumnNames
 from .passages import passages
@@ -18,6 +20,8 @@ from .stats import ReadStats
 MAX_CONVERSATION_CHARS = 1_000_000  # A conversation is tokenized whole, and no sequence could hold more.
 MAX_TURNS = 1000  # The chat template is run again for each turn.
 MAX_FIELDS_LISTED = 30
+MAX_LABEL_CHARS = 200
+MAX_SPELLINGS = 10_000
 
 
 class RowParser:
@@ -39,15 +43,22 @@ class RowParser:
         self._used_columns = False  # Whether --columns has applied to any file so far.
         self._found_annotations = False
         self._found_dialogue = False
-        self.start_file()
+        self._spellings: dict[str, str] = {}  # The form in which each label is taught, by its NFC form.
+        self.start_file([])
 
-    def start_file(self) -> None:
+    def start_file(self, first_rows: list[Any]) -> None:
+        self._preview = Preview(first_rows)
+        for values in self._preview.columns.values():  # Of a label's forms, the composed one is what people type.
+            short = (value.strip() for value in values if isinstance(value, str) and len(value) <= MAX_LABEL_CHARS)
+            for text in short:
+                if unicodedata.is_normalized("NFC", text):
+                    self._spell(text)
         self._file_has_columns = self._columns_required
         self._expected_fields: list[str] = []  # Those that were used in this file's last valid row.
 
     def parse(self, value: Any, file_format: str) -> Iterable[Record]:
         """Return a row's record, or the passages of its text. Raise BadField or SkipRecord if it cannot be used."""
-        if isinstance(value, BadField):
+        if isinstance(value, BadField | SkipRecord):
             raise value
         check_depth(value, "the record")
         if isinstance(value, str):
@@ -68,6 +79,10 @@ class RowParser:
             self._found_annotations = True
             convert = annotations_to_tool_calls if self._settings.calculator_calls else remove_annotations
             record = convert(record)
+        if isinstance(record, Conversation):
+            record.messages[-1]["content"] = self._spell(record.messages[-1]["content"])
+        elif isinstance(record, Problem):
+            record.answers[:] = map(self._spell, record.answers)
         if isinstance(record, Dialogue):
             _check_length(record)
             record = self._add_system(record)
@@ -99,6 +114,13 @@ class RowParser:
                 "Leave it out."
             )
 
+    def _spell(self, reply: str) -> str:
+        """Return a label, or a JSON array of labels, in the Unicode form in which each was first met."""
+        if reply.isascii() or len(reply) > MAX_LABEL_CHARS:
+            return reply
+        look_up = self._spellings.setdefault if len(self._spellings) < MAX_SPELLINGS else self._spellings.get
+        return re.sub(r'[^"]+', lambda label: look_up(unicodedata.normalize("NFC", label[0]), label[0]), reply)
+
     def _add_system(self, record: Dialogue) -> Dialogue:
         """Return the record with --system, unless it has a system message of its own."""
         self._found_dialogue = True
@@ -114,13 +136,13 @@ class RowParser:
     def _apply_columns(self, value: Any) -> tuple[Row, BadField | None]:
         """Return the row with --columns applied. If it lacks those fields, return it unmapped, with the reason."""
         if not self._columns:
-            return Row(value, {}), None
+            return Row(value, {}, self._preview), None
         try:
-            row = Row(value, self._columns)
+            row = Row(value, self._columns, self._preview)
         except BadField as error:
             if self._file_has_columns:
                 raise
-            return Row(value, {}), error
+            return Row(value, {}, self._preview), error
         self._file_has_columns = True
         self._used_columns = True
         return row, None

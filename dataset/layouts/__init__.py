@@ -1,15 +1,21 @@
 """Detect a row's layout (Alpaca, ShareGPT, GSM8K and so on) from its fields, and read it as a record."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ...device.errors import UserError
 from ..records import STAGES, Passage, Record
-from . import choices, steps
+from . import choices, steps, unusable
 from .chats import is_templated_text, read_conversation, read_templated_text
 from .fields import BadField, as_text
-from .labels import LABEL_LAYOUT, is_label_table, read_label_conversation, read_label_problem
+from .labels import (
+    LABEL_LAYOUT,
+    is_label_table,
+    label_columns,
+    read_label_columns,
+    read_label_conversation,
+    read_label_problem,
+)
 from .pairs import read_pair
 from .problems import read_problem
 from .quizzes import is_quiz, read_quiz_conversation, read_quiz_problem
@@ -73,6 +79,7 @@ LAYOUTS = [
     Layout("prompt and reply", "sft", _has_reply, read_conversation),
     Layout("chat template text", "sft", is_templated_text, read_templated_text),
     Layout(LABEL_LAYOUT, "sft", lambda row: is_label_table(row, "response"), read_label_conversation),
+    Layout(f"{LABEL_LAYOUT} columns", "sft", lambda row: bool(label_columns(row)), read_label_columns),
     TEXT,
     Layout("questions with options", "grpo", is_quiz, read_quiz_problem),
     Layout(LABEL_LAYOUT, "grpo", lambda row: is_label_table(row, "answer"), read_label_problem),
@@ -83,7 +90,7 @@ PROMPT_PARTS = ("messages", "system", "history", "context", "tools")
 # For each stage, the --columns parts that it needs and those that are optional.
 STAGE_PARTS = {
     "pretrain": (("text",), ()),
-    "sft": (("prompt", "response"), ("answer", "choices", "gold", *PROMPT_PARTS)),
+    "sft": (("prompt", "response"), ("reasoning", "answer", "choices", "gold", *PROMPT_PARTS)),
     "dpo": (("prompt", "chosen", "rejected"), PROMPT_PARTS),
     "prm": (("prompt", "steps", "labels"), ("first_wrong", *PROMPT_PARTS)),
     "choice": (("prompt", "choices", "gold"), ()),
@@ -94,7 +101,7 @@ STAGE_PARTS = {
 def detect_layout(row: Row, stage: str | None) -> Layout:
     """Return the first layout that matches this row and this stage, or raise an error that says what the row holds."""
     if not row.columns:
-        _refuse_unusable(row)
+        unusable.check_fields(row)
     stages = [stage] if stage else stages_for(row.columns)
     for layout in LAYOUTS:
         if layout.stage in stages and layout.matches(row) and (stage or layout is not BARE_PROMPTS):
@@ -119,10 +126,13 @@ def read_row(row: Row, layout: Layout, stage: str | None) -> tuple[Layout, Recor
     With no stage named, a `text` that cannot be read with a label is a document, and its category only describes it.
     """
     try:
-        return layout, layout.read(row)
+        record = layout.read(row)
+        if not row.columns:
+            unusable.check_unread(row, record)
+        return layout, record
     except (BadField, SkipRecord) as error:
         is_unlabeled = isinstance(error, SkipRecord) and None not in row.fields.values()
-        if stage or row.columns or layout.name != LABEL_LAYOUT or not row.has("text") or is_unlabeled:
+        if stage or row.columns or not layout.name.startswith(LABEL_LAYOUT) or not row.has("text") or is_unlabeled:
             raise
     row.used.clear()
     return TEXT, TEXT.read(row)
@@ -144,23 +154,3 @@ def check_columns(columns: Columns, stage: str | None) -> None:
     else:
         return
     raise UserError(f"--columns names {', '.join(columns)}, but {problem}. Leave the others out.")
-
-
-def _refuse_unusable(row: Row) -> None:
-    """Raise for data that resembles a known layout, but would teach the model its bad examples too."""
-    label = row.fields.get("label", row.fields.get("kto_tag"))
-    if isinstance(label, bool | str) and str(label).lower() in ("true", "false") and not row.has("steps"):
-        if row.has("messages") or row.has("prompt", "response"):
-            raise BadField(
-                "the record",
-                "is an unpaired rating (one reply, and a label of true or false), which no stage can use",
-                "DPO needs chosen and rejected; for SFT, keep the good rows and remove the label.",
-            )
-    elif "numbers" in row.fields and re.search(r"\bnumber0\b", str(row.fields.get("question"))):
-        raise BadField(
-            "question",
-            "has number placeholders (number0, number1) in place of its numbers, so no stage can learn from it",
-            "Use a version with the numbers filled in.",
-        )
-    elif "is_correct" in row.fields or any(isinstance(v, dict) and "is_correct" in v for v in row.fields.values()):
-        raise steps.outcome_labels_error()

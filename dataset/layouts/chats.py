@@ -4,14 +4,17 @@ import re
 from typing import Any
 
 from ...model.text.messages import Message
+from ...model.text.renderer import INLINE_REASONING
 from ..records import Conversation
 from .choices import option_columns
-from .fields import BadField, as_answer, as_list, as_text, is_blank
+from .fields import BadField, as_answer, as_list, as_text, is_blank, normalize_name
 from .row import Row, SkipRecord, WrongLayout
+from .tool_tags import without_tool_tags
 from .transcripts import split_templated, without_turn_end
 from .turns import SERIALIZED_TURNS, is_reply_turn, read_tools, read_turns, try_read_turns, without_padded_arguments
 
 USER_NAME = re.compile(r"[\w.@-]+|[A-Z][a-z]+ [A-Z][\w.'-]*", re.ASCII)
+MAX_SWITCH_CHARS = 20
 
 
 def read_conversation(row: Row) -> Conversation:
@@ -19,8 +22,10 @@ def read_conversation(row: Row) -> Conversation:
     messages = conversation.messages
     answered = row.has("messages") and messages and messages[-1]["role"] == "assistant"
     if "response" in row.columns or (row.has("response") and not answered):
-        messages += without_padded_arguments(_read_response(row), conversation.tools)
+        reply = without_tool_tags(Conversation(_read_response(row), conversation.tools))
+        messages += without_padded_arguments(reply.messages, conversation.tools)
     _check_conversation(messages, needs_user=not row.has("messages"))
+    _add_reasoning(row, messages[-1])
     if row.names("prompt") == ["user"] and "user" in row.used and USER_NAME.fullmatch(str(row.fields["user"])):
         row.refuse_unused_text()  # The column may say who asked, rather than what.
     if not row.columns and not row.has("messages") and (options := option_columns(row)):
@@ -30,6 +35,23 @@ def read_conversation(row: Row) -> Conversation:
             "Name the column with the correct option, or the reply: --columns gold=FIELD or --columns response=FIELD",
         )
     return conversation
+
+
+def _add_reasoning(row: Row, reply: Message) -> None:
+    """Give the reply the reasoning that the row has in a field of its own, unless the reply has some already."""
+    names = row.names("reasoning")
+    if not names or reply["role"] != "assistant" or "reasoning_content" in reply or "</think>" in reply["content"]:
+        return
+    # Beside a label it may be an annotator's note, and a field of single words is a switch or a category.
+    is_guess = row.assigned or all(
+        len(word) <= MAX_SWITCH_CHARS and "=" not in word for word in row.preview.words(names[0])
+    )
+    if is_guess and "reasoning" not in row.columns:
+        return
+    text = as_text(*row.get("reasoning"))
+    tagged = INLINE_REASONING.match(text)
+    if reasoning := (tagged[1] if tagged else text).strip():
+        reply["reasoning_content"] = reasoning
 
 
 def is_templated_text(row: Row) -> bool:
@@ -85,7 +107,17 @@ def _read_response(row: Row) -> list[Message]:
         is_turns = _holds_turns(value, name)
     if is_turns and (turns := try_read_turns(value, name, transcripts=False)):
         return turns.messages
-    return [{"role": "assistant", "content": "" if value == [] else as_answer(value, name)}]
+    is_missing = value == [] and not _holds_lists(row, name)
+    return [{"role": "assistant", "content": "" if is_missing else as_answer(value, name)}]
+
+
+def _holds_lists(row: Row, name: str) -> bool:
+    """Return whether a field's replies are JSON arrays, such as of labels. An empty one is then the answer "none"."""
+    values = row.preview.columns.get(normalize_name(name), [])
+    if name in ("answers", "outputs") or not all(isinstance(value, list) or is_blank(value) for value in values):
+        return False
+    items = [item for value in values if isinstance(value, list) for item in value[:1]]
+    return not any(is_reply_turn(item) or (isinstance(item, dict) and "answer_start" in item) for item in items)
 
 
 def _holds_turns(value: Any, name: str) -> bool:
@@ -103,7 +135,8 @@ def add_system_and_tools(row: Row, conversation: Conversation) -> Conversation:
     if system.strip() and not any(message["role"] == "system" for message in messages):
         messages = [{"role": "system", "content": system}, *messages]
     tools = read_tools(row.get("tools")[0]) + conversation.tools
-    return Conversation(without_padded_arguments(messages, tools), tools)
+    conversation = without_tool_tags(Conversation(messages, tools))
+    return Conversation(without_padded_arguments(conversation.messages, conversation.tools), conversation.tools)
 
 
 def prompt_messages(conversation: Conversation) -> list[Message]:

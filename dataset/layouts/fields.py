@@ -14,6 +14,8 @@ Fields = dict[str, Any]  # The keys have been through `normalize_name`.
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64  # The deepest nesting of lists and objects.
+TRUE_WORDS = {"1", "1.0", "true", "yes", "y", "x"}
+FALSE_WORDS = {"0", "0.0", "false", "no", "n"}
 
 
 class BadField(ValueError):
@@ -77,6 +79,11 @@ def as_text(value: Any, name: str) -> str:
     if not is_valid_text(value):
         raise BadField(name, "holds half of a surrogate pair, which is not a character")
     return value
+
+
+def as_word(value: Any) -> str:
+    """Return a flag or a rating in one spelling, so that "Thumbs down" matches thumbs_down. Other values are cut."""
+    return "" if is_blank(value) else re.sub(r"(?<=\w)[\s-]+", "_", str(value)[:40].strip().lower())
 
 
 def as_answer(value: Any, name: str) -> str:

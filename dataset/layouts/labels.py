@@ -1,9 +1,10 @@
 """Read a table of texts and their labels, such as `text,label`. The text is the prompt, and the label is the reply."""
 
 from ..records import Conversation, Problem
-from .chats import read_conversation
+from .chats import prompt_messages, read_conversation, read_prompt
+from .fields import FALSE_WORDS, TRUE_WORDS, BadField, as_answer, as_word, normalize_name
 from .problems import read_problem
-from .row import Row
+from .row import Row, WrongLayout
 from .steps import is_math_shepherd
 
 # Groups of names, as in FIELD_NAMES: a later group counts only in a row that has no name from an earlier one.
@@ -20,6 +21,7 @@ LABEL_TABLE_NAMES = {name for group in (*TEXT_NAMES, *LABEL_NAMES) for name in g
 # Beside one of these, a category or a topic describes the prompt, and only `label` answers it.
 TASK_NAMES = {"prompt", "instruction", "problem"}
 LABEL_LAYOUT = "text and label"
+FLAG_WORDS = {*TRUE_WORDS, *FALSE_WORDS, ""}
 
 
 def is_label_table(row: Row, part: str) -> bool:
@@ -49,6 +51,36 @@ def read_label_problem(row: Row) -> Problem:
     problem = read_problem(row)
     row.refuse_unused_text()
     return problem
+
+
+def label_columns(row: Row) -> list[str]:
+    """Return the fields that each say whether one label applies, if most of those beside the text do."""
+    others = [name for name in row.preview.columns if not row.preview.words(name) <= FLAG_WORDS]
+    flags = [name for name in row.preview.columns if name not in others]
+    num_filled = sum(row.preview.words(name) != {""} for name in flags)
+    return flags if num_filled >= max(2, len(others)) else []
+
+
+def read_label_columns(row: Row) -> Conversation:
+    """Read a table with a column for each label. The reply is a JSON array of the names of those that apply."""
+    flags = label_columns(row)
+    row.used |= dict.fromkeys(flags)
+    texts = [name for name in _text_names(row) if name not in flags]
+    row.assigned = {
+        "prompt": texts or row.first_group([name for name in group if name not in flags] for group in TEXT_NAMES)
+    }
+    if not row.has("prompt"):
+        problem = (
+            f"has a column for each label, but none that is known to hold the text: its fields are {row.field_list}"
+        )
+        raise WrongLayout("the file", problem, "Name it: --columns prompt=FIELD")
+    prompt = prompt_messages(read_prompt(row))
+    row.refuse_unused_text()
+    marks = {name: as_word(value) for name, value in row.original.items() if normalize_name(name) in flags}
+    if odd := next((name for name, mark in marks.items() if mark not in FLAG_WORDS), None):
+        raise BadField(odd, f"is {marks[odd]!r}, but a label's column should hold 1 or 0")
+    labels = [name.strip() for name, mark in marks.items() if mark in TRUE_WORDS]
+    return Conversation([*prompt, {"role": "assistant", "content": as_answer(labels, "the labels")}])
 
 
 def _assign_parts(row: Row, part: str) -> None:

@@ -5,6 +5,7 @@ from ..records import Conversation, Pair
 from .chats import add_system_and_tools, is_nonempty_reply, prompt_messages, read_prompt, read_replies
 from .fields import BadField
 from .row import Row, SkipRecord
+from .tool_tags import without_tool_tags
 
 
 def read_pair(row: Row) -> Pair:
@@ -21,6 +22,9 @@ def read_pair(row: Row) -> Pair:
         prompt = prompt_messages(conversation)
     else:
         raise BadField("prompt", "is missing beside chosen and rejected", "Add it, or name it: --columns prompt=FIELD")
+    chosen, rejected = (
+        without_tool_tags(Conversation(side, conversation.tools)).messages for side in (chosen, rejected)
+    )
     if not all(any(map(is_nonempty_reply, side)) for side in (chosen, rejected)):
         raise SkipRecord("an empty reply")
     if _stripped(chosen) == _stripped(rejected):

@@ -3,17 +3,20 @@
 import re
 from contextlib import suppress
 from fractions import Fraction
+from functools import lru_cache
 
 from ...model.text.messages import CALCULATOR, Message, tool_call
 from ..records import Conversation, Problem
 from .chats import prompt_messages, read_prompt
-from .fields import BadField, as_answer, parse_if_string
-from .row import Row, SkipRecord
-from .turns import is_reply_turn
+from .fields import BadField, as_answer, as_text, normalize_name, parse_if_string
+from .row import Preview, Row, SkipRecord
+from .turns import is_reply_turn, try_read_turns
 
 ANNOTATION = re.compile(r"<<([^<>=\n]{1,200})=([-\d.,/]{1,50})>>")  # As in <<48/2=24>>.
 ANSWER_LINE = re.compile(r"\n\s*#### *(\S.*)\s*$")
 BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+# A few words that are no sentence, equation or "Answer: 4".
+BARE_ANSWER = re.compile(r"(?!.*(?:[=，。]|: ))\S{1,30}(?:(?: \S{1,30}){1,4}(?<![.!?]))?")
 
 
 def read_problem(row: Row) -> Problem:
@@ -31,7 +34,35 @@ def read_problem(row: Row) -> Problem:
         answers = [final_answer(text) for item in items if (text := as_answer(item, name)).strip()]
     if value is not None and not answers and name != "gt":  # MiniMind leaves gt empty where a reward model scores.
         raise SkipRecord("no answer")
+    if not row.has("answer"):
+        answers = _answer_in_reply(row, conversation)
     return Problem(prompt_messages(conversation), answers, conversation.tools)
+
+
+def _answer_in_reply(row: Row, conversation: Conversation) -> list[str]:
+    """Return the answer in a row's own reply, if most of the file's replies have one. Prose cannot be checked."""
+    name = next(iter(row.names("response") or row.names("messages")), "")
+    if not _has_answers(row.preview, normalize_name(name)):
+        return []
+    return _checkable_answer(row.get("response")[0] if row.has("response") else conversation.messages)
+
+
+@lru_cache(maxsize=1)
+def _has_answers(preview: Preview, name: str) -> bool:
+    values = preview.columns.get(name, [])
+    return 2 * sum(bool(_checkable_answer(value)) for value in values) > len(values)
+
+
+def _checkable_answer(value: object) -> list[str]:
+    """Return the answer of a reply, or of the last of some turns, if it marks one or is nothing else."""
+    try:
+        turns = try_read_turns(value, "")
+        last = turns.messages[-1] if turns else Message(role="assistant", content=as_text(value, ""))
+    except (BadField, IndexError):  # A reward of the user's own needs no reply, so this may be anything.
+        return []
+    reply = last["content"].rpartition("</think>")[2].strip()
+    has_answer = ANSWER_LINE.search(f"\n{reply}") or BOXED.search(reply) or BARE_ANSWER.fullmatch(reply)
+    return [final_answer(reply)] if has_answer and last["role"] == "assistant" and "tool_calls" not in last else []
 
 
 def _is_object(value: object) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...device.errors import UserError
-from .fields import BadField, Fields, as_fields, as_text, is_blank, normalize_name, parse_if_string
+from .fields import BadField, Fields, as_fields, as_text, as_word, is_blank, normalize_name, parse_if_string
 
 # For each part, groups of names. A later group counts only in a row that has no name from an earlier one.
 FIELD_NAMES = {
@@ -21,6 +21,7 @@ FIELD_NAMES = {
         "response output completion reply answer best_answer target solution",
         "outputs a assistant bot answers",
     ],
+    "reasoning": ["reasoning_content", "reasoning", "thinking", "chain_of_thought", "cot", "complex_cot", "thought"],
     "answer": ["gt ground_truth final_answer answer target", "answers solution"],
     "chosen": ["chosen chosen_response response_chosen"],
     "rejected": ["rejected rejected_response response_rejected"],
@@ -90,13 +91,31 @@ def select(fields: Fields, paths: str) -> Any:
     raise KeyError(paths)
 
 
+class Preview:
+    """The first rows of a file. They show what a column holds, where one row cannot: 0 may be a flag or an id."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self.columns: dict[str, list[Any]] = {}
+        for row in rows:
+            for name, value in as_fields(row, "").items() if isinstance(row, dict) else ():
+                self.columns.setdefault(name, []).append(value)
+        self._words: dict[str, set[str]] = {}
+
+    def words(self, name: str) -> set[str]:
+        """Return a column's distinct values, each as `as_word` spells it."""
+        if name not in self._words:
+            self._words[name] = set(map(as_word, self.columns.get(name, ())))
+        return self._words[name]
+
+
 class Row:
     """One row of a file, whose values are looked up by the part that they hold."""
 
-    def __init__(self, original: Any, columns: Columns) -> None:
+    def __init__(self, original: Any, columns: Columns, preview: Preview) -> None:
         self.fields = as_fields(original, "the record")
         self.columns = columns
-        self._original = original
+        self.preview = preview
+        self.original = original
         self.used: dict[str, None] = {}  # An ordered set of the fields that were read.
         self.assigned: dict[str, list[str]] = {}  # The fields that a layout chose for a part, in place of the usual.
         self.label_was_padded = False
@@ -111,7 +130,7 @@ class Row:
     @property
     def field_list(self) -> str:
         """The field names as the file spells them, for messages."""
-        return ", ".join(name[:40] for name in list(self._original)[:30]) or "(none)"
+        return ", ".join(name[:40] for name in list(self.original)[:30]) or "(none)"
 
     @property
     def prompt_text(self) -> str:
@@ -128,6 +147,8 @@ class Row:
         if given := self.columns.get(part) or self.columns.get(synonym):
             return [given]
         if "prompt" in self.columns and part in ("messages", "context"):
+            return []
+        if "response" in self.columns and part == "reasoning":
             return []
         return self.first_group(NAME_GROUPS[part])
 
@@ -148,7 +169,13 @@ class Row:
         for name, value in self.fields.items():
             if name not in self.used and isinstance(value, str) and RUNNING_TEXT.search(value):
                 prompt = self._read_as["prompt"]
-                response = self._read_as.get("response") or self._read_as["answer"]
+                response = self._read_as.get("response") or self._read_as.get("answer")
+                if not response:  # The labels are in several columns.
+                    raise DoubtfulGuess(
+                        "the layout",
+                        f"is ambiguous: with {prompt} as the prompt, {name} is left unused",
+                        f"Say which to read, as in --columns prompt={prompt} (A+B joins two fields).",
+                    )
                 raise DoubtfulGuess(
                     "the layout",
                     f"is ambiguous: with {prompt} as the prompt and {response} as the reply, {name} is left unused",

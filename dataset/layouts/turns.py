@@ -113,6 +113,8 @@ def _read_message(turn: Fields, name: str) -> Message:
             f"{name}.role",
             f"is {repr(speaker[:30]) if speaker else 'missing'}, but should be system, user, assistant or tool",
         )
+    if media := next((key for key in ("image", "images", "videos", "audios") if turn.get(key)), None):
+        raise BadField(f"{name}.{media}", "is not text, and only text can be used")
     content = first_present(turn, "content", "value")
     calls = first_present(turn, "tool_calls", "function_call")
     if speaker == "function_call":  # ShareGPT keeps the call in the turn's value.
@@ -131,7 +133,7 @@ def _read_message(turn: Fields, name: str) -> Message:
         first_present(turn, "reasoning_content", "reasoning", "thinking"), f"{name}.reasoning_content"
     ):
         message["reasoning_content"] = reasoning
-    if tool_calls := [_read_tool_call(call, f"{name}.tool_calls") for call in _as_items(calls, f"{name}.tool_calls")]:
+    if tool_calls := [read_tool_call(call, f"{name}.tool_calls") for call in _as_items(calls, f"{name}.tool_calls")]:
         message["tool_calls"] = tool_calls
     for key, untrained in UNTRAINED_MARKS.items():
         mark = turn.get(key)
@@ -151,17 +153,24 @@ def _is_parts(content: Any) -> bool:
 
 
 def _read_content(value: Any, name: str) -> str:
-    """Return the text of a message's content, which is a string or a list of typed parts."""
+    """Return the text of a message's content, which is a string or a list of typed parts.
+
+    A line break goes between two parts, unless white space already keeps them apart.
+    """
     if not isinstance(value, list):
         return as_text(value, name)
     parts = [{"text": part} if isinstance(part, str) else as_fields(part, name) for part in value]
     for part in parts:
         if part.get("type", "text") not in TEXT_PART_TYPES or not part.keys() & {"text", "value"}:
             raise BadField(name, f"has a part of type {part.get('type')!r}, and only text can be used")
-    return "".join(as_text(first_present(part, "text", "value"), name) for part in parts)
+    text = ""
+    for part in parts:
+        more = as_text(first_present(part, "text", "value"), name)
+        text += f"\n{more}" if text[-1:].strip() and more[:1].strip() else more
+    return text
 
 
-def _read_tool_call(value: Any, name: str) -> ToolCall:
+def read_tool_call(value: Any, name: str) -> ToolCall:
     call = as_fields(parse_if_string(value, name), name)
     function = as_fields(call.get("function", call), name)
     arguments = parse_if_string(first_present(function, "arguments", "parameters") or {}, f"{name}.arguments")

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from kindling.dataset.files import reader
 from support import exchange, kindling, refusal, write_rows
 
 
@@ -65,3 +66,9 @@ def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
     small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=10).out)["rows"]
     assert (small["MB"], large["MB"]) == (0, 1)
     assert large["share"] == pytest.approx(large["tokens_per_second"] / large["bare"], abs=0.01)
+
+
+def test_a_long_read_shows_how_far_it_is(tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": exchange("Hi", "Hello.")}] * 2)
+    monkeypatch.setattr(reader, "PROGRESS_SECONDS", 0)
+    assert "a.jsonl: 2 records so far" in kindling("inspect", data_path=path).err
