@@ -18,7 +18,7 @@ from .formats.header import ColumnNames, Header, best_header
 from .formats.json_rows import json_rows
 from .formats.json_shapes import NumberedRows
 from .formats.table_rows import find_header, table_rows
-from .formats.workbook_rows import read_sheet, sheet_rows
+from .formats.workbook_rows import read_sheet, sheet_cells, sheet_rows
 from .suffixes import ARROW_SUFFIXES, CODE_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, suffix
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -65,9 +65,10 @@ def open_container(
             yield RowStream("Arrow", arrow_rows(file, path, "Arrow"), "row")
             return
         if start.startswith((ZIP_MAGIC, OFFICE_97_MAGIC)) and suffix(path) in WORKBOOK_SUFFIXES:
-            cells = read_sheet(file, path, settings.sheet)
+            sheet = read_sheet(file, path, settings.sheet)
+            cells = sheet_cells(sheet, note)
             header = best_header(cells, known)
-            values = sheet_rows(cells, _checked(header, path, note)) if header else iter(())
+            values = sheet_rows(cells, _checked(header, path, note), sheet.hidden_rows) if header else iter(())
             yield RowStream(WORKBOOK, values, "row")
             return
         if is_document(path, start):

@@ -1,62 +1,61 @@
 """Read one sheet of an Excel or OpenDocument workbook, giving the rows that the same table has in CSV."""
 
-from collections.abc import Iterator
-from datetime import datetime
+import struct
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ....device.errors import UserError
+from ....device.text import plural
+from ...layouts.row import SkipRecord
+from ..documents.archives import DAMAGED_ARCHIVE, DAMAGED_CONTENT
 from .header import Header, cells_by_name, is_data_row
+from .workbooks import Sheet, open_tabs
 
 NumberedCells = list[tuple[int, list[str]]]
 
 
-def read_sheet(file: BinaryIO, path: Path, sheet_name: str | None) -> NumberedCells:
-    """Return each row of the named sheet, or of the only visible one with cells in it, with the row's number."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
-
-    file.seek(0)
+def read_sheet(file: BinaryIO, path: Path, sheet_name: str | None) -> Sheet:
+    """Return the named sheet, or the only visible one with cells in it."""
     try:
-        workbook = CalamineWorkbook.from_filelike(file)
-        entries = [entry for entry in workbook.sheets_metadata if entry.typ == SheetTypeEnum.WorkSheet]
+        tabs = open_tabs(file)
         if sheet_name is None:
-            names = [entry.name for entry in entries if entry.visible == SheetVisibleEnum.Visible]
+            chosen = [tab for tab in tabs if tab.visible]
         else:
-            names = [entry.name for entry in entries if entry.name.casefold() == sheet_name.casefold()]
-        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, names) if sheet.height]
-    except CalamineError as error:
+            chosen = [tab for tab in tabs if tab.name.casefold() == sheet_name.casefold()]
+        sheets = {tab.name: sheet for tab in chosen if (sheet := tab.read()).rows}
+    except (*DAMAGED_ARCHIVE, *DAMAGED_CONTENT, struct.error) as error:
         raise UserError(
             f"{path} is a damaged or password-protected Excel file ({error}). Save it again, without a password."
         ) from None
-    if sheet_name is not None and not names:
-        listed = ", ".join(entry.name for entry in entries)
+    if sheet_name is not None and not chosen:
+        listed = ", ".join(tab.name for tab in tabs)
         raise UserError(f"{path} has no sheet {sheet_name!r}. Give --sheet one of: {listed}.")
     if len(sheets) > 1:
-        listed = ", ".join(sheet.name for sheet in sheets)
-        raise UserError(f"{path} has several sheets: {listed}. Choose one, as in --sheet {sheets[0].name!r}.")
-    if not sheets:
-        return []
-    rows = [[_cell_text(cell) for cell in row] for row in sheets[0].to_python(skip_empty_area=False)]
-    for (top, left), (bottom, _) in sheets[0].merged_cell_ranges or []:
-        for row in rows[top + 1 : bottom + 1]:  # A cell that is merged down several rows belongs to each of them.
-            if left < len(row):
-                row[left] = rows[top][left]
-    return list(enumerate(rows, start=1))
+        raise UserError(
+            f"{path} has several sheets: {', '.join(sheets)}. Choose one, as in --sheet {next(iter(sheets))!r}."
+        )
+    return next(iter(sheets.values()), Sheet())
 
 
-def sheet_rows(rows: NumberedCells, header: Header) -> Iterator[tuple[int, Any]]:
-    """Yield each row below the header with its number: as a dict, or as a BadField if it is malformed."""
-    for number, cells in rows[header.line :]:
-        if is_data_row(cells, header.names):
-            yield number, cells_by_name(cells, header.names, "Give each column a name.")
+def sheet_cells(sheet: Sheet, note: Callable[[str], None]) -> NumberedCells:
+    """Return the rows with their numbers, without empty or hidden columns. One empty row stands for each gap."""
+    rows = sheet.rows
+    last_row = max(rows, default=0)
+    for top, bottom, column in sheet.merged:  # A cell that is merged down several rows belongs to each of them.
+        for number in range(top + 1, min(bottom, last_row) + 1):
+            sheet.put(number, column, rows.get(top, {}).get(column, ""))
+    filled = set().union(*rows.values())
+    if hidden := filled & sheet.hidden_columns:
+        note(f"left out {plural(len(hidden), 'hidden column')}")
+    columns = sorted(filled - hidden)
+    numbers = sorted({*rows, *(number + 1 for number in rows)})
+    return [(number, [rows.get(number, {}).get(column, "") for column in columns]) for number in numbers]
 
 
-def _cell_text(cell: object) -> str:
-    """Return a cell as a spreadsheet shows it by default. A workbook stores every number as a float."""
-    if isinstance(cell, bool):
-        return str(cell).upper()
-    if isinstance(cell, float):
-        return f"{cell:.15g}"
-    if isinstance(cell, datetime):
-        return cell.isoformat(" ")
-    return str(cell).replace("\r\n", "\n")
+def sheet_rows(rows: NumberedCells, header: Header, hidden: set[int]) -> Iterator[tuple[int, Any]]:
+    """Yield each row below the header with its number: as a dict, or as the reason why it cannot be used."""
+    for number, cells in rows:
+        if number > header.line and is_data_row(cells, header.names):
+            row = cells_by_name(cells, header.names, "Give each column a name.")
+            yield number, SkipRecord("been hidden in the sheet") if number in hidden else row
