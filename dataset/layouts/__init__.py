@@ -79,7 +79,7 @@ LAYOUTS = [
     Layout("prompt and reply", "sft", _has_reply, read_conversation),
     Layout("chat template text", "sft", is_templated_text, read_templated_text),
     Layout(LABEL_LAYOUT, "sft", lambda row: is_label_table(row, "response"), read_label_conversation),
-    Layout(f"{LABEL_LAYOUT} columns", "sft", lambda row: bool(label_columns(row)), read_label_columns),
+    Layout(f"{LABEL_LAYOUT} columns", "sft", lambda row: bool(label_columns(row.preview)), read_label_columns),
     TEXT,
     Layout("questions with options", "grpo", is_quiz, read_quiz_problem),
     Layout(LABEL_LAYOUT, "grpo", lambda row: is_label_table(row, "answer"), read_label_problem),

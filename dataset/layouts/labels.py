@@ -1,10 +1,13 @@
 """Read a table of texts and their labels, such as `text,label`. The text is the prompt, and the label is the reply."""
 
+import re
+from functools import lru_cache
+
 from ..records import Conversation, Problem
 from .chats import prompt_messages, read_conversation, read_prompt
-from .fields import FALSE_WORDS, TRUE_WORDS, BadField, as_answer, as_word, normalize_name
+from .fields import FALSE_WORDS, TRUE_WORDS, BadField, as_answer, as_word, is_blank, normalize_name
 from .problems import read_problem
-from .row import Row, WrongLayout
+from .row import Preview, Row, WrongLayout
 from .steps import is_math_shepherd
 
 # Groups of names, as in FIELD_NAMES: a later group counts only in a row that has no name from an earlier one.
@@ -21,6 +24,7 @@ LABEL_TABLE_NAMES = {name for group in (*TEXT_NAMES, *LABEL_NAMES) for name in g
 # Beside one of these, a category or a topic describes the prompt, and only `label` answers it.
 TASK_NAMES = {"prompt", "instruction", "problem"}
 LABEL_LAYOUT = "text and label"
+PADDING_IN_ARRAY = re.compile(r'(?<=[\[,]") +| +(?="[,\]])')
 FLAG_WORDS = {*TRUE_WORDS, *FALSE_WORDS, ""}
 
 
@@ -41,8 +45,9 @@ def read_label_conversation(row: Row) -> Conversation:
     conversation = read_conversation(row)
     row.refuse_unused_text()
     reply = conversation.messages[-1]
-    row.label_was_padded = reply["content"] != reply["content"].strip()
-    reply["content"] = reply["content"].strip()
+    label = PADDING_IN_ARRAY.sub("", reply["content"]) if reply["content"].startswith('["') else reply["content"]
+    row.label_was_padded = reply["content"] != label.strip()
+    reply["content"] = label.strip()
     return conversation
 
 
@@ -53,17 +58,22 @@ def read_label_problem(row: Row) -> Problem:
     return problem
 
 
-def label_columns(row: Row) -> list[str]:
-    """Return the fields that each say whether one label applies, if most of those beside the text do."""
-    others = [name for name in row.preview.columns if not row.preview.words(name) <= FLAG_WORDS]
-    flags = [name for name in row.preview.columns if name not in others]
-    num_filled = sum(row.preview.words(name) != {""} for name in flags)
-    return flags if num_filled >= max(2, len(others)) else []
+@lru_cache(maxsize=1)
+def label_columns(preview: Preview) -> list[str]:
+    """Return the columns that each say whether one label applies, if at least half of a file's columns do.
+
+    A column with a few odd values still counts, so that those are reported and its label is not lost.
+    """
+    filled = {name: [as_word(v) for v in values if not is_blank(v)] for name, values in preview.columns.items()}
+    flags = [name for name, words in filled.items() if 4 * sum(map(FLAG_WORDS.__contains__, words)) >= 3 * len(words)]
+    if sum(bool(filled[name]) for name in flags) < max(2, len(filled) - len(flags)):
+        return []
+    return [name for name in flags if filled[name] or name not in LABEL_TABLE_NAMES]
 
 
 def read_label_columns(row: Row) -> Conversation:
     """Read a table with a column for each label. The reply is a JSON array of the names of those that apply."""
-    flags = label_columns(row)
+    flags = label_columns(row.preview)
     row.used |= dict.fromkeys(flags)
     texts = [name for name in _text_names(row) if name not in flags]
     row.assigned = {

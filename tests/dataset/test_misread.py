@@ -72,6 +72,7 @@ def test_text_that_needs_no_picture_is_read(data):
 def test_an_empty_list_of_labels_is_taught(data):
     assert replies(FAULTS / "multilabel-empty.jsonl")[:3] == ['["late"]', '["late","broken"]', "[]"]
     assert replies(data({"prompt": "a", "output": []}, {"prompt": "b", "output": [{"x": 1}]})) == ["[]", '[{"x":1}]']
+    assert replies(data({"text": "a", "labels": [" late ", "a b "]})) == ['["late","a b"]']
     for other in ("Yes.", CHAT["messages"][1:]):
         assert len(replies(data({"prompt": "a", "output": []}, {"prompt": "b", "output": other}))) == 1
 
@@ -86,7 +87,7 @@ def test_a_column_for_each_label_gives_a_json_array(tmp_path):
 
 def test_label_columns_do_not_hide_a_stray_value_or_other_text(data):
     row = {"text": "Slow.", "late": 1, "broken": 0}
-    assert "late is '2'" in refusal("inspect --json", data_path=data(*[row] * 200, row | {"late": 2}), stage="sft")
+    assert "late is '2'" in refusal("inspect --json", data_path=data(*[row] * 5, row | {"late": 2}), stage="sft")
     assert "Name it: --columns prompt=" in refusal("inspect", data_path=data({"note": "Slow.", "late": 1, "broken": 0}))
     path = data(row | {"subject": "It came too late"})
     assert "subject is left unused" in refusal("inspect --json", data_path=path, stage="sft")
