@@ -14,8 +14,8 @@ Fields = dict[str, Any]  # The keys have been through `normalize_name`.
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64  # The deepest nesting of lists and objects.
-TRUE_WORDS = {"1", "1.0", "true", "yes", "y", "x"}
-FALSE_WORDS = {"0", "0.0", "false", "no", "n"}
+TRUE_WORDS = {"1", "true", "yes", "y", "x"}
+FALSE_WORDS = {"0", "false", "no", "n"}
 
 
 class BadField(ValueError):
@@ -82,8 +82,12 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_word(value: Any) -> str:
-    """Return a flag or a rating in one spelling, so that "Thumbs down" matches thumbs_down. Other values are cut."""
-    return "" if is_blank(value) else re.sub(r"(?<=\w)[\s-]+", "_", str(value)[:40].strip().lower())
+    """Return a flag or a rating in one spelling, so that 1.00 is 1 and "Thumbs down" is thumbs_down."""
+    text = "" if is_blank(value) else str(value)[:40].strip().lower()
+    try:
+        return f"{float(text):g}"
+    except ValueError:
+        return re.sub(r"[\s-]+", "_", text)
 
 
 def as_answer(value: Any, name: str) -> str:

@@ -72,7 +72,7 @@ def label_columns(preview: Preview) -> list[str]:
 
 
 def read_label_columns(row: Row) -> Conversation:
-    """Read a table with a column for each label. The reply is a JSON array of the names of those that apply."""
+    """Read a table with a column for each label. The reply is a sorted JSON array of the names of those that apply."""
     flags = label_columns(row.preview)
     row.used |= dict.fromkeys(flags)
     texts = [name for name in _text_names(row) if name not in flags]
@@ -89,7 +89,7 @@ def read_label_columns(row: Row) -> Conversation:
     marks = {name: as_word(value) for name, value in row.original.items() if normalize_name(name) in flags}
     if odd := next((name for name, mark in marks.items() if mark not in FLAG_WORDS), None):
         raise BadField(odd, f"is {marks[odd]!r}, but a label's column should hold 1 or 0")
-    labels = [name.strip() for name, mark in marks.items() if mark in TRUE_WORDS]
+    labels = sorted(name.strip() for name, mark in marks.items() if mark in TRUE_WORDS)
     return Conversation([*prompt, {"role": "assistant", "content": as_answer(labels, "the labels")}])
 
 

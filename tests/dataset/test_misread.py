@@ -78,9 +78,9 @@ def test_an_empty_list_of_labels_is_taught(data):
 
 
 def test_a_column_for_each_label_gives_a_json_array(tmp_path):
-    assert replies(FAULTS / "multilabel-onehot.csv")[:3] == ['["late"]', '["late","broken"]', "[]"]
+    assert replies(FAULTS / "multilabel-onehot.csv")[:3] == ['["late"]', '["broken","late"]', "[]"]
     path = tmp_path / "a.csv"
-    path.write_text("id,Body,Late delivery,question\n0,Slow.,x,\n1,When?,X,x\n2,Fine.,,\n")
+    path.write_text("id,Body,Late delivery,question\n0,Slow.,x,\n1,When?,X,1.00\n2,Fine.,,\n")
     assert replies(path) == ['["Late delivery"]', '["Late delivery","question"]', "[]"]
     assert records(path, "sft", columns="prompt=Body") == records(path, None)
 
