@@ -20,7 +20,7 @@ from .files.suffixes import suffix
 from .fingerprints import FINGERPRINT, SKETCH_SIZE
 from .tokenizing import TokenizedRecord
 
-VERSION = 6  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
+VERSION = 7  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
 SIZES_FILE = "sizes.json"
 MIN_FILE_AGE = 3  # In seconds. Some disks keep time in steps of two seconds, so a younger file could change unnoticed.
 # The index has one entry per record: where its tokens are, then the fields of TokenizedRecord that follow loss_mask.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
+from unicodedata import normalize
 
 from ..chat.reply import ReplyParser
 from ..dataset.records import Conversation, Problem
@@ -91,9 +92,11 @@ def answer_kind(expected: Sequence[str]) -> AnswerKind:
 
 
 def is_match(expected: str, reply: str) -> bool:
-    """Return whether the two are equal, apart from surrounding whitespace. JSON is compared by its value."""
+    """Return whether the two are equal, apart from outer whitespace and Unicode form. JSON is compared by its value."""
     value = _parse_json(expected)
-    return expected.strip() == reply.strip() if value is None else bool(value == _parse_json(reply))
+    if value is None:
+        return normalize("NFC", expected.strip()) == normalize("NFC", reply.strip())
+    return bool(value == _parse_json(reply))
 
 
 def field_f1(expected: str, reply: str) -> float:

@@ -121,7 +121,10 @@ class Environment(TrainingData):
             raise SkipRecord("a tool that is neither built in nor in --tools_file")
         content_rewards = {reward.name for reward in self.rewards} - {"format", "length"}
         if not problem.answers and content_rewards == {"answer"}:
-            raise SkipRecord("no answer to check, when no --reward function or --reward_model_path judges it instead")
+            raise SkipRecord(
+                "no answer to check (name one with --columns answer=FIELD, compare whole replies with --reward match, "
+                "or give a --reward function or --reward_model_path)"
+            )
         length = self.renderer.prompt_length(problem.prompt, self.toolbox(problem).schemas)
         if length > self._max_prompt_len:
             raise SkipRecord(f"a prompt of over {self._max_prompt_len} tokens (--max_seq_len)")
