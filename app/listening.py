@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -77,12 +77,13 @@ def error_response(status: int, message: str, code: str | None = None, param: st
 
 @dataclass
 class GuardMiddleware:
-    """Rejects a request with a foreign Host header, a wrong API key or too large a body, before the app sees it."""
+    """Rejects a request from another site, or with a wrong API key or too large a body, before the app sees it."""
 
     app: ASGIApp
     local_only: bool  # Require a loopback Host header. Another name means DNS rebinding by some web page.
     api_key: str | None = None
     streamed_route: str | None = None  # The app limits this route's body itself.
+    origins: Collection[str] = ()  # The sites whose pages are let in without a key.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -117,6 +118,11 @@ class GuardMiddleware:
             return error_response(
                 403, "Without a key or password, this server answers only to localhost and 127.0.0.1."
             )
+        # CORS only hides the response from a page. A form's POST, or one of plain text, would still be carried out.
+        if not self.api_key and _is_from_another_site(scope) and headers.get("origin") not in self.origins:
+            return error_response(
+                403, "Another site's page may not use this server. `kindling serve --cors_origins` lets one in."
+            )
         if self.api_key and scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
@@ -124,6 +130,17 @@ class GuardMiddleware:
         if scope["path"] != self.streamed_route and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _too_large()
         return None
+
+
+def _is_from_another_site(scope: Scope) -> bool:
+    """Return whether a browser says so. A link from another site may be followed, which changes nothing."""
+    headers = Headers(scope=scope)
+    if scope["method"] == "GET" and headers.get("sec-fetch-mode") == "navigate":
+        return False
+    if site := headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    # Browsers send that header only to HTTPS and to loopback addresses.
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 def _host_name(header: str) -> str:

@@ -54,7 +54,7 @@ def serve(settings: ServeSettings) -> None:
         documents = settings.search.open(settings.model.save_dir)
         with Engine(settings.prefix_cache.attach(model), settings.max_batch, settings.max_queue) as engine:
             app = make_app(engine, settings.model.name, settings.sampling, documents)
-            guarded: ASGIApp = GuardMiddleware(app, local_only=not api_key, api_key=api_key)
+            guarded: ASGIApp = GuardMiddleware(app, local_only=not api_key, api_key=api_key, origins=origins)
             if origins:  # This goes outside the guard, because a browser's preflight request carries no key.
                 guarded = CORSMiddleware(
                     guarded, origins, allow_methods=["GET", "POST"], allow_headers=["*"], allow_private_network=True

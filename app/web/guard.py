@@ -1,11 +1,9 @@
-"""Keep other sites from using the page, and the page from reaching other sites."""
+"""Keep the page and its server from reaching other sites."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,8 +21,8 @@ class PageGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        if _is_from_another_site(scope):
-            return await error_response(403, "Another site's page may not use this one.")(scope, receive, send)
+        if "://" in scope["path"]:  # Gradio's file routes take an address for a path, and fetch it.
+            return await error_response(403, "This page serves only its own files.")(scope, receive, send)
         unread: list[Message] = []
         if scope["method"] == "POST" and scope["path"] != UPLOAD_ROUTE:
             body = await Request(scope, receive).body()
@@ -42,17 +40,6 @@ class PageGuard:
             await send(message)
 
         return await self.app(scope, receive_again, send_with_policy)
-
-
-def _is_from_another_site(scope: Scope) -> bool:
-    """Return whether a browser says so. A link from another site may open the page, which changes nothing."""
-    headers = Headers(scope=scope)
-    if scope["method"] == "GET" and headers.get("sec-fetch-mode") == "navigate":
-        return False
-    if site := headers.get("sec-fetch-site"):
-        return site not in ("same-origin", "none")
-    # Browsers send that header only to HTTPS and to loopback addresses.
-    return "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
 
 
 def _names_a_remote_file(body: bytes) -> bool:

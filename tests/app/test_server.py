@@ -54,7 +54,8 @@ def serving(folder):
         socket.create_server(("127.0.0.1", 0)) as listener,
         Engine(PrefixCacheSettings().attach(load(folder, "cpu")), MAX_BATCH, MAX_QUEUE) as engine,
     ):
-        app = GuardMiddleware(make_app(engine, "parrot", Sampling(temperature=0, max_new_tokens=80)), local_only=True)
+        app = make_app(engine, "parrot", Sampling(temperature=0, max_new_tokens=80))
+        app = GuardMiddleware(app, local_only=True, origins=["http://localhost:3000"])
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=0))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -466,6 +467,23 @@ def test_what_is_not_a_request_is_refused_too(client):
     assert raw(client, route, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
     assert raw(client, "/v1/models", headers={"Host": "elsewhere.invalid"})[0] == 403
     assert raw(client, "/v1/embeddings")[1]["error"]["message"] == "Not Found"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://elsewhere.invalid", "Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Origin": "http://elsewhere.invalid", "Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}, 403),
+        ({"Origin": "http://localhost:3001", "Sec-Fetch-Site": "same-site"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:3000", "Sec-Fetch-Site": "same-site"}, 200),
+        ({"Origin": "chrome-extension://a", "Sec-Fetch-Site": "none"}, 200),
+        ({}, 200),
+    ],
+)
+def test_without_a_key_only_a_named_sites_page_can_make_the_server_generate(client, headers, status):
+    body = json.dumps({"messages": exchange("ping")})
+    assert raw(client, "/v1/chat/completions", body, headers | {"Content-Type": "text/plain"})[0] == status
 
 
 def test_a_key_guards_every_route_but_health(parrot):

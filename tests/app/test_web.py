@@ -3,7 +3,10 @@
 import os
 import shutil
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -233,6 +236,27 @@ def test_another_sites_page_is_refused_and_so_is_a_files_address(visit, address)
         assert post(route, data=call, headers=headers).status == 403
     remote = {"path": f"{address}/config", "meta": {"_type": "gradio.FileData"}}
     assert post(route, data=call | {"data": [[remote]]}).status == 400
+
+
+def test_the_page_fetches_no_address_that_is_given_as_a_file(address, monkeypatch):
+    fetched = []
+
+    class Elsewhere(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            fetched.append(self.path)
+
+    async def as_if_public(_):
+        return "127.0.0.1"
+
+    # Gradio fetches only from public hosts, so the stand-in has to pass for one.
+    monkeypatch.setattr("safehttpx.async_validate_url", as_if_public)
+    with HTTPServer(("127.0.0.1", 0), Elsewhere) as elsewhere, httpx.Client(trust_env=False) as client:
+        threading.Thread(target=elsewhere.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{elsewhere.server_port}/a"
+        routes = (f"file={url}", f"file={quote(url, safe='')}", f"file/{url}", f"proxy={url}")
+        statuses = {client.get(f"{address}/gradio_api/{route}").status_code for route in routes}
+        elsewhere.shutdown()
+    assert (fetched, statuses) == ([], {403})
 
 
 def test_only_listed_models_are_loaded(models, tuned):
