@@ -17,9 +17,11 @@ import pytest
 import torch
 from gguf import GGUFWriter
 
+from kindling.device.errors import UserError
 from kindling.model import load
 from kindling.model.io import replacement
 from kindling.trainer.loop import Loop
+from kindling.trainer.run.deletion import delete_run
 from support import attempt, interrupted, kindling, program, read_run, refusal, snapshot, spawn, write_rows
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -226,6 +228,49 @@ def test_a_failed_run_leaves_the_old_model_and_nothing_else(quick, spaces, tmp_p
     assert "NameError" in refusal("grpo", **flags, overwrite=1)
     assert snapshot(OUT / "pretrain") == before
     assert [path.name for path in OUT.glob("[!.]*")] == ["pretrain"]
+
+
+@pytest.mark.parametrize(
+    ("failing", "advice", "flags"),
+    [
+        ("trainer.run.checkpoint.write_tensors", "with --from_resume 1", {"from_resume": 1}),
+        ("trainer.run.folder.write_json", "the same command again", {}),
+    ],
+)
+def test_after_a_full_disk_the_advice_leads_to_the_new_model(failing, advice, flags, quick, monkeypatch):
+    kindling("pretrain", **quick)
+    old, command = identity(OUT / "pretrain"), quick | {"seed": 1, "overwrite": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(f"kindling.{failing}", lambda *_: fill_the_disk())
+        assert advice in refusal("pretrain", **command)
+    assert identity(OUT / "pretrain") == old
+    kindling("pretrain", **flags or command)
+    assert read_run(OUT / "pretrain")["settings"]["seed"] == 1
+    assert not (OUT / "pretrain.replacement").exists()
+
+
+def test_a_finished_run_is_not_taken_for_one_on_other_data(tuned, files):
+    data = Path(shutil.copy(files / "chats.jsonl", "mine.jsonl"))
+    kindling("lora", data_path=data, from_weight=tuned, system="Be brief.", max_steps=1)
+    assert "already finished" in kindling("lora", from_resume=1, data_path=files / "chats.jsonl").err
+    data.write_text(data.read_text() * 2)
+    for flags in ({}, {"data_path": data}, {"data_path": files / "chats.jsonl", "val_path": data}):
+        assert "the data differs" in refusal("lora", from_resume=1, **flags)
+    assert "no file or folder" in refusal("lora", from_resume=1, data_path="typo.jsonl")
+    data.unlink()
+    assert "already finished" in kindling("lora", from_resume=1).err
+
+
+def test_a_toy_adapter_keeps_its_base_from_deletion_and_is_named_when_that_is_replaced(own_copy, files, pretrained):
+    chats = {"data_path": files / "chats.jsonl", "max_steps": 1}
+    kindling("lora", **chats)
+    run = read_run(OUT / "lora")
+    run["lineage"]["starter"] = True
+    (OUT / "lora/run.json").write_text(json.dumps(run))
+    with pytest.raises(UserError, match="Your adapter"):
+        delete_run(own_copy, [OUT])
+    load("lora")
+    assert f"{OUT / 'lora'}, a toy" in kindling("sft", **chats, from_weight=pretrained, overwrite=1).err
 
 
 def test_the_old_model_can_be_used_until_a_stopped_replacement_has_been_resumed(quick, monkeypatch):

@@ -21,7 +21,7 @@ def delete_run(folder: Path, save_dirs: Iterable[Path]) -> list[Path]:
         raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
     with exclusive(folder, f"A run is writing to {folder}. Stop it first."):
         for save_dir in save_dirs:
-            if dependent := describe_dependent(folder, save_dir):
+            if dependent := describe_dependent(folder, save_dir, with_toys=True):
                 raise UserError(f"{dependent}.")
         if read_run(staging_folder(folder)):
             remove(staging_folder(folder))

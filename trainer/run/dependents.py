@@ -20,11 +20,27 @@ def is_replaced_with(path: Path, folder: Path) -> bool:
     return path == folder.resolve() or any(path.is_relative_to(entry.resolve()) for entry in own_entries(folder))
 
 
-def describe_dependent(folder: Path, save_dir: Path, ignored: frozenset[Path] = frozenset()) -> str | None:
+def describe_dependent(
+    folder: Path, save_dir: Path, ignored: frozenset[Path] = frozenset(), with_toys: bool = False
+) -> str | None:
     """Return a message that names something in `save_dir` which needs the model in `folder`, or None if nothing does.
 
-    What was made from the starter data alone does not count, and nor do the `ignored` folders.
+    A toy, which was made from the starter data alone, counts only `with_toys`.
     """
+    for other, run in dependents(folder, save_dir, ignored):
+        if run and run["lineage"].get("starter") and not with_toys:
+            continue
+        if run and run["status"] == "training":
+            return f"The unfinished run in {other} needs {folder}. Finish it or delete it first"
+        return (
+            f"Your adapter {other} needs {folder}. First merge it (kindling export --load_from {quoted(other)} "
+            "--format transformers) and delete it"
+        )
+    return None
+
+
+def dependents(folder: Path, save_dir: Path, ignored: frozenset[Path]) -> Iterator[tuple[Path, dict[str, Any] | None]]:
+    """Yield each folder in `save_dir` that needs the model in `folder` and is not `ignored`, with its run.json."""
     skipped = {path.resolve() for own in (folder, *ignored) for path in (own, staging_folder(own))}
     for other in sorted(save_dir.glob("[!.]*/")):
         if other.resolve() in skipped:
@@ -34,15 +50,8 @@ def describe_dependent(folder: Path, save_dir: Path, ignored: frozenset[Path] = 
             sources = list(_sources(other, run, save_dir))
         except UserError:  # What cannot be read does not work with the old model either.
             continue
-        if (run and run["lineage"].get("starter")) or not any(is_replaced_with(source, folder) for source in sources):
-            continue
-        if run and run["status"] == "training":
-            return f"The unfinished run in {other} needs {folder}. Finish it or delete it first"
-        return (
-            f"Your adapter {other} needs {folder}. First merge it (kindling export --load_from {quoted(other)} "
-            "--format transformers) and delete it"
-        )
-    return None
+        if any(is_replaced_with(source, folder) for source in sources):
+            yield other, run
 
 
 def _sources(folder: Path, run: dict[str, Any] | None, save_dir: Path) -> Iterator[Path]:

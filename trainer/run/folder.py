@@ -4,6 +4,7 @@ Kindling replaces only what it wrote, only once the replacement is whole, and ne
 So a run whose folder already holds a model works in a staging folder beside it, and is moved in when it has finished.
 """
 
+import errno
 import json
 import logging
 import shutil
@@ -17,7 +18,7 @@ from ...model.io.lineage import RUN_FILE, read_run
 from ...model.io.replacement import BEST, commit_replacement, is_being_replaced, own_entries, staging_folder
 from ...model.io.storage import TEMP_PREFIX, atomic_write, read_jsonl, remove, write_json
 from ..settings import OutputSettings
-from .dependents import describe_dependent, is_replaced_with
+from .dependents import dependents, describe_dependent, is_replaced_with
 from .locks import exclusive
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class RunFolder:
         self._overwrite = settings.overwrite
         self._remade = frozenset(remade)
         self._open = ExitStack()
+        self._has_begun = False
 
     def __enter__(self) -> Self:
         refusal = f"Another run is writing to {self.path}. Wait for it, or choose another --save_weight."
@@ -77,8 +79,10 @@ class RunFolder:
                 remove(leftover)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._open.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._open.__exit__(kind, error, traceback)
+        if _is_disk_full(error) and not self._has_begun:  # --from_resume would find only the run before this one.
+            raise UserError(f"The disk is full ({error}). Free some space, then run the same command again.") from None
 
     @property
     def latest(self) -> Path:
@@ -100,6 +104,8 @@ class RunFolder:
             raise UserError(obstacle)
         if not self._overwrite and (run := read_run(self.path)) and run["lineage"]["starter"]:
             log.info(f"{self.path} was made from the starter data, and will be replaced.")
+        for toy, _ in dependents(self.path, self.path.parent, self._remade) if _has_weights(self.path) else ():
+            log.warning(f"{toy}, a toy from the starter data, needs the old {self.path}. Train it again afterward.")
 
     def check_not_read(self, inputs: Iterable[str]) -> None:
         """Raise `UserError` if the run would replace a model or a file that it reads."""
@@ -142,6 +148,7 @@ class RunFolder:
             if entry.name != RUN_FILE:  # Without that file, the folder would not be known as Kindling's.
                 remove(entry)
         write_json(work / RUN_FILE, run)
+        self._has_begun = True
         if work == self.staging:
             self._discard_staging_without_progress()
             log.info(f"{self.path} stays as it is until this run has finished. The run works in {self.staging}.")
@@ -152,6 +159,7 @@ class RunFolder:
         previous = read_run(self.latest)
         if self.latest == self.staging or (previous and previous["status"] == "training"):
             write_json(self.latest / RUN_FILE, run)
+            self._has_begun = True
             return self.latest
         remove(self.staging)
         with atomic_write(self.staging) as temporary:
@@ -162,6 +170,7 @@ class RunFolder:
                     shutil.copytree(entry, copy)
                 elif entry.name in (METRICS, SAMPLES):
                     shutil.copy(entry, copy)
+        self._has_begun = True
         self._discard_staging_without_progress()
         return self.staging
 
@@ -178,21 +187,29 @@ class RunFolder:
         return dependent and f"{dependent}, or choose another --save_weight."
 
     def _discard_staging_without_progress(self) -> None:
-        """If the run fails before it has saved anything of its own, leave no trace of it."""
+        """If the run fails before it has saved anything of its own, leave no trace of it.
+
+        After a full disk its run.json stays, so that --from_resume finds this run and not the one before it.
+        """
         first_checkpoint = latest_checkpoint(self.staging)
         first_best = _best_step(self.staging)
 
-        def discard() -> None:
+        def discard(_kind: object, error: BaseException | None, _traceback: object) -> None:
             run = None if is_being_replaced(self.path) else read_run(self.staging)
             progress = (latest_checkpoint(self.staging), _best_step(self.staging))
-            if run and run["status"] == "training" and progress == (first_checkpoint, first_best):
+            has_nothing = run and run["status"] == "training" and progress == (first_checkpoint, first_best)
+            if has_nothing and not _is_disk_full(error):
                 remove(self.staging)
 
-        self._open.callback(discard)
+        self._open.push(discard)
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
     return max(folder.glob("checkpoints/step-*"), default=None)
+
+
+def _is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG)
 
 
 def _best_step(folder: Path) -> int:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Generic
 
+from ...dataset.cache import Cache
 from ...dataset.files.paths import find_files
 from ...device.distributed.world import World
 from ...device.errors import UserError
@@ -114,6 +115,11 @@ def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[
     if run["status"] == "finished" and not _extends_run(settings, run):
         if settings.optimization.keep != run["settings"].get("keep", "last"):
             raise UserError(f"The run in {folder.path} is finished, so --keep cannot apply. Load {folder.path / BEST}.")
+        if _has_other_data(settings, run):
+            raise UserError(
+                f"The run in {folder.latest} is finished, and the data differs from what it was trained on. "
+                "To train on this data, leave out --from_resume, and give another --save_weight or --overwrite."
+            )
         if folder.latest == folder.path:
             step = run["position"]["step"]
             log.info(f"The run in {folder.path} is already finished, at step {step}. Nothing was changed.")
@@ -126,6 +132,20 @@ def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[
         folder.check_not_needed()
     unfinished = {key: value for key, value in run.items() if key not in OUTCOME}
     return Start(settings, unfinished, folder.checkpoint, is_extension=is_extension)
+
+
+def _has_other_data(settings: TrainSettings, run: Run) -> bool:
+    """Return whether the data files' content is not what the run recorded. This reads no record."""
+    data = settings.data
+    try:
+        files, held_out = data.files(), data.held_out_files()
+    except UserError:
+        if [[*data.data_path], [*data.val_path]] != [run["settings"][name] for name in ("data_path", "val_path")]:
+            raise
+        return False  # A finished run no longer needs its files.
+    fingerprint = Cache(settings.output.root / ".cache").data_fingerprint(files, held_out)
+    # The stored one goes on, after a space, with the system prompt and the other models that the run depends on.
+    return bool(files.found) and not f"{run['data']['fingerprint']} ".startswith(f"{fingerprint} ")
 
 
 def _resumed_settings(settings: S, run: Run, shape: dict[str, int], world_size: int) -> S:
