@@ -1,11 +1,15 @@
 """Check whether a reply gives the expected answer. A reply that hedges between several answers is wrong."""
 
 import re
+import string
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
 from ..dataset.files.documents.paragraph import UNSPACED
 from ..dataset.layouts.problems import BOXED
+from ..dataset.search.terms import QUESTION_WORDS
 
 NUMBER = re.compile(
     r"(?:(?<![a-zA-Z\d)）])[-−]\$?)?"  # A minus sign, unless it subtracts from what comes before it.
@@ -17,9 +21,17 @@ NUMBER = re.compile(
 ANSWER_MARKER = re.compile(r"####|\banswer(?: is\b:?|:)|答案[是为:：]+", re.IGNORECASE)
 MAX_NUMBER_CHARS = 1000
 RELATIVE_TOLERANCE = Fraction(1, 10**9)  # The calculator gives ten digits.
-# A number with its decimals, one character of a script that has no spaces, or a run of letters.
-WORD = re.compile(rf"\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W\d{UNSPACED}]+")
-ARTICLES = frozenset({"a", "an", "the"})
+LETTER = rf"(?:[^\W\d_{UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"  # Python's \w has no vowel signs.
+WORD = re.compile(
+    r"(?:(?<![\w)%-])-)?(?:\d+|(?<![\w.])(?=\.\d))(?:[.,]\d+)*"  # A number with its sign and its decimals.
+    rf"|[{UNSPACED}]"  # One character of a script that has no spaces.
+    rf"|{LETTER}+(?:[+#]+(?![a-z]))?"  # A run of letters, or a name such as C++.
+)
+# An article comes before its noun, and is a capital A only at the start of a sentence. The A of "vitamin A" is none.
+ARTICLE = re.compile(r"\b(?:(?i:the|an)|a|(?:^|(?<=[.!?] ))A) (?!(?:is|or|and)\b)(?=\S)")
+ITEM_BREAK = re.compile(r",(?!\d{3}\b)|[;/|\n，；、]|\band\b")
+ALTERNATIVES = ("or", "或")
+MAX_ADDED_WORDS = 8  # This is room for a sentence around the answer.
 
 
 def matches_answers(reply: str, answers: Sequence[str], question: str = "") -> bool:
@@ -36,15 +48,48 @@ def matches_answers(reply: str, answers: Sequence[str], question: str = "") -> b
     return all(_matches(reply, answer, exclusive=False) for answer in answers)
 
 
-def holds_answer(reply: str, answer: str) -> bool:
-    """Return whether the answer's words occur in the reply, whole and in a row.
+def contains_answer(text: str, answer: str) -> bool:
+    """Return whether the answer's words occur in a text of any length, whole and in a row.
 
-    As in SQuAD (Rajpurkar et al. 2016), letter case, punctuation and English articles do not count.
+    Letter case, English articles and punctuation do not count, but a number's sign and the ending of "C++" do.
     """
-    wanted, said = (WORD.findall(text.casefold()) for text in (answer, reply))
-    if not ARTICLES.issuperset(wanted):
-        wanted, said = ([word for word in words if word not in ARTICLES] for words in (wanted, said))
-    return f" {' '.join(wanted)} " in f" {' '.join(said)} " if wanted else answer.strip() in reply
+    wanted = _answer_words(answer)
+    if not wanted:
+        return answer.strip() in text
+    said = _answer_words(text) if len(wanted) == 1 else _words(text)
+    return bool(re.search(" (?:(?:a|an|the) )?".join(map(re.escape, ["", *wanted])) + " ", f" {' '.join(said)} "))
+
+
+def holds_answer(reply: str, answer: str, question: str = "") -> bool:
+    """Return whether the reply gives the answer, with at most a sentence around it and no rival beside it.
+
+    So neither listing candidates nor echoing a passage scores. What the reply repeats of the question is free.
+    """
+    wanted = _words(answer)
+    known = {*wanted, *_words(question), *QUESTION_WORDS}
+    said = _words(reply)
+    added = [word for word in said if word not in known]
+    # In a script without spaces, a word has about two characters.
+    is_long = sum(0.5 if re.match(f"[{UNSPACED}]", word) else 1 for word in added) > MAX_ADDED_WORDS
+    has_alternative = any(said.count(word) > wanted.count(word) + _words(question).count(word) for word in ALTERNATIVES)
+    digits = {len(word) for word in wanted if word[-1].isdigit()}
+    has_rival_number = any(word[-1].isdigit() and len(word) in digits for word in added)
+    # One short item more is a detail, as in "Paris, France". Two make a list.
+    items = map(_answer_words, ITEM_BREAK.split(reply))
+    is_list = sum(len(item) <= len(wanted) + 1 and not known.issuperset(item) for item in items) > 1
+    return contains_answer(reply, answer) and not (is_long or has_alternative or has_rival_number or is_list)
+
+
+def squad_exact_match(reply: str, answer: str) -> float:
+    """Return SQuAD's exact match (Rajpurkar et al. 2016), which is 1 or 0."""
+    return float(_squad_words(reply) == _squad_words(answer))
+
+
+def squad_f1(reply: str, answer: str) -> float:
+    """Return SQuAD's F1: the harmonic mean of the precision and the recall of the reply's words."""
+    said, wanted = Counter(_squad_words(reply)), Counter(_squad_words(answer))
+    total = said.total() + wanted.total()
+    return 2 * (said & wanted).total() / total if total else 1.0
 
 
 def extract_final_answer(reply: str) -> str:
@@ -57,6 +102,20 @@ def extract_final_answer(reply: str) -> str:
     sentences = _sentences(reply)
     last_with_number = next((text for text in reversed(sentences) if NUMBER.search(text)), sentences[-1])
     return _right_hand_side(last_with_number)
+
+
+def _words(text: str) -> list[str]:
+    return WORD.findall(unicodedata.normalize("NFC", text).casefold().replace("−", "-").replace("-$", "-"))
+
+
+def _answer_words(text: str) -> list[str]:
+    return _words(ARTICLE.sub("", text))
+
+
+def _squad_words(text: str) -> list[str]:
+    """Normalize as SQuAD's own script does, so that scores compare with published ones. It drops a minus sign too."""
+    unpunctuated = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(?:a|an|the)\b", " ", unpunctuated).split()
 
 
 def _matches(text: str, answer: str, exclusive: bool) -> bool:

@@ -3,6 +3,7 @@
 import http.client
 import json
 import logging
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 from ..chat.reply import parse_tool_call
 from ..dataset.records import Conversation
 from ..device.errors import UserError
+from ..device.text import plural
 from ..model.inference.sampling import Sampling
 from ..model.text.messages import Message
 
@@ -25,6 +27,7 @@ TIMEOUT_SECONDS = 600
 FIRST_WAIT_SECONDS = 1  # It doubles with each attempt, unless the server says how long to wait.
 MAX_WAIT_SECONDS = 60
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+THINKING = re.compile(r"^\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)  # Some servers leave it in the content.
 
 
 class PassingFailure(UserError):
@@ -57,10 +60,17 @@ class RemoteModel:
         return self.url.partition("#")[2] or str(self._call("models")["data"][0]["id"])
 
     def __call__(self, conversations: Sequence[Conversation]) -> list[Message]:
-        return list(self.replies(conversations))
+        replies = list(self.replies(conversations))
+        if cut_off := [message for message, is_cut_off in replies if is_cut_off]:
+            empty = sum(not message["content"].strip() for message in cut_off)
+            notice = f"Cut off at {plural(self.sampling.max_new_tokens, 'token')}: "
+            notice += plural(len(cut_off), "reply", "replies")
+            notice += f", {empty:,} of them with no answer yet, as when a model is still thinking" if empty else ""
+            log.warning(f"{notice}. That may lower the score. Raise --max_new_tokens.")
+        return [message for message, _ in replies]
 
-    def replies(self, conversations: Sequence[Conversation]) -> Iterator[Message]:
-        """Yield the replies in order, each as soon as it has come."""
+    def replies(self, conversations: Sequence[Conversation]) -> Iterator[tuple[Message, bool]]:
+        """Yield the replies in order, each as soon as it has come, and with whether it was cut off."""
         self._abandoned.clear()
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
@@ -71,7 +81,7 @@ class RemoteModel:
             self._abandoned.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _respond(self, conversation: Conversation) -> Message:
+    def _respond(self, conversation: Conversation) -> tuple[Message, bool]:
         sampling = self.sampling
         request = {
             "model": self.name,
@@ -89,13 +99,14 @@ class RemoteModel:
             del request["tools"]
             named = {"name": "reply", "schema": self.schema, "strict": True}
             request["response_format"] = {"type": "json_schema", "json_schema": named}
-        reply = self._call("chat/completions", request)["choices"][0]["message"]
+        choice = self._call("chat/completions", request)["choices"][0]
+        reply = choice["message"]
 
-        message: Message = {"role": "assistant", "content": reply.get("content") or ""}
+        message: Message = {"role": "assistant", "content": THINKING.sub("", reply.get("content") or "")}
         read = (parse_tool_call(json.dumps(sent["function"])) for sent in reply.get("tool_calls") or [])
         if calls := [call for call in read if call]:
             message["tool_calls"] = calls
-        return message
+        return message, choice.get("finish_reason") == "length"
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         for attempt in range(self.attempts - 1):

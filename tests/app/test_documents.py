@@ -15,7 +15,6 @@ from kindling.app.web.chatting.transcript import Turn
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
 from kindling.device.errors import UserError
-from kindling.eval.answers import holds_answer
 from kindling.model import Sampling, load
 from kindling.model.inference.generation import Decoder
 from kindling.model.text.renderer import Renderer
@@ -119,22 +118,6 @@ def test_flags_that_cannot_apply_are_refused(documents, tuned, pretrained):
     assert "--passages applies to --documents" in refusal("chat", load_from=tuned, passages=2, prompt="a")
     assert "no file or folder 'absent'" in refusal("chat", load_from=tuned, documents="absent", prompt="a")
     assert "--documents does not apply" in refusal("eval", load_from=tuned, task="bpb", documents="docs")
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
-    [
-        ("It was the Denver  Broncos.", "a denver broncos", True),
-        ("Denver beat the Broncos", "Denver Broncos", False),
-        ("In 1308, or 308.5", "308", False),
-        ("a concatenation", "cat", False),
-        ("他住在花果山上。", "花果山", True),
-        ("Vitamin B", "A", False),
-        ("no", "?", False),
-    ],
-)
-def test_a_reply_holds_an_answer_only_as_whole_words_in_a_row(reply, answer, expected):
-    assert holds_answer(reply, answer) is expected
 
 
 def test_qa_counts_a_reply_that_match_does_not(parrot):
