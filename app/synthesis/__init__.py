@@ -17,7 +17,7 @@ from ...eval.remote import is_url
 from ...model.text.messages import excerpt
 from ...trainer.run.locks import exclusive
 from .output import Output
-from .rows import RowMaker, passage_key
+from .rows import RowMaker, pair_of, passage_key
 from .settings import SynthesizeSettings
 from .teacher import ATTEMPTS, Teacher
 
@@ -44,9 +44,16 @@ def synthesize(settings: SynthesizeSettings) -> None:
         except (UserError, KeyboardInterrupt) as stop:
             if output.done:
                 again = "the same command without --overwrite" if settings.overwrite else "the same command again"
-                kept = f"{plural(output.num_rows[0], 'row')} so far in {path}. Run {again} to continue."
-                stop.args = (f"{str(stop) or 'Stopped.'} Kept: {kept}",)
+                kept = f"{plural(len(output.rows[0]), 'row')} so far in {output.files[0]}. Run {again} to continue."
+                untouched = f" {path} is as it was." if output.is_replacing else ""
+                stop.args = (f"{str(stop) or 'Stopped.'}{untouched} Kept: {kept}",)
             raise
+        if output.dropped:
+            reasons = "; ".join(f"{count:,} {reason}" for reason, count in output.dropped.most_common())
+            log.info(f"Dropped {plural(output.dropped.total(), 'pair')}: {reasons}.")
+        if not output.rows[0]:
+            raise UserError("None of the teacher's pairs could be kept. Choose a larger teacher, or more documents.")
+        output.commit()
     _report(settings.files, output)
 
 
@@ -58,6 +65,7 @@ def _ask_about_passages(settings: SynthesizeSettings, documents: Documents, outp
     }
     if not passages:
         raise UserError(f"{', '.join(settings.data_path)} has no passage long enough to ask about. Give more text.")
+    output.follow(documents, passages)
     held_out = _held_out(sorted(passages)) if settings.test_output else set()
     order = sorted(passages, key=lambda key: Random(f"{settings.seed} {key}").random())[: settings.limit]
     waiting = [passages[key] for key in order if key not in output.done]
@@ -68,7 +76,8 @@ def _ask_about_passages(settings: SynthesizeSettings, documents: Documents, outp
     name = str(settings.teacher)
     log.info(f"{'Sending' if is_url(name) else 'Giving'} {plural(len(waiting), 'passage')} to {name}")
     teacher = Teacher(settings)
-    make_rows = RowMaker(documents, name, settings.unanswerable, held_out, output.earlier_questions)
+    earlier = (pair_of(row).question for rows in output.rows for row in rows)
+    make_rows = RowMaker(documents, name, settings.unanswerable, held_out, earlier)
     failures = failures_in_a_row = 0
     for batch in _timed_batches(waiting, teacher.batch_size, settings.minutes, output):
         for passage, pairs in teacher.ask(batch):
@@ -82,11 +91,11 @@ def _ask_about_passages(settings: SynthesizeSettings, documents: Documents, outp
                 f"{name} wrote no questions for {plural(failures_in_a_row, 'passage')} in a row, in {ATTEMPTS} "
                 f"attempts each. Its last reply was {excerpt(teacher.last_nonsense)}. Check it, or choose another."
             )
+    nonsense = f"The teacher wrote nonsense for {plural(failures, 'passage')}, in {ATTEMPTS} attempts each."
+    if failures and output.is_replacing:
+        raise UserError(f"{nonsense} Retry with another --seed, or move the old file away to do without them.")
     if failures:
-        log.warning(
-            f"The teacher wrote nonsense for {plural(failures, 'passage')}, in {ATTEMPTS} attempts each. "
-            "Run the command again with another --seed to retry."
-        )
+        log.warning(f"{nonsense} Run the command again with another --seed to retry.")
 
 
 def _held_out(keys: list[str]) -> set[str]:
@@ -107,7 +116,7 @@ def _timed_batches(
         elapsed = time.monotonic() - start
         left = max(0, min(elapsed * (len(passages) - done) / done, allowed - elapsed))
         log.info(
-            f"{done:,} of {plural(len(passages), 'passage')}  {sum(output.num_rows):,} written  "
+            f"{done:,} of {plural(len(passages), 'passage')}  {sum(map(len, output.rows)):,} written  "
             f"{output.dropped.total():,} dropped  {timedelta(seconds=round(left))} left"
         )
         if elapsed >= allowed and done < len(passages):
@@ -116,14 +125,8 @@ def _timed_batches(
 
 
 def _report(files: list[Path], output: Output) -> None:
-    if output.dropped:
-        reasons = "; ".join(f"{count:,} {reason}" for reason, count in output.dropped.most_common())
-        log.info(f"Dropped {plural(output.dropped.total(), 'pair')}: {reasons}.")
-    if not output.num_rows[0]:
-        raise UserError("None of the teacher's pairs could be kept. Choose a larger teacher, or give more documents.")
-    log.info(
-        f"{files[0]} has {plural(output.num_rows[0], 'generated row')}, {output.num_unanswerable:,} with no answer."
-    )
-    for path, count in zip(files[1:], output.num_rows[1:], strict=True):
-        log.log(logging.INFO if count else logging.WARNING, f"{path} has {plural(count, 'held-out question')}.")
+    unanswerable = sum(row.get("answerable") is False for row in output.rows[0])
+    log.info(f"{files[0]} has {plural(len(output.rows[0]), 'generated row')}, {unanswerable:,} with no answer.")
+    for path, rows in zip(files[1:], output.rows[1:], strict=True):
+        log.log(logging.INFO if rows else logging.WARNING, f"{path} has {plural(len(rows), 'held-out question')}.")
     log.info("Read a few before you train: a teacher's answer can be in the passage and still be wrong.")

@@ -111,6 +111,6 @@ def _remote(url: str, settings: SynthesizeSettings) -> Respond:
         sampling = replace(_sampling(settings, REMOTE_THINKING_TOKENS), seed=seed)
         schema = pairs_schema(settings.questions)
         model = RemoteModel(url, settings.api_key, sampling, schema, settings.timeout, attempts=ATTEMPTS + 1)
-        return (str(message["content"]) for message in model.replies([Conversation(prompt) for prompt in prompts]))
+        return (message["content"] for message, _ in model.replies([Conversation(prompt) for prompt in prompts]))
 
     return respond

@@ -17,7 +17,7 @@ from kindling.app.synthesis.rows import NO_ANSWER, fault
 from kindling.app.synthesis.teacher import Pair, Teacher, read_pairs
 from kindling.dataset.search.passages import Passage
 from kindling.trainer.algorithm import Stage
-from support import exchange, kindling, read_rows, read_run, records, refusal
+from support import exchange, kindling, read_rows, read_run, records, refusal, write_rows
 
 NAMES = [first + last for first in ("Bo", "Ka", "Mi", "Zu") for last in ("lan", "rek", "sor", "tip", "vud")]
 
@@ -135,6 +135,73 @@ def test_other_files_and_other_settings_are_not_mixed_into_a_run(teacher):
     assert "another --questions: 3" in refusal("synthesize", **teacher.flags, questions=2)
     assert "--teacher" in refusal("synthesize", data_path="docs")
     assert "--api_key does not apply" in refusal("synthesize", data_path="docs", teacher="local", api_key="a")
+
+
+def test_overwrite_never_replaces_the_users_own_rows(teacher):
+    kindling("synthesize", **teacher.flags, limit=2)
+    generated = read_rows(Path("rows.jsonl"))
+    own = [{"messages": exchange("Mine?", "Yes.")}]
+    for flag, name, rows in (
+        ("output", "mine.jsonl", own),
+        ("output", "copy.jsonl", generated),
+        ("test_output", "copy.jsonl", generated),
+        ("output", "rows.jsonl", generated + own),
+    ):
+        path = write_rows(Path(name), rows)
+        assert f"{name} already exists, and has rows" in refusal(
+            "synthesize", **teacher.flags | {flag: name}, overwrite=1
+        )
+        assert read_rows(path) == rows
+
+
+@pytest.mark.parametrize("trouble", [401, "nonsense"])
+def test_the_old_rows_stay_until_their_replacement_is_whole(teacher, trouble):
+    flags, files = teacher.flags | {"test_output": "test.jsonl"}, [Path("rows.jsonl"), Path("test.jsonl")]
+    kindling("synthesize", **flags, unanswerable=1)
+    old, last = list(map(read_rows, files)), teacher.asked[-1]
+    teacher.trouble = lambda name: trouble if name == last else None
+    assert "without --overwrite" in refusal("synthesize", **flags, unanswerable=0, overwrite=1)
+    assert list(map(read_rows, files)) == old
+    teacher.trouble = lambda name: None
+    kindling("synthesize", **flags, unanswerable=0)
+    assert read_rows(files[0]) == [row for row in old[0] if row["answerable"]] != old[0]
+    assert (read_rows(files[1]), list(Path().glob("*.replacement"))) == (old[1], [])
+
+
+@pytest.mark.parametrize("is_from_an_earlier_version", [False, True])
+def test_rows_follow_their_passages(teacher, is_from_an_earlier_version):
+    path, own = Path("rows.jsonl"), {"messages": exchange("Mine?", "Yes.")}
+    kindling("synthesize", **teacher.flags, unanswerable=0.5)
+    old = read_rows(path)
+    for row in old if is_from_an_earlier_version else ():
+        del row["passage_hashes"]
+    write_rows(path, [own, *old])
+    Path("docs/11x.txt").write_text("The farmer Bolan keeps 77 geese.")
+    Path("docs/12x.txt").unlink()
+    assert "Moved to rows.jsonl.stale" in kindling("synthesize", **teacher.flags, unanswerable=0.5).err
+    first, *rows = read_rows(path)
+    answers = sorted(int(row["messages"][1]["content"]) for row in rows if row["answerable"])
+    assert (first, answers) == (own, [*range(13, 31), 77])
+    assert is_from_an_earlier_version or not re.search("keeps 1[12] ", path.read_text())
+    assert all(row in rows + read_rows(Path("rows.jsonl.stale")) for row in old)
+    teacher.asked.clear()
+    kindling("synthesize", **teacher.flags, unanswerable=0.5)
+    assert (teacher.asked, read_rows(path)[1:]) == ([], rows)
+
+
+def test_a_passage_is_asked_about_again_when_its_heading_changes_or_its_rival_goes(teacher):
+    flags = teacher.flags | {"data_path": "few", "unanswerable": 0}
+    Path("few").mkdir()
+    Path("few/a.md").write_text("# Spring\n\nThe farmer Newt keeps 5 geese.")
+    kindling("synthesize", **flags)
+    Path("few/a.md").write_text("# Autumn\n\nThe farmer Newt keeps 5 geese.")
+    Path("few/b.md").write_text("# Winter\n\nThe farmer Newt keeps 6 geese.")
+    for remaining in ("Autumn|Winter", "Autumn"):
+        kindling("synthesize", **flags)
+        (row,) = read_rows(Path("rows.jsonl"))
+        assert set(re.findall("Spring|Autumn|Winter", row["messages"][0]["content"])) == set(remaining.split("|"))
+        Path("few/b.md").unlink(missing_ok=True)
+    assert row["messages"][1]["content"] == "5"
 
 
 def test_even_a_tiny_local_teacher_writes_under_the_schema(tuned, monkeypatch):
