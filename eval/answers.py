@@ -29,8 +29,9 @@ WORD = re.compile(
 )
 # An article comes before its noun, and is a capital A only at the start of a sentence. The A of "vitamin A" is none.
 ARTICLE = re.compile(r"\b(?:(?i:the|an)|a|(?:^|(?<=[.!?] ))A) (?!(?:is|or|and)\b)(?=\S)")
-ITEM_BREAK = re.compile(r",(?!\d{3}\b)|[;/|\n，；、]|\band\b")
+ITEM_BREAK = re.compile(r",(?!\d)|(?<!\d),|[;/|\n，；、]|\band\b")
 ALTERNATIVES = ("or", "或")
+FILLER = QUESTION_WORDS | set("it that this sure answer according based provided given text passage context".split())
 MAX_ADDED_WORDS = 8  # This is room for a sentence around the answer.
 
 
@@ -66,7 +67,7 @@ def holds_answer(reply: str, answer: str, question: str = "") -> bool:
     So neither listing candidates nor echoing a passage scores. What the reply repeats of the question is free.
     """
     wanted = _words(answer)
-    known = {*wanted, *_words(question), *QUESTION_WORDS}
+    known = {*wanted, *_words(question), *FILLER}
     said = _words(reply)
     added = [word for word in said if word not in known]
     # In a script without spaces, a word has about two characters.
@@ -75,7 +76,7 @@ def holds_answer(reply: str, answer: str, question: str = "") -> bool:
     digits = {len(word) for word in wanted if word[-1].isdigit()}
     has_rival_number = any(word[-1].isdigit() and len(word) in digits for word in added)
     # One short item more is a detail, as in "Paris, France". Two make a list.
-    items = map(_answer_words, ITEM_BREAK.split(reply))
+    items = (_answer_words(item) for item in ITEM_BREAK.split(reply) if not contains_answer(item, answer))
     is_list = sum(len(item) <= len(wanted) + 1 and not known.issuperset(item) for item in items) > 1
     return contains_answer(reply, answer) and not (is_long or has_alternative or has_rival_number or is_list)
 

@@ -23,6 +23,7 @@ PASSAGE = (
         ("To Kill A Mockingbird", "To Kill a Mockingbird"),
         ("A is the answer.", "A"),
         ("In Paris, France.", "Paris"),
+        ("According to the text, it is Paris, France.", "Paris"),
         ("Tesla was born on 10 July 1856, in the village of Smiljan.", "1856"),
         ("red, green and blue", "red, green and blue"),
         ("Trick or treat!", "trick or treat"),
