@@ -349,6 +349,14 @@ def test_a_model_that_an_adapter_needs_is_neither_replaced_nor_extended(own_copy
     kindling("sft", **chats, from_weight=pretrained, overwrite=1)
 
 
+def test_an_adapter_in_another_save_dir_keeps_its_base(own_copy, files, pretrained):
+    chats = {"data_path": files / "chats.jsonl", "max_steps": 1}
+    kindling("lora", **chats, from_weight=own_copy, save_dir="far/away")
+    assert f"{Path('far/away/lora')} needs" in refusal("sft", **chats, from_weight=pretrained, overwrite=1)
+    shutil.rmtree("far")
+    kindling("sft", **chats, from_weight=pretrained, overwrite=1)
+
+
 def test_a_model_that_a_stopped_run_needs_is_not_replaced(own_copy, pairs, files, pretrained, monkeypatch):
     again = {"data_path": files / "chats.jsonl", "max_steps": 1, "from_weight": pretrained, "overwrite": 1}
     interrupted(monkeypatch, "dpo", 1, data_path=pairs, max_steps=2)

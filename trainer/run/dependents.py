@@ -1,5 +1,6 @@
 """Find what would break if a model were replaced: the adapters on it, and the unfinished runs that still read it."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from ...device.errors import UserError
 from ...device.text import quoted
 from ...model.io.adapter_folder import ADAPTER_CONFIG, read_base
-from ...model.io.lineage import read_run
+from ...model.io.lineage import RUN_FILE, read_run
 from ...model.io.replacement import own_entries, staging_folder
+from ...model.io.storage import read_json, write_json
 from .locks import is_locked
 
 STAGES_WITH_A_REFERENCE = ("dpo", "grpo", "ppo", "agent")
@@ -40,18 +42,38 @@ def describe_dependent(
 
 
 def dependents(folder: Path, save_dir: Path, ignored: frozenset[Path]) -> Iterator[tuple[Path, dict[str, Any] | None]]:
-    """Yield each folder in `save_dir` that needs the model in `folder` and is not `ignored`, with its run.json."""
+    """Yield each folder that needs the model in `folder` and is not `ignored`, with its run.json.
+
+    It looks in `save_dir`, and wherever `note_sources` has seen the model used.
+    """
     skipped = {path.resolve() for own in (folder, *ignored) for path in (own, staging_folder(own))}
-    for other in sorted(save_dir.glob("[!.]*/")):
+    for other in sorted(other for each in (save_dir, *_used_in(folder)) for other in each.glob("[!.]*/")):
         if other.resolve() in skipped:
             continue
         try:
             run = read_run(other)
-            sources = list(_sources(other, run, save_dir))
+            sources = list(_sources(other, run, other.parent))
         except UserError:  # What cannot be read does not work with the old model either.
             continue
         if any(is_replaced_with(source, folder) for source in sources):
             yield other, run
+
+
+def note_sources(folder: Path) -> None:
+    """Leave word beside each model that this folder needs, if that is one of Kindling's in another --save_dir."""
+    save_dir = folder.resolve().parent
+    for source in map(Path.resolve, _sources(folder, read_run(folder), save_dir)):
+        is_elsewhere = (source / RUN_FILE).is_file() and save_dir not in (source.parent, *_used_in(source))
+        if is_elsewhere and os.access(source.parent, os.W_OK):
+            write_json(_note(source), {"save_dirs": [*map(str, _used_in(source)), str(save_dir)]})
+
+
+def _note(folder: Path) -> Path:
+    return folder.resolve().parent / f".{folder.resolve().name}.used_in.json"
+
+
+def _used_in(folder: Path) -> list[Path]:
+    return list(map(Path, read_json(_note(folder))["save_dirs"])) if _note(folder).is_file() else []
 
 
 def _sources(folder: Path, run: dict[str, Any] | None, save_dir: Path) -> Iterator[Path]:

@@ -18,7 +18,7 @@ from ...model.io.lineage import RUN_FILE, read_run
 from ...model.io.replacement import BEST, commit_replacement, is_being_replaced, own_entries, staging_folder
 from ...model.io.storage import TEMP_PREFIX, atomic_write, read_jsonl, remove, write_json
 from ..settings import OutputSettings
-from .dependents import dependents, describe_dependent, is_replaced_with
+from .dependents import dependents, describe_dependent, is_replaced_with, note_sources
 from .locks import exclusive
 
 log = logging.getLogger(__name__)
@@ -149,6 +149,7 @@ class RunFolder:
                 remove(entry)
         write_json(work / RUN_FILE, run)
         self._has_begun = True
+        note_sources(work)
         if work == self.staging:
             self._discard_staging_without_progress()
             log.info(f"{self.path} stays as it is until this run has finished. The run works in {self.staging}.")
@@ -176,6 +177,7 @@ class RunFolder:
 
     def commit(self) -> None:
         """Move a finished run from the staging folder into place."""
+        note_sources(self.latest)  # A run that continued an adapter needs that one's base, which only its files name.
         if self.latest == self.path:
             return
         if dependent := self._dependent():  # It has appeared while this run was training.
