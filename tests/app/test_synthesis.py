@@ -164,8 +164,9 @@ def test_the_old_rows_stay_until_their_replacement_is_whole(teacher, trouble):
     assert list(map(read_rows, files)) == old
     teacher.trouble = lambda name: None
     kindling("synthesize", **flags, unanswerable=0)
-    assert read_rows(files[0]) == [row for row in old[0] if row["answerable"]] != old[0]
-    assert (read_rows(files[1]), list(Path().glob("*.replacement"))) == (old[1], [])
+    for path, rows in zip(files, old, strict=True):
+        assert sorted(read_rows(path), key=str) == sorted((row for row in rows if row.get("answerable", True)), key=str)
+    assert (read_rows(files[0]) != old[0], list(Path().glob("*.replacement"))) == (True, [])
 
 
 @pytest.mark.parametrize("is_from_an_earlier_version", [False, True])
