@@ -18,8 +18,8 @@ from .files.paths import Files
 from .files.reader import Reader
 from .files.stats import ReadStats
 from .label_checks import MAX_LABELS, class_labels, label_warnings
-from .mixing import mix_sources
-from .packing import ChatRows, Part, Rows, TextRows
+from .mixing import mix_indices
+from .packing import ChatRows, Part, Rows, TextRows, cut_long_records, length_findings
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, choose_held_out, is_to_learn_by_heart, validation_reader
 from .tokenizing import TemplateTooNarrow, tokenize
@@ -68,8 +68,13 @@ class Corpus:
 
         Records whose prompt fills `seq_len` are left out, since they have no token to train on.
         """
-        train = self.train.reachable(seq_len)
-        held_out = self.held_out.reachable(seq_len)
+        cut = [cut_long_records(part, seq_len, self.stage, self.tokenizer) for part in (self.train, self.held_out)]
+        train, held_out = (part.reachable(seq_len) for part in cut)
+        if not len(train) and len(cut[0]) < len(self.train):
+            raise UserError(
+                f"No pair is left to train on: up to --max_seq_len {seq_len}, the chosen reply is the same as the "
+                f"rejected one. Raise it to {self.train['max_len'].max()}, which fits every pair."
+            )
         if not len(train):
             raise UserError(
                 f"No trainable token: every reply starts past --max_seq_len {seq_len}. "
@@ -82,14 +87,15 @@ class Corpus:
             log.info("Every row is trained on, since one that was held out would test nothing, and lose its answer.")
         elif not len(held_out):
             log.warning(NOTHING_HELD_OUT)
-        return mix_sources(train, self.files), held_out
+        return train.select(mix_indices(train["source"], train["length"], self.files)), held_out
 
     def rows(self, seq_len: int, seed: int) -> tuple[Rows, Rows]:
         """Return the training data and the held-out data, each packed into sequences of `seq_len` tokens."""
         train, held_out = self.usable_splits(seq_len)
         rows = self.pack(train, seq_len, seed)
+        unit = "window" if train["skipped"].any() else "conversation" if self.is_chat else "passage"
         log.info(
-            f"Data: {plural(len(train), 'conversation' if self.is_chat else 'passage')}, "
+            f"Data: {plural(len(train), unit)}, "
             f"{plural(rows.tokens, 'token')} in {describe_packing(rows)}; {len(held_out):,} held out"
         )
         return rows, self.pack(held_out, seq_len, seed)
@@ -132,13 +138,12 @@ class Corpus:
         if self.held_out.tokens is not self.train.tokens:
             for reason, count in self.held_out.tokens.stats.skipped.items():
                 findings[f"of the validation records {reason}"] = count
-        prompt_too_long = self.column("prompt_len") >= seq_len
-        truncated = (self.column("max_len") > seq_len) & ~prompt_too_long
+        whole = (self.train, self.held_out)
+        cut = [cut_long_records(part, seq_len, self.stage, self.tokenizer) for part in whole]
         hashes = self.column("content_hash")
         leaked = np.isin(self.held_out["text_hash"], self.train["text_hash"])
         return findings | {
-            f"skipped because the prompt fills --max_seq_len {seq_len}": int(prompt_too_long.sum()),
-            f"truncated at --max_seq_len {seq_len}": int(truncated.sum()),
+            **length_findings(whole, cut, seq_len, self.stage),
             "duplicated, kept": len(hashes) - len(np.unique(hashes)),
             ALSO_IN_TRAINING: int(leaked.sum()),
         }

@@ -50,6 +50,19 @@ def step_labels(solutions: Sequence[TokenizedRecord], seq_len: int) -> torch.Ten
     return torch.tensor([int(mask == TRAINED) for mask in masks if mask])
 
 
+def is_cut_alike(pair: TokenizedRecord, seq_len: int) -> bool:
+    """Return whether both replies have some room, but differ only beyond it. Such a pair shows no preference."""
+    chosen, rejected = _chosen_and_rejected(pair, seq_len)
+    return pair.prompt_len < seq_len and chosen.input_ids == rejected.input_ids
+
+
+def lost_tokens(loss_mask: np.ndarray, prompt_len: int, seq_len: int) -> int:
+    """Return how many of a conversation's or a pair's trained tokens lie beyond the sequence length."""
+    replies = loss_mask[prompt_len:]
+    sides = (replies[replies < NEGATIVE], replies[replies >= NEGATIVE])
+    return sum(int(np.count_nonzero(side[max(0, seq_len - prompt_len) :] & TRAINED)) for side in sides)
+
+
 def _chosen_and_rejected(pair: TokenizedRecord, seq_len: int) -> list[LabeledCompletion]:
     ids = np.array(pair.ids[pair.prompt_len :])
     loss_mask = np.frombuffer(pair.loss_mask[pair.prompt_len :], np.uint8)

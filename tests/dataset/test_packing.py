@@ -1,20 +1,27 @@
+import re
+from itertools import compress
+
 import numpy as np
 import pytest
+from chat_templates import with_template
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kindling.dataset.corpus import read_corpus
-from kindling.dataset.packing import best_fit
+from kindling.dataset.packing import ChatRows, best_fit
 from kindling.dataset.settings import SplitSettings
 from kindling.dataset.split import held_out_mask
 from kindling.device.errors import UserError
 from kindling.model.loss import IGNORED
+from kindling.model.text.dialect import ANSWER, QUESTION, RESULT, TOOLS, calling
 from support import exchange, stories, tokenizer, write_rows
 
 
-def corpus(folder, rows, chats=True, kind="bpe"):
+def corpus(folder, rows, chats=True, kind="bpe", stage="sft", template=None):
     settings = SplitSettings(data_path=(str(write_rows(folder / "data.jsonl", rows)),), val_fraction=0)
-    return read_corpus(settings, tokenizer(kind), "sft" if chats else "pretrain", folder)
+    return read_corpus(
+        settings, with_template(template) if template else tokenizer(kind), stage if chats else "pretrain", folder
+    )
 
 
 def everything(rows):
@@ -43,14 +50,63 @@ def test_every_token_of_plain_text_is_a_label_exactly_once(tmp_path):
 def test_long_chats_are_cut_or_skipped_and_counted(tmp_path):
     chats = [exchange(f"q{n}", "long " * 99) for n in range(20)] + [exchange("long " * 99, "a"), exchange("no reply")]
     data = corpus(tmp_path, [{"messages": chat} for chat in chats])
+    batch = everything(data.rows(32, seed=0)[0])
     assert {what: count for what, count in data.findings(32).items() if count} == {
         "truncated at --max_seq_len 32": 20,
         "skipped because the prompt fills --max_seq_len 32": 1,
         "skipped for having no reply": 1,
+        "tokens of replies lost to --max_seq_len 32": data.train.tokens.loss_mask.sum()
+        - (batch.labels != IGNORED).sum(),
     }
-    batch = everything(data.rows(32, seed=0)[0])
     assert batch.num_tokens == 20 * 32
     assert (batch.labels != IGNORED).any(dim=1).all()
+
+
+def trained_ids(part):
+    return [token for record in part.records() for token in compress(record.ids, record.loss_mask)]
+
+
+@pytest.mark.parametrize("template", [None, "qwen3", "llama3_1", "gemma3", "glm4moe", "phi3", "smolvlm"])
+def test_every_reply_of_a_long_chat_is_trained_once_after_the_system_prompt_and_its_question(template, tmp_path):
+    chat = [{"role": "system", "content": "Be a fox."}, *exchange(*(f"{kind}{n}." for n in range(30) for kind in "QA"))]
+    data = corpus(tmp_path, [{"messages": chat}, {"messages": chat[:3]}], template=template)
+    seq_len = int(data.train["prompt_len"].min()) + 120
+    rows, _ = data.rows(seq_len, seed=0)
+    assert trained_ids(rows.part) == trained_ids(data.train)
+    assert rows.part["length"].max() <= seq_len < data.train["length"].max()
+    for record in rows.part.records():
+        text = data.tokenizer.decode(record.ids)
+        said = re.findall(r"([QA])(\d+)\.", text)
+        assert "Be a fox." in text
+        assert said == [(kind, number) for _, number in said[::2] for kind in "QA"]
+    found = {what.split(" --")[0]: count for what, count in data.findings(seq_len).items() if count}
+    assert found.keys() - {"duplicated, kept"} == {"cut between turns into windows of"}
+    for packed in (rows, ChatRows(rows.part, seq_len, 0, rows.part.common_prefix_len())):
+        labels = everything(packed).labels
+        assert sorted(labels[labels != IGNORED].tolist()) == sorted(trained_ids(data.train))
+
+
+def test_no_window_begins_with_a_tools_result_and_a_turn_that_is_too_long_loses_only_its_own_end(tmp_path):
+    chat = [message for _ in range(12) for message in (QUESTION, calling(1), RESULT, ANSWER)]
+    chat[11] = {"role": "assistant", "content": "long " * 999}
+    data = corpus(tmp_path, [{"messages": chat, "tools": TOOLS}])
+    seq_len = int(data.train["prompt_len"][0]) + 333
+    rows, _ = data.rows(seq_len, seed=0)
+    texts = [tokenizer().decode(record.ids) for record in rows.part.records()]
+    assert all(text.count("probe_question") == text.count("probe_result") for text in texts)
+    lost = len(trained_ids(data.train)) - (everything(rows).labels != IGNORED).sum()
+    assert data.findings(seq_len)[f"tokens of replies lost to --max_seq_len {seq_len}"] == lost > 0
+    assert (rows.part["length"] > seq_len).sum() == 1 < len(texts)
+
+
+def test_pairs_that_the_cut_makes_identical_are_skipped(tmp_path):
+    alike = [{"prompt": f"{n}?", "chosen": "long " * 99 + "yes", "rejected": "long " * 99 + "no"} for n in range(3)]
+    other = {"prompt": "Well?", "chosen": "yes " + "long " * 99, "rejected": "no " + "long " * 99}
+    data = corpus(tmp_path, [*alike, other], stage="dpo")
+    assert [data.usable_splits(seq_len)[0].numbers.tolist() for seq_len in (64, 999)] == [[3], [0, 1, 2, 3]]
+    assert data.findings(64)["skipped because both replies are the same up to --max_seq_len 64"] == 3
+    with pytest.raises(UserError, match="up to --max_seq_len 64, the chosen reply is the same"):
+        corpus(tmp_path, alike, stage="dpo").usable_splits(64)
 
 
 def test_data_without_a_trainable_token_is_refused(tmp_path):
