@@ -13,7 +13,7 @@ from ..dataset.corpus import Corpus, describe_packing
 from ..dataset.files.paths import format_paths
 from ..dataset.mixing import mix_sources
 from ..dataset.records import STAGES
-from ..dataset.tokenizing import NEGATIVE, TRAINED
+from ..dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
 from .cli.console import printable
 
 BAR_WIDTH = 40
@@ -61,13 +61,14 @@ def show_corpus(corpus: Corpus, seq_len: int, count: int) -> None:
 
 def sample_records(corpus: Corpus, seq_len: int, count: int) -> list[list[Span]]:
     """Return `count` records that are spread over the data."""
-    indices = np.unique(np.linspace(0, len(corpus.train) - 1, count, dtype=int))
-    return [_decode_record(corpus, int(corpus.train.numbers[index]), seq_len) for index in indices]
+    part = corpus.cut(corpus.train, seq_len) or corpus.train
+    indices = np.unique(np.linspace(0, len(part) - 1, count, dtype=int))
+    return [_decode_record(corpus, record, seq_len) for record in part.records(indices)]
 
 
 def summarize_corpus(corpus: Corpus, seq_len: int, with_zeros: bool = True) -> list[tuple[str, str]]:
     """Return the summary's lines, each as a heading and a text. `with_zeros` also lists what was not found."""
-    usable = corpus.train.reachable(seq_len)
+    usable = corpus.cut(corpus.train, seq_len).reachable(seq_len)
     stats = corpus.stats
     files = corpus.files
     read = [file for file in files.found if file.split not in stats.other_splits]
@@ -107,19 +108,15 @@ def _histogram(lengths: np.ndarray) -> Table:
     return table
 
 
-def _decode_record(corpus: Corpus, number: int, seq_len: int) -> list[Span]:
+def _decode_record(corpus: Corpus, record: TokenizedRecord, seq_len: int) -> list[Span]:
     """Decode a record from the same token ids and loss mask that training reads."""
-    tokens = corpus.train.tokens
-    tokenizer = corpus.tokenizer
-    entry = tokens.index[number]
-    where = slice(entry["start"], entry["start"] + entry["length"])
-    ids = tokens.ids[where].tolist()
-    loss_mask = np.array(tokens.loss_mask[where]) if corpus.is_chat else np.full(len(ids), TRAINED)
+    tokenizer, ids = corpus.tokenizer, record.ids
+    loss_mask = np.array(list(record.loss_mask)) if corpus.is_chat else np.full(len(ids), TRAINED)
     if corpus.is_chat:
         positions = np.arange(len(ids))
         if corpus.stage == "dpo":  # The rejected reply is stored after the chosen one, but follows the prompt.
             is_rejected = loss_mask & NEGATIVE > 0
-            positions[is_rejected] = entry["prompt_len"] + np.arange(is_rejected.sum())
+            positions[is_rejected] = record.prompt_len + np.arange(is_rejected.sum())
         loss_mask[positions >= seq_len] = TRUNCATED
     spans = []
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # A character's bytes may lie in two runs of tokens.

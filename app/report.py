@@ -14,8 +14,8 @@ from ..device.text import plural
 from ..eval.comparing.difference import compare
 from ..model.io.storage import atomic_write, read_jsonl
 from ..trainer.monitoring.progress import METRIC_NAMES
+from ..trainer.monitoring.verdict import describe_side_effects, saved_validation, verdict
 from ..trainer.run.folder import METRICS, SAMPLES
-from ..trainer.run.verdict import describe_side_effects, saved_validation, verdict
 from .curves import History, draw_comparison, draw_curves, run_color
 from .runs import find_runs, read_training_run, summarize, validations
 

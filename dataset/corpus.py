@@ -18,7 +18,7 @@ from .files.paths import Files
 from .files.reader import Reader
 from .files.stats import ReadStats
 from .label_checks import MAX_LABELS, class_labels, label_warnings
-from .mixing import mix_indices
+from .mixing import mix_sources
 from .packing import ChatRows, Part, Rows, TextRows, cut_long_records, length_findings
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, choose_held_out, is_to_learn_by_heart, validation_reader
@@ -41,6 +41,7 @@ class Corpus:
     tokenizer: Tokenizer
     groups: np.ndarray  # For each record in the held-out part's cache, an id that its near-duplicates share.
     by_heart: bool  # Whether the training answers are to be learned word for word.
+    data_version: int
 
     @property
     def is_chat(self) -> bool:
@@ -63,12 +64,16 @@ class Corpus:
         """Return one column of the index, for the training and the held-out records together."""
         return np.concatenate([self.train[name], self.held_out[name]])
 
+    def cut(self, part: Part, seq_len: int) -> Part:
+        """Return the records as this sequence length leaves them. A run of the first release only truncates."""
+        return part if self.data_version == 1 else cut_long_records(part, seq_len, self.stage, self.tokenizer)
+
     def usable_splits(self, seq_len: int) -> tuple[Part, Part]:
         """Return the training records, mixed by their weights, and the held-out records. Log what was found.
 
         Records whose prompt fills `seq_len` are left out, since they have no token to train on.
         """
-        cut = [cut_long_records(part, seq_len, self.stage, self.tokenizer) for part in (self.train, self.held_out)]
+        cut = [self.cut(part, seq_len) for part in (self.train, self.held_out)]
         train, held_out = (part.reachable(seq_len) for part in cut)
         if not len(train) and len(cut[0]) < len(self.train):
             raise UserError(
@@ -87,7 +92,7 @@ class Corpus:
             log.info("Every row is trained on, since one that was held out would test nothing, and lose its answer.")
         elif not len(held_out):
             log.warning(NOTHING_HELD_OUT)
-        return train.select(mix_indices(train["source"], train["length"], self.files)), held_out
+        return mix_sources(train, self.files), held_out
 
     def rows(self, seq_len: int, seed: int) -> tuple[Rows, Rows]:
         """Return the training data and the held-out data, each packed into sequences of `seq_len` tokens."""
@@ -139,7 +144,7 @@ class Corpus:
             for reason, count in self.held_out.tokens.stats.skipped.items():
                 findings[f"of the validation records {reason}"] = count
         whole = (self.train, self.held_out)
-        cut = [cut_long_records(part, seq_len, self.stage, self.tokenizer) for part in whole]
+        cut = [self.cut(part, seq_len) for part in whole]
         hashes = self.column("content_hash")
         leaked = np.isin(self.held_out["text_hash"], self.train["text_hash"])
         return findings | {
@@ -192,7 +197,7 @@ def _read(settings: SplitSettings, tokenizer: Tokenizer, stage: str, cache: Cach
         held_out = Part(tokens, np.flatnonzero(is_held_out))
     fingerprint = cache.data_fingerprint(files, val_files, settings.system)
     by_heart = is_to_learn_by_heart(tokens.index, tokens.stats)
-    return Corpus(stage, files, train, held_out, fingerprint, tokenizer, groups, by_heart)
+    return Corpus(stage, files, train, held_out, fingerprint, tokenizer, groups, by_heart, settings.data_version)
 
 
 def _cached_tokens(reader: Reader, tokenizer: Tokenizer, cache: Cache) -> Tokens:

@@ -16,7 +16,7 @@ MAX_REPEATS = 1000
 
 def mix_sources(part: Part, files: Files) -> Part:
     """Return the records of one epoch, repeated as the sources' weights require."""
-    return Part(part.tokens, part.numbers[mix_indices(part["source"], part["length"], files)])
+    return part.select(mix_indices(part["source"], part["length"], files))
 
 
 def mix_indices(sources: np.ndarray, lengths: np.ndarray, files: Files) -> NDArray[np.int64]:

@@ -84,7 +84,7 @@ class PackedData(TrainingData):
         self.train, self.held_out = self.corpus.rows(seq_len, settings.optimization.seed)
         self.size = DataSize(len(self.train), seq_len, self.train.tokens, self.corpus.fingerprint, seq_len)
         unit = "conversation" if self.corpus.is_chat else "passage"
-        self.held_out_size = HeldOutSize(len(self.corpus.held_out.reachable(seq_len)), unit, len(self.held_out))
+        self.held_out_size = HeldOutSize(self.held_out.num_records, unit, len(self.held_out))
         self.text_hashes = self.corpus.train["text_hash"]
 
     @property

@@ -17,7 +17,7 @@ from ...dataset.fingerprints import fingerprint
 from ...dataset.records import Conversation, Problem
 from ...device.errors import UserError
 from ...device.text import plural
-from ...eval.answers import holds_answer
+from ...eval.answers import contains_answer, holds_answer, squad_exact_match, squad_f1
 from ...eval.comparing.trivial import by_answers
 from ...eval.match import MatchScore, answer_kind, is_match, measure_match, reply_limit, reply_text
 from ...eval.remote import RemoteModel
@@ -91,10 +91,16 @@ def match_replies(
         replies = [message["content"] for message in messages]
     else:
         replies = _generate_replies(settings, model, problems, all_answers)
-    correct = list(map(is_right, expected, replies))
+    correct = list(map(holds_answer, replies, expected, questions) if is_qa else map(is_match, expected, replies))
     rows = [ReplyRow(name, *row) for row in zip(questions, expected, replies, correct, strict=True)]
-    if is_qa:  # A long reply holds an answer more easily, so the length is shown too.
-        score = proportion("holds_answer", correct, reply_words=fmean(len(reply.split()) for reply in replies))
+    if is_qa:
+        score = proportion(
+            "holds_answer",
+            correct,
+            exact_match=fmean(map(squad_exact_match, replies, expected)),
+            f1=fmean(map(squad_f1, replies, expected)),
+            reply_words=fmean(len(reply.split()) for reply in replies),
+        )
     else:
         score = measure_match(expected, replies, all_answers)
     score.extras.update(extras)
@@ -116,7 +122,7 @@ def _with_passages(
             problem.prompt, local_model, settings.sampling.max_new_tokens, problem.tools
         )
         grounded.append(replace(problem, prompt=prompt))
-        found.append(any(holds_answer(passage.with_heading, problem.answers[0]) for passage in passages))
+        found.append(any(contains_answer(passage.with_heading, problem.answers[0]) for passage in passages))
     return grounded, {"answer_in_passages": fmean(found)}
 
 

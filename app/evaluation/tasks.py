@@ -236,12 +236,12 @@ def _tokenize(
     if length > model.context:
         raise UserError(f"--max_seq_len is {length}, but the model's context is {model.context}. Lower it.")
     part = corpus.held_out if settings.held_out else corpus.train
-    indices = part.reachable(length).numbers[: settings.limit]
+    part = corpus.cut(part, length).reachable(length).select(slice(settings.limit))
     if findings := [f"{count:,} {what}" for what, count in corpus.findings(length).items() if count]:
         log.warning(f"In the data: {'; '.join(findings)}.")
-    if not len(indices):
+    if not len(part):
         raise UserError("No record is left to evaluate. Give more data, or a larger --max_seq_len.")
-    return corpus, Part(part.tokens, indices), length
+    return corpus, part, length
 
 
 def _starter_facts(_: Random) -> exams.Rows:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from ...dataset.files.paths import find_files
@@ -105,7 +106,8 @@ def _synthesize(step: Step, provenance: Provenance, status: Status, manifest: Ex
         # The step's record has to stand before its first row does, so any old rows are moved aside now.
         for path in step.settings.files:
             if path.exists() and step.settings.overwrite:
-                path.replace(path.with_name(f"{path.name}.old"))
+                names = (path.with_name(path.name + ".old" + (f"{number}" if number else "")) for number in count())
+                path.replace(next(name for name in names if not name.exists()))
     manifest.record(step.output, provenance, done=False)
     synthesize(step.settings.updated(overwrite=False))
     manifest.record(step.output, provenance, done=True)

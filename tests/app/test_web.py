@@ -162,6 +162,7 @@ def test_sides_are_blind_until_the_vote_which_is_tallied(visit, address, models)
     expect(page.locator("#verdict")).to_contain_text(f"A was {winner},")
     expect(page.locator("#tally td").first).to_have_text(winner)
     assert [(row["wins"], row["losses"]) for row in tally(models)] == [(1, 0), (0, 1)]
+    expect(page.locator("#tally")).to_contain_text("With 1 vote the data is too little to tell")
 
 
 def answered(controls, question, model="parrot", **changes):

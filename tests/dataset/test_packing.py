@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -107,6 +108,11 @@ def test_pairs_that_the_cut_makes_identical_are_skipped(tmp_path):
     assert data.findings(64)["skipped because both replies are the same up to --max_seq_len 64"] == 3
     with pytest.raises(UserError, match="up to --max_seq_len 64, the chosen reply is the same"):
         corpus(tmp_path, alike, stage="dpo").usable_splits(64)
+
+
+def test_a_run_of_the_first_release_keeps_the_rows_that_it_began_with(tmp_path):
+    data = corpus(tmp_path, [{"messages": exchange(*["word"] * 60)}])
+    assert len(replace(data, data_version=1).rows(64, seed=0)[0]) == 1 < len(data.rows(64, seed=0)[0])
 
 
 def test_data_without_a_trainable_token_is_refused(tmp_path):

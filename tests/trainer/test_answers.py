@@ -13,8 +13,8 @@ from torch import tensor
 
 from kindling.eval.general_text import general_bits_per_byte
 from kindling.trainer.monitoring import answers
+from kindling.trainer.monitoring.verdict import verdict
 from kindling.trainer.planning import plan
-from kindling.trainer.run.verdict import verdict
 from support import exchange, interrupted, kindling, logits, random_model, read_rows, read_run, stories, write_rows
 
 KINDS = {"cat": "animal", "dog": "animal", "cake": "food", "soup": "food"}

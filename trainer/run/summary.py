@@ -11,10 +11,10 @@ from ...model.io.replacement import BEST
 from ...model.io.storage import temporary_path
 from ..monitoring.progress import format_metrics
 from ..monitoring.validation import Validator
+from ..monitoring.verdict import describe_side_effects, next_command, verdict
 from ..planning.memory import gigabytes
 from .best import copy_best_weights
 from .record import Run, with_finished_stage
-from .verdict import describe_side_effects, next_command, verdict
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ....eval.comparing.difference import RELATIONS, compare
 from ....model.text.messages import with_default_system
 from .transcript import Turn
 
@@ -51,7 +52,17 @@ def tally(root: Path) -> list[dict[str, Any]]:
     wins = Counter(str(vote.get("chosen_model")) for vote in votes)
     losses = Counter(str(vote.get("rejected_model")) for vote in votes)
     models = sorted(wins | losses, key=lambda model: (-wins[model], losses[model]))
-    return [{"model": model, "wins": wins[model], "losses": losses[model]} for model in models]
+    return [
+        {"model": model, "wins": wins[model], "losses": losses[model], "verdict": _judge(wins[model], losses[model])}
+        for model in models
+    ]
+
+
+def _judge(wins: int, losses: int) -> str:
+    won = [1] * wins + [0] * losses
+    difference = compare("wins", [1 - each for each in won], won, [1] * len(won))
+    relation = f"It {RELATIONS[difference.outcome]} its rivals."
+    return f"{relation} {difference.describe_shortage(len(won), 'vote')}".strip()
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:

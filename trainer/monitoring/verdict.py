@@ -9,9 +9,9 @@ from ...eval.comparing.difference import Difference, Outcome, compare
 from ...eval.comparing.trivial import BLIND
 from ...model.io.replacement import BEST
 from ...model.text.messages import excerpt
-from ..monitoring.progress import METRIC_NAMES
-from .best import Validation
-from .record import Run
+from ..run.best import Validation
+from ..run.record import Run
+from .progress import METRIC_NAMES
 
 MAX_NAMED = 10
 OPENINGS = {
