@@ -4,15 +4,19 @@ import glob
 import logging
 import re
 import shutil
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 
+from ..chat.export_check import check_answers
 from ..device.errors import UserError
 from ..device.settings import Settings, setting
 from ..device.text import plural, shell_line
+from ..model.export.defaults import exported_tokenizer
 from ..model.export.llama_cpp import find_program, llama_server, quantize
 from ..model.export.transformers_folder import write_folder
 from ..model.export.verify import Comparison, compare, server_context
@@ -23,6 +27,7 @@ from ..model.io.lineage import read_run
 from ..model.io.replacement import commit_replacement, staging_folder
 from ..model.io.storage import atomic_write, remove, remove_leftovers, temporary_path
 from ..model.io.upload import FOLDER_PATTERNS, Repository
+from ..trainer.run.data_sample import read_data_sample
 from ..trainer.run.dependents import describe_dependent
 from .loading import SourceSettings
 
@@ -61,7 +66,7 @@ class ExportSettings(Settings):
     )
     temperature: float | None = setting(
         None,
-        f"the temperature in the Modelfile; {Sampling.temperature} by default, and 0 always takes the likeliest token",
+        f"the export's default temperature; {Sampling.temperature}, or 0 for a model that gives exact answers",
         least=0,
     )
     overwrite: bool = setting(False, "replace an existing export")
@@ -84,6 +89,11 @@ class ExportSettings(Settings):
         default = self.model.root / f"{self.model.name.rpartition('/')[2]}-{quant}{suffix}"
         return Path(self.output or default).expanduser()
 
+    def sampling(self, saved: SavedModel) -> Sampling:
+        """Return the sampling settings that the export carries."""
+        given = {} if self.temperature is None else {"temperature": self.temperature}
+        return Sampling.from_flat(given).for_model(saved.lineage)
+
     def check_flags(self) -> None:
         """Raise `UserError` if the flags conflict, or need a llama.cpp program that is not installed."""
         if "private" in self.given() and self.push_to_hub is None:
@@ -93,8 +103,6 @@ class ExportSettings(Settings):
         if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
             flag = "--verify" if self.verify else f"--quant {self.quant}"
             raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
-        if self.as_folder and self.temperature is not None:
-            raise UserError("--temperature is for the Modelfile of --format gguf. Leave it out.")
         if self.verify:
             find_program("llama-server", "--verify")
         if self.quant in K_QUANTS:
@@ -105,8 +113,12 @@ def export(settings: ExportSettings) -> Path:
     """Export the model, and return the file or folder that was written."""
     settings.check_flags()
     saved = settings.model.open_with_system(settings.system)
-    if not settings.as_folder:
+    if not settings.as_folder or settings.temperature is not None:
         saved.require("text")
+    if settings.temperature is not None:
+        saved = replace(saved, lineage=replace(saved.lineage, greedy=settings.temperature == 0))
+    if control := next((token for token in saved.tokenizer.control if token in (saved.lineage.system or "")), None):
+        log.warning(f"The system prompt has {control}. It is text here, but a control token in Ollama and elsewhere.")
     if not settings.merge and not saved.adapter:
         raise UserError(f"{settings.model.load_from} has no adapter to write separately. Leave --merge out.")
     quant = settings.quant or (_default_float_type(saved) if settings.as_folder else "q8_0")
@@ -122,10 +134,29 @@ def export(settings: ExportSettings) -> Path:
         repository = Repository(settings.push_to_hub, settings.private, settings.overwrite, replaces)
         repository.check()  # A wrong name or token is reported before the export's minutes are spent.
     write = _export_folder if settings.as_folder else _export_gguf
-    files = write(settings, saved, name, quant, output)
+    with _one_at_a_time(output.resolve().parent if settings.as_folder else output.parent):
+        files = write(settings, saved, name, quant, output)
     if repository:
         _push(repository, files, output)
     return output
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Let the exports into a folder take turns, since each chooses names and clears drafts by what it finds there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".exporting.lock")
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another export into {folder} to finish.")
+        held = lock.acquire()
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(PermissionError):  # On Windows an open file stays, and the lock's release removes it.
+                Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _push(repository: Repository, files: list[Path], output: Path) -> None:
@@ -165,7 +196,7 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
     remove(staging)
     remove_leftovers(staging)
     with atomic_write(staging) as temporary:
-        write_folder(temporary, saved, name, FLOATS[quant])
+        write_folder(temporary, saved, name, FLOATS[quant], settings.sampling(saved))
     files = [output / path.name for path in staging.iterdir()]
     commit_replacement(output)
     log.info(f"Saved {output}, in {quant}")
@@ -191,7 +222,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     model_path = _gguf_paths(saved, output)[0]
     adapter_path = output if saved.adapter else None
     modelfile_path = ollama.modelfile_path(output)
-    sampling = Sampling() if settings.temperature is None else Sampling(temperature=settings.temperature)
+    sampling = settings.sampling(saved)
     context, reason = gguf_context(saved.config)
     if reason:
         log.warning(f"The file's context is limited to {context:,} tokens, because {reason}.")
@@ -214,12 +245,13 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     for path in (model_path, output, modelfile_path):
         remove_leftovers(path)
 
+    leaving = replace(saved, tokenizer=exported_tokenizer(saved, for_llama_cpp=True))
     with ExitStack() as stack:  # No file gets its final name until all are written and verified.
         stack.enter_context(atomic_write(modelfile_path)).write_bytes(modelfile)
         temporary_model = stack.enter_context(atomic_write(model_path))
         if quant in K_QUANTS:
             with temporary_path(model_path) as f16_model:
-                writer.write_model(f16_model, saved, name, "f16")
+                writer.write_model(f16_model, leaving, name, "f16", sampling)
                 fallbacks = quantize(f16_model, temporary_model, quant)
             if fallbacks:
                 log.warning(
@@ -227,7 +259,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
                     f"because {quant} needs a row length that is a multiple of 256."
                 )
         else:
-            writer.write_model(temporary_model, saved, name, quant)
+            writer.write_model(temporary_model, leaving, name, quant, sampling)
 
         temporary_adapter = None
         if saved.adapter:
@@ -239,23 +271,24 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         elif settings.verify is None or settings.verify:
             with llama_server(temporary_model, temporary_adapter, server_context(saved)) as server:
                 _check_comparison(compare(saved, server), quant)
+                check_answers(saved, server, read_data_sample(saved.path) if saved.lineage.chats else [])
 
-    llama_cli = ["llama-cli", "-m", str(model_path)]
-    if adapter_path:
-        llama_cli += ["--lora", str(adapter_path)]
-    if settings.temperature is not None:
-        llama_cli += ["--temp", f"{settings.temperature:g}"]
-    if saved.lineage.system:  # A GGUF file has no place for it, and llama.cpp would otherwise interpret backslashes.
-        llama_cli += ["--no-escape", "--system-prompt", saved.lineage.system]
-    ollama_name = re.sub(r"[^a-z0-9]", "-", output.stem.lower()).strip("-") or "kindling"
-    log.info(
-        f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. Run it with llama.cpp:\n"
-        f"  {shell_line(*llama_cli)}\n"
-        "Or with Ollama:\n"
-        f"  {shell_line('ollama', 'create', ollama_name, '-f', modelfile_path)}\n"
-        f"  ollama run {ollama_name}"
-    )
+    advice = _how_to_run(model_path, adapter_path, modelfile_path, saved.lineage.chats)
+    log.info(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. {advice}")
     return [*_gguf_paths(saved, output), modelfile_path]
+
+
+def _how_to_run(model: Path, adapter: Path | None, modelfile: Path, chats: bool) -> str:
+    command = ["llama-cli" if chats else "llama-completion", "-m", str(model)]
+    command += ["--lora", str(adapter)] if adapter else []
+    command += [] if chats else ["-n", "200", "-p", "Once upon a time"]
+    llama_cpp = f"Run it with llama.cpp:\n  {shell_line(*command)}\n"
+    if adapter:
+        return llama_cpp + "Ollama loads no adapters from release 0.34.1 on. For Ollama, export without --merge 0."
+    name = re.sub(r"[^a-z0-9]", "-", model.stem.lower()).strip("-") or "kindling"
+    return (
+        llama_cpp + f"Or with Ollama:\n  {shell_line('ollama', 'create', name, '-f', modelfile)}\n  ollama run {name}"
+    )
 
 
 def _check_comparison(comparison: Comparison, quant: str) -> None:

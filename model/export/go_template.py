@@ -52,8 +52,8 @@ class GoTemplate:
         # Ollama reads a call's arguments only as JSON.
         self.has_tools = self._dialect.call_format is TAGGED_JSON and self._lists_tools_first()
 
-    def source(self, system: str = ".System") -> str:
-        """Return the template. `system` is the Go expression that gives the system prompt."""
+    def source(self, system: str = ".System", classifies: bool = False) -> str:
+        """Return the template. `system` is the Go expression of the system prompt. A classifier gets one text."""
         think = "$.Think" if self._thinks else None
         tools, calls = ("$.Tools", "$message.ToolCalls") if self.has_tools else (None, None)
         reasoning = "$message.Thinking" if self._thinks else None
@@ -63,13 +63,16 @@ class GoTemplate:
         assistant = _branch([after_result], self._header) + reply
         user = _branch([after_result], partial(self._after_result, _turn("user", NEXT))) + content
         result = _branch([after_result], partial(self._after_result, _turn("tool", NEXT))) + content
+        is_shown = 'ne .Role "system"'
+        if classifies:
+            is_shown = f'and (ne .Role "system") (or {tools or "false"} (ge $index $question))'
         return "\n".join(
             [
                 self._declarations() + _code(f"$system := {system}"),
                 '{{- $question := 0 }}{{ range $index, $message := .Messages }}{{ if eq .Role "user" }}',
                 "{{- $question = $index }}{{ end }}{{ end }}",
                 '{{- $last := "" }}' + _branch([think, tools, "$system"], self._head),
-                '{{- range $index, $message := .Messages }}{{ if ne .Role "system" }}',
+                "{{- range $index, $message := .Messages }}" + _code(f"if {is_shown}"),
                 '{{- if eq .Role "assistant" }}' + assistant,
                 '{{- else if eq .Role "tool" }}' + result,
                 "{{- else }}" + user,

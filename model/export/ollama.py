@@ -11,6 +11,7 @@ from ..inference.sampling import Sampling
 from ..io.folder import SavedModel
 from ..text.dialect import dialect_of
 from ..text.replacement import has_added_reasoning
+from .defaults import was_tuned_with_thinking_off
 from .go_template import GoTemplate, go_string
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,6 @@ def modelfile(saved: SavedModel, model: Path, adapter: Path | None, sampling: Sa
     if system := saved.lineage.system:
         lines.append(f'SYSTEM """{_quotable(system)}"""')
         context += len(saved.tokenizer.encode(system))
-        if control := next((token for token in saved.tokenizer.control if token in system), None):
-            log.warning(f"The system prompt has {control}. It is text in Kindling, but a control token in Ollama.")
     lines += [
         f"PARAMETER temperature {sampling.temperature:g}",
         f"PARAMETER top_p {sampling.top_p}",
@@ -46,9 +45,11 @@ def modelfile(saved: SavedModel, model: Path, adapter: Path | None, sampling: Sa
 def modelfile_path(output: Path) -> Path:
     """Return the path of `Modelfile` beside `output`, or of NAME.Modelfile if that one belongs to another model."""
     default = output.with_name("Modelfile")
-    if not default.exists() or f'"./{output.name}"' in default.read_text(encoding="utf-8", errors="replace"):
-        return default
-    return output.with_suffix(".Modelfile")
+    named = output.with_name(output.name.removesuffix(".gguf") + ".Modelfile")
+    if not default.is_file():
+        return named if named.exists() else default
+    own_lines = {f'{keyword} "./{output.name}"' for keyword in ("FROM", "ADAPTER")}
+    return default if own_lines & {*default.read_text(encoding="utf-8", errors="replace").splitlines()} else named
 
 
 def is_ours(path: Path) -> bool:
@@ -63,11 +64,12 @@ def go_template(saved: SavedModel) -> str:
     dialect = dialect_of(tokenizer)
     # Ollama thinks by default wherever it can, which would spoil a model that Kindling's template merely allows to.
     thinks = saved.lineage.thinks if has_added_reasoning(tokenizer) else dialect.supports_reasoning
+    thinks &= not was_tuned_with_thinking_off(saved)
     bos = tokenizer.roles["bos_token"] if adds_bos(tokenizer, is_chat_model=True) else ""
     template = GoTemplate(tokenizer, thinks, bos)
     if dialect.call_format and not template.has_tools:
         log.info("In Ollama, this model's tools need a release that uses the GGUF file's own template.")
-    return template.source(_system_expression(saved.lineage.system))
+    return template.source(_system_expression(saved.lineage.system), classifies=bool(saved.lineage.labels))
 
 
 def _quotable(text: str) -> str:

@@ -9,19 +9,21 @@ import torch
 
 from ..config import TASK_NAMES
 from ..hf.config import HfConfig
+from ..inference.sampling import Sampling
 from ..io.adapter_folder import write_adapter
 from ..io.folder import SavedModel, write_config
 from ..io.hub import is_hub_id
 from ..io.lineage import FORMAT_VERSION, RUN_FILE
-from ..io.storage import write_json
+from ..io.storage import read_json, write_json
 from ..io.weights import stored_weights, write_weights
+from .defaults import exported_tokenizer
 
 PIPELINE_TAGS = {"text": "text-generation", "reward": "text-classification", "steps": "token-classification"}
 
 
-def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype) -> None:
+def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype, sampling: Sampling) -> None:
     """Write a transformers folder, or a PEFT folder if the model has an adapter that is not merged."""
-    saved.tokenizer.save(folder)
+    exported_tokenizer(saved).save(folder)
     (folder / "README.md").write_text(model_card(saved, name), encoding="utf-8", errors="replace")
     lineage = replace(saved.lineage, starter=False)  # A later run may replace a starter model without asking.
     run = {"format_version": FORMAT_VERSION, "stage": "export", "status": "finished", **lineage.to_json()}
@@ -33,6 +35,15 @@ def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype)
     else:
         write_weights(folder, stored_weights(saved.config, saved.weights), dtype)
         write_config(folder, saved.config, saved.tokenizer, dtype)
+    if saved.config.task == "text":
+        _add_sampling(folder / "generation_config.json", sampling)
+
+
+def _add_sampling(path: Path, sampling: Sampling) -> None:
+    fields: dict[str, Any] = {"do_sample": bool(sampling.temperature)}
+    if sampling.temperature:  # transformers refuses to save these for a model that does not sample.
+        fields |= {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+    write_json(path, (read_json(path) if path.is_file() else {}) | fields)
 
 
 def model_card(saved: SavedModel, name: str) -> str:
@@ -70,11 +81,11 @@ def _system_section(system: str) -> list[str]:
         "",
         "## System prompt",
         "",
-        "The model expects this system prompt. Kindling adds it. In other programs, pass it as the first message:",
+        "The chat template adds this system prompt to a conversation that has none:",
         "",
         "```python",
-        f"system = {system!r}",
-        'messages = [{"role": "system", "content": system}, {"role": "user", "content": "YOUR TEXT"}]',
+        f"# {system!r}",
+        'messages = [{"role": "user", "content": "YOUR TEXT"}]',
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
         "```",
     ]

@@ -56,7 +56,7 @@ class Comparison:
 
 def server_context(saved: SavedModel) -> int:
     """Return the context length to give the server that `compare` will use."""
-    return min(MAX_CONTEXT, gguf_context(saved.config)[0])
+    return min(MAX_CONTEXT + len(saved.tokenizer.encode(saved.lineage.system or "")), gguf_context(saved.config)[0])
 
 
 def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
@@ -75,7 +75,7 @@ def compare(saved: SavedModel, server: LlamaServer) -> Comparison:
         renderer = Renderer(tokenizer)
         prompt = renderer.prompt(question)
         messages = with_default_system(question, saved.lineage.system)
-        server_prompt = server.call("/apply-template", {"messages": messages})["prompt"]
+        server_prompt = server.call("/apply-template", {"messages": question})["prompt"]
         same_prompt = server.tokenize(server_prompt, as_prompt=True) == renderer.prompt(messages)
     else:
         prompt = tokenizer.start_of_text or [tokenizer.end_of_text]

@@ -13,15 +13,15 @@ from ..hf.config import Config
 from ..io.adapter_folder import BaseModelRef
 from ..io.config_json import config_from_json
 from ..io.folder import SavedModel
-from ..io.lineage import Lineage
+from ..io.lineage import LATER_FIELDS, LINEAGE_PREFIX, Lineage
 from ..io.weights import LazyWeights, Weights, check_weights
 from ..text.tokenizer import Tokenizer
 from .container import GgufFile
 from .family import Family, Fields, Metadata, layout_of
 from .support import BY_ARCHITECTURE
 from .tokenizer import read_tokenizer
-from .vocabulary import CHATS_KEY
 
+CHATS_KEY = "kindling.chats"  # Older exports have this. It is false if a model with a template cannot chat.
 USE_FOLDER = "Use the transformers folder that it was made from."
 
 
@@ -45,7 +45,9 @@ def open_gguf(path: Path, hub_file: str | None = None) -> SavedModel:
         base = BaseModelRef(hub_file, revision=snapshot.name)
     else:
         base = BaseModelRef(str(path.parent.resolve() / path.name))  # A link's target may not end in .gguf.
-    lineage = Lineage(origin=hub_file or path.name, chats=bool(tokenizer.template and file.keys.get(CHATS_KEY, True)))
+    chats = bool(tokenizer.template and file.keys.get(CHATS_KEY, True))
+    stored = {name: file.keys[key] for name in LATER_FIELDS if (key := LINEAGE_PREFIX + name) in file.keys}
+    lineage = Lineage(origin=hub_file or path.name, chats=chats, **stored)
     return SavedModel(path, config, weights, tokenizer, lineage, base)
 
 

@@ -8,6 +8,7 @@ from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ...device.errors import UserError
+from ..text.template import without_defaults
 from ..text.tokenizer import SPACE_MARK, STOP_TOKENS, Tokenizer
 from ..text.tokenizer_files import ADDED_TOKEN_DEFAULTS
 from ..text.vocabulary import sentencepiece_merges
@@ -53,7 +54,7 @@ def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
         if is_control or is_added:
             options = {"special": is_control, "rstrip": strips and token not in NEVER_STRIPPING}
             definition["added_tokens"].append({"id": index, "content": token, **ADDED_TOKEN_DEFAULTS, **options})
-    return Tokenizer(definition, roles, keys.get("tokenizer.chat_template"), stop_tokens=stop_tokens)
+    return Tokenizer(definition, roles, without_defaults(keys.get("tokenizer.chat_template")), stop_tokens=stop_tokens)
 
 
 def _bos(vocabulary: dict[str, Any]) -> dict[str, Any]:

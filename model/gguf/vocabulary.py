@@ -11,7 +11,6 @@ from .pre_tokenizers import pre_tokenizer_name, why_combining_marks_differ
 
 log = logging.getLogger(__name__)
 
-CHATS_KEY = "kindling.chats"  # False for a model that has a chat template, but has not been tuned to use it.
 # In a model with such a name, llama.cpp drops the white space after every added token but these three.
 PHI_3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
@@ -65,7 +64,6 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, vocab_size: int, is
     writer.add_add_bos_token(add_bos)
     if tokenizer.template:
         writer.add_chat_template(tokenizer.template)
-        writer.add_bool(CHATS_KEY, is_chat_model)
 
 
 def adds_bos(tokenizer: Tokenizer, is_chat_model: bool) -> bool:

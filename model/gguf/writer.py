@@ -18,7 +18,9 @@ from torch import Tensor
 from ...device.errors import UserError
 from ...device.text import plural
 from ..hf.config import Config
+from ..inference.sampling import Sampling
 from ..io.folder import SavedModel
+from ..io.lineage import LATER_FIELDS, LINEAGE_PREFIX
 from ..io.weights import EMBEDDING, LM_HEAD, LazyWeights, Weights, cast_checked
 from ..lora import Adapter
 from .container import CHUNK, Header
@@ -35,7 +37,7 @@ KEYS_THAT_QUANTIZING_MOVES = ("file_type", "quantization_version")
 NEVER_QUANTIZED = r"\.(ffn_gate_inp|ssm_conv1d|shortconv\.conv|ssm_norm|ssm_a|ssm_d)\b"
 
 
-def write_model(path: Path, saved: SavedModel, name: str, quant: str) -> None:
+def write_model(path: Path, saved: SavedModel, name: str, quant: str, sampling: Sampling) -> None:
     """Write the weights and tokenizer of a model that has no `gguf_obstacle`. An unmerged adapter is left out."""
     family, fields = family_of(saved.config)
     writer = _writer(path, family, name_for_tokenizer(name, saved.tokenizer))
@@ -46,6 +48,14 @@ def write_model(path: Path, saved: SavedModel, name: str, quant: str) -> None:
         value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
         writer.add_key_value(f"{family.architecture}.{key}", value, value_type)
     add_vocabulary(writer, saved.tokenizer, saved.config.vocab_size, saved.lineage.chats)
+    writer.add_sampling_temp(sampling.temperature)
+    writer.add_sampling_top_k(sampling.top_k)
+    writer.add_sampling_top_p(sampling.top_p)
+    writer.add_sampling_min_p(sampling.min_p)
+    writer.add_sampling_penalty_repeat(sampling.repetition_penalty)
+    for field in LATER_FIELDS:
+        if value := getattr(saved.lineage, field):
+            writer.add_key_value(LINEAGE_PREFIX + field, value, GGUFValueType.get_type(value))
     _write(writer, _model_tensors(family, fields, saved.weights), TensorType[quant.upper()])
 
 

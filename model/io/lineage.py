@@ -11,6 +11,7 @@ from .storage import read_json
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 LATER_FIELDS = ("system", "thinks", "labels", "greedy")
+LINEAGE_PREFIX = "kindling."  # A GGUF file has those fields as keys with this prefix.
 
 
 @dataclass(frozen=True)

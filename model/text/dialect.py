@@ -44,9 +44,9 @@ class Dialect:
         self.stop_pattern = _any_of([name for name, token in tokenizer.control.items() if token in tokenizer.stop_ids])
 
         # Each of these changes what `render` gives the template, so each probe builds on the ones before it.
-        self._needs_parts = self._tools_in_system = False
+        self.needs_parts = self._tools_in_system = False
         self._call_writer: CallFormat | None = None
-        self._needs_parts = "probe_question" not in self._probe([QUESTION])
+        self.needs_parts = "probe_question" not in self._probe([QUESTION])
         self._tools_in_system = "probe_tool" not in self._probe([QUESTION], TOOLS)
         self._tools_in_system &= "probe_tool" in self._probe([QUESTION], TOOLS)
 
@@ -70,7 +70,7 @@ class Dialect:
             if not turns or turns[0]["role"] != "system":
                 turns.insert(0, {"role": "system", "content": "You are a helpful assistant with some tools."})
             turns[0] = turns[0] | {"tools": json.dumps([tool["function"] for tool in tools], ensure_ascii=False)}
-        if self._needs_parts:  # Some multimodal templates take no plain strings.
+        if self.needs_parts:  # Some multimodal templates take no plain strings.
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         # Templates differ in what they call this switch.
         switches = {} if thinking is None else {"open_thinking": thinking, "enable_thinking": thinking}

@@ -12,6 +12,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ...device.errors import UserError
 
 CHATML = resources.files(__package__).joinpath("chatml.jinja").read_text(encoding="utf-8")
+# An export has the model's defaults between these comments, before its own template.
+DEFAULTS_START = "{#- Kindling added this part. It gives a conversation the form that the model was trained on. #}\n"
+DEFAULTS_END = "{#- The model's own template follows. #}\n"
+
+
+def without_defaults(template: str | None) -> str | None:
+    """Return an export's template as it was in training. Kindling takes the defaults from the lineage instead."""
+    return template.rpartition(DEFAULTS_END)[2] if template and template.startswith(DEFAULTS_START) else template
 
 
 class ChatTemplate:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...device.errors import UserError
+from ..io.lineage import RUN_FILE
 from ..io.storage import read_json
+from .template import without_defaults
 
 Json = dict[str, Any]
 
@@ -53,7 +55,10 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
 
     sentencepiece_file = folder / "tokenizer.model"
     sentencepiece = sentencepiece_file.read_bytes() if sentencepiece_file.is_file() else None
-    return TokenizerFiles(definition, roles, _read_chat_template(folder, config), sentencepiece, stop_tokens)
+    template = _read_chat_template(folder, config)
+    if (folder / RUN_FILE).is_file():  # In a copy that lacks this file, only the template has the defaults.
+        template = without_defaults(template)
+    return TokenizerFiles(definition, roles, template, sentencepiece, stop_tokens)
 
 
 def tokens_by_id(definition: Json) -> dict[int, str]:

@@ -133,6 +133,25 @@ def test_a_resumed_run_keeps_its_prompt_and_refuses_another(instructed, rows, mo
     assert load("full_sft").lineage.system == SYSTEM
 
 
+def rows_with(*systems):
+    chats = [[*with_system(system), {"role": "assistant", "content": "pong"}] for system in systems]
+    return write_rows(Path("chats.jsonl"), [{"messages": messages} for messages in chats])
+
+
+@pytest.mark.parametrize(("last", "remembered"), [("Shared.", "Shared."), ("Other.", SYSTEM), (None, SYSTEM)])
+def test_a_prompt_is_remembered_if_every_row_has_it(last, remembered, instructed):
+    kindling("sft", **QUICK, from_weight=instructed, data_path=rows_with(*["Shared."] * 7, last))
+    assert load("full_sft").lineage.system == remembered
+
+
+def test_a_run_that_began_without_remembering_its_datas_prompt_resumes(parrot, monkeypatch):
+    flags = QUICK | {"from_weight": parrot, "data_path": rows_with(*["Shared."] * 8), "max_steps": 2}
+    with monkeypatch.context() as released:
+        released.setattr("kindling.trainer.run.system_prompt._shared_prompt", lambda *_: None)
+        interrupted(monkeypatch, "sft", 1, **flags)
+    assert "Resuming from step 1" in kindling("sft", from_resume=1).err
+
+
 def test_the_prompt_is_stored_where_the_first_reader_of_format_1_ignores_it(instructed):
     run = read_run(instructed)
     released = read_run(Path(__file__).parents[1] / "stored/v1/runs/lora")
@@ -183,7 +202,6 @@ def test_a_system_prompt_that_cannot_work_is_refused(instructed, pretrained):
     for command in ("export", "serve --port 0"):
         assert "not been tuned to chat" in refusal(command, load_from=pretrained, system="Be brief.")
         assert "shorter --system" in refusal(command, load_from=instructed, system="7 " * 3000)
-    assert "--temperature is for" in refusal("export", load_from=instructed, output="folder", temperature=0)
     assert (
         "control token in Ollama"
         in kindling("export", load_from=instructed, system="<|im_end|>", output="a.gguf", verify=0).err

@@ -78,7 +78,7 @@ def requests(thinks, has_tools):
 def expected_prompt(vocabulary, messages, tools, think):
     dialect = dialect_of(vocabulary)
     if messages[0] == SYSTEM and not dialect.supports_system:
-        messages = [messages[1] | {"content": "Be brief.\n\nQ1"}, *messages[2:]]
+        messages = [messages[1] | {"content": "Be brief.\n\n" + messages[1]["content"]}, *messages[2:]]
     return dialect.render(messages, tools, add_generation_prompt=True, thinking=think)
 
 
@@ -87,7 +87,8 @@ GO_TO_JINJA = {
     r"^range (.*)": r"for it in \1",
     r"^\$(\w+) :?= ": r"set v.\1 = ",
     r"^else if": "elif",
-    r"\b(eq|ne|gt) (\S+) (\S+)": r"\2 is \1(\3)",
+    r"and \((.*?)\) \(or (\S+) \((.*)\)\)": r"\1 and (\2 or \3 )",
+    r"\b(eq|ne|gt|ge) (\S+) (\S+)": r"\2 is \1(\3)",
     r"\$\.": "",
     r"\$": "v.",
     r"(?<![\w)])\.(System|Messages)": r"\1",
@@ -142,6 +143,12 @@ def test_the_go_template_writes_the_models_own_prompt(name, thinks, has_tools):
     assert ("<tool_call>{{ end }}" in source, "<think>{{ .Thinking }}</think>" in source) == (has_tools, thinks)
     for request in requests(thinks, has_tools):
         assert run_go(source, *request) == expected_prompt(vocabulary(name), *request)
+
+
+@pytest.mark.parametrize("name", ["own", "gemma"])
+def test_a_classifiers_go_template_writes_only_the_last_text(name):
+    source = GoTemplate(vocabulary(name), thinks=False).source(classifies=True)
+    assert run_go(source, PLAIN[1], [], None) == expected_prompt(vocabulary(name), [SYSTEM, *exchange("Q3")], [], None)
 
 
 def test_ollama_is_not_told_to_think_with_a_model_that_never_has():

@@ -1,3 +1,5 @@
+import json
+import shutil
 import socket
 
 import pytest
@@ -5,7 +7,7 @@ import torch
 from huggingface_hub import constants
 
 from kindling.model import load
-from support import kindling, logits, random_ids, refusal
+from support import kindling, logits, random_ids, read_run, refusal
 
 
 @pytest.fixture
@@ -37,6 +39,20 @@ def test_a_pushed_folder_is_private_whole_and_loads(push, empty_hub, tmp_path):
     assert (empty_hub.private, empty_hub.commits) == (True, 1)
     assert empty_hub.files == {path.name: path.read_bytes() for path in (tmp_path / "mine").iterdir()}
     assert torch.equal(logits(load("mine"), random_ids()), logits(load(push["load_from"]), random_ids()))
+
+
+@pytest.mark.parametrize("output", ["made/folder", "made/model.gguf"])
+def test_nothing_of_the_training_data_leaves(output, push, empty_hub, tmp_path):
+    private = shutil.copytree(push["load_from"], tmp_path / "private")
+    assert (private / "data_sample.jsonl").exists()
+    for name in ("data_sample.jsonl", "trained_on.npy"):
+        (private / name).write_text("CONFIDENTIAL")
+    by_record = {"records": [{"reply": "CONFIDENTIAL", "score": 1}]}
+    (private / "run.json").write_text(json.dumps(read_run(private) | by_record | {"verdict": by_record}))
+    kindling("export", **push | {"load_from": private, "output": output, "verify": 0})
+    written = [path.read_bytes() for path in (tmp_path / "made").rglob("*") if path.is_file()]
+    assert len(written) == len(empty_hub.files) > 1
+    assert not any(b"CONFIDENTIAL" in content for content in [*written, *empty_hub.files.values()])
 
 
 def test_a_gguf_file_is_published_only_when_asked_and_other_precisions_join_it(push, empty_hub, tmp_path):
