@@ -11,6 +11,7 @@ from ..text.tokenizer import Tokenizer
 
 DEFAULTS = resources.files(__package__).joinpath("defaults.jinja").read_text(encoding="utf-8")
 THINKS_ON_REQUEST = "{%- set enable_thinking = open_thinking is defined and open_thinking %}\n"
+WITHOUT_DATE = "{%- set date_string = kindling_undefined %}\n"  # llama.cpp passes today's, which training did not.
 JINJA_ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})  # llama.cpp knows few others.
 
 
@@ -20,6 +21,8 @@ def exported_tokenizer(saved: SavedModel, for_llama_cpp: bool = False) -> Tokeni
     if not (tokenizer.template and (lineage.chats or saved.config.task != "text")):
         return replace(tokenizer, template=None)
     code = THINKS_ON_REQUEST if for_llama_cpp and was_tuned_with_thinking_off(saved) else ""
+    if for_llama_cpp and lineage.stages and "date_string" in tokenizer.template:
+        code += WITHOUT_DATE
     if lineage.system or lineage.labels:
         content = _jinja_text(lineage.system or "")
         if dialect_of(tokenizer).needs_parts:

@@ -61,7 +61,7 @@ def test_every_familys_template_defaults_to_the_models_prompt(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "labels"), [("qwen3", []), ("qwen3", ["a", "b"]), ("qwen3_5_nothink", ["a", "b"]), ("gemma3", [])]
+    ("name", "labels"), [("qwen3", []), ("qwen3", ["a", "b"]), ("qwen3_5_nothink", ["a", "b"]), ("llama3_1", [])]
 )
 def test_llama_cpp_renders_what_training_did(name, labels, parrot):
     program("llama-server")
