@@ -80,6 +80,7 @@ def llama_server(
     if adapter:
         command += ["--lora", adapter.name]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Threads that spin are very slow on a busy machine.
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(

@@ -10,7 +10,11 @@ from chat_templates import NAMES, with_template
 from fastapi.testclient import TestClient
 
 from kindling.app.api import chat
+from kindling.app.loading import AssistantSettings, PrefixCacheSettings, SourceSettings
+from kindling.app.web.catalog import Catalog
+from kindling.app.web.chatting.model_cache import ModelCache
 from kindling.chat.reply import ReplyParser
+from kindling.device.settings import DeviceSettings
 from kindling.model import load
 from kindling.model.inference.generation import Decoder, generate
 from kindling.model.inference.labels import label_constraint
@@ -90,15 +94,18 @@ def test_every_template_allows_the_reply_that_it_trains(name):
     assert ReplyParser.after(tokenizer, prompt).parse(text).content.strip() == "card lost"
 
 
-def test_chat_python_and_the_server_classify_the_last_text_greedily(parrot, tmp_path, added, monkeypatch):
+def test_chat_python_the_page_and_the_server_classify_the_last_text_greedily(parrot, tmp_path, added, monkeypatch):
     folder = with_run(parrot, tmp_path / "classifier", labels=LABELS, lineage={"starter": False, "chats": True})
     lines = iter(["ping", "again", "/exit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     kindling("chat", load_from=folder)
     chat(load(folder), TURNS)
     serve(monkeypatch, folder, {"messages": TURNS})
+    catalog = Catalog(SourceSettings(load_from=str(folder)), DeviceSettings())
+    page = ModelCache(catalog, AssistantSettings(), PrefixCacheSettings())
+    list(page.assistant("classifier", Sampling(), thinking=False, tools=True).stream(TURNS))
     alone = Renderer(load(folder).tokenizer).prompt(TURNS[-1:])
-    assert [(each.prompt, each.sampling.temperature) for each in added[1:]] == [(alone, 0)] * 3
+    assert [(each.prompt, each.sampling.temperature) for each in added[1:]] == [(alone, 0)] * 4
     assert {each.text for each in added} <= set(LABELS)
 
 
