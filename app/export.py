@@ -115,6 +115,8 @@ def export(settings: ExportSettings) -> Path:
     saved = settings.model.open_with_system(settings.system)
     if not settings.as_folder or settings.temperature is not None:
         saved.require("text")
+    if not settings.as_folder and (obstacle := gguf_obstacle(saved.config, saved.tokenizer)):
+        raise UserError(f"This model cannot become a GGUF file: {obstacle}. Export with --format transformers instead.")
     if settings.temperature is not None:
         saved = replace(saved, lineage=replace(saved.lineage, greedy=settings.temperature == 0))
     if control := next((token for token in saved.tokenizer.control if token in (saved.lineage.system or "")), None):
@@ -213,8 +215,6 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     from ..model.export import ollama
     from ..model.gguf import writer
 
-    if obstacle := gguf_obstacle(saved.config, saved.tokenizer):
-        raise UserError(f"This model cannot become a GGUF file: {obstacle}. Export with --format transformers instead.")
     if output.is_dir() or not output.name.isprintable() or '"' in output.name:
         raise UserError(
             f"--output {output} must name a file, such as model.gguf, without quotes or control characters."
