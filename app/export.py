@@ -16,7 +16,7 @@ from ..chat.export_check import check_answers
 from ..device.errors import UserError
 from ..device.settings import Settings, setting
 from ..device.text import plural, shell_line
-from ..model.export.defaults import exported_tokenizer
+from ..model.export.defaults import GRAMMAR_START, exported_tokenizer, label_grammar
 from ..model.export.llama_cpp import find_program, llama_server, quantize
 from ..model.export.transformers_folder import write_folder
 from ..model.export.verify import Comparison, compare, server_context
@@ -242,12 +242,18 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
             raise UserError(f"{path} holds the model itself. Choose another --output.")
         if path.exists() and (dependent := describe_dependent(path, settings.model.root)):
             raise UserError(f"{dependent}, or choose another --output.")
-    for path in (model_path, output, modelfile_path):
+    grammar_path = output.with_name(output.name.removesuffix(".gguf") + ".gbnf") if saved.lineage.labels else None
+    if grammar_path and grammar_path.exists() and not grammar_path.read_bytes().startswith(GRAMMAR_START.encode()):
+        raise _not_an_export(grammar_path)
+    files = [*_gguf_paths(saved, output), modelfile_path, *filter(None, [grammar_path])]
+    for path in files:
         remove_leftovers(path)
 
     leaving = replace(saved, tokenizer=exported_tokenizer(saved, for_llama_cpp=True))
     with ExitStack() as stack:  # No file gets its final name until all are written and verified.
         stack.enter_context(atomic_write(modelfile_path)).write_bytes(modelfile)
+        if grammar_path:
+            stack.enter_context(atomic_write(grammar_path)).write_bytes(label_grammar(saved).encode())
         temporary_model = stack.enter_context(atomic_write(model_path))
         if quant in K_QUANTS:
             with temporary_path(model_path) as f16_model:
@@ -273,14 +279,15 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
                 _check_comparison(compare(saved, server), quant)
                 check_answers(saved, server, read_data_sample(saved.path) if saved.lineage.chats else [])
 
-    advice = _how_to_run(model_path, adapter_path, modelfile_path, saved.lineage.chats)
+    advice = _how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
     log.info(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. {advice}")
-    return [*_gguf_paths(saved, output), modelfile_path]
+    return files
 
 
-def _how_to_run(model: Path, adapter: Path | None, modelfile: Path, chats: bool) -> str:
+def _how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfile: Path, chats: bool) -> str:
     command = ["llama-cli" if chats else "llama-completion", "-m", str(model)]
     command += ["--lora", str(adapter)] if adapter else []
+    command += ["--grammar-file", str(grammar)] if grammar else []
     command += [] if chats else ["-n", "200", "-p", "Once upon a time"]
     llama_cpp = f"Run it with llama.cpp:\n  {shell_line(*command)}\n"
     if adapter:

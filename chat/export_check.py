@@ -48,7 +48,7 @@ def check_answers(saved: SavedModel, server: LlamaServer, sample: Sequence[list[
     first = changed[0]
     remedy = "A wider --quant changes fewer."
     if lineage.labels and theirs[first] not in lineage.labels:
-        remedy = "llama.cpp does not keep a reply among the labels. Train for longer, or use `kindling serve`."
+        remedy = "That is no label. To rule such replies out, give llama.cpp the export's --grammar-file."
     log.warning(
         f"{report} {excerpt(prompts[first][-1]['content'])} gets {excerpt(theirs[first])}, "
         f"where Kindling gives {excerpt(ours[first])}. {remedy}"

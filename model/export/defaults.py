@@ -1,17 +1,19 @@
 """Put a model's defaults into its chat template, so that any program renders the prompt that training did."""
 
+import json
 import re
 from dataclasses import replace
 from importlib import resources
 
 from ..io.folder import SavedModel
-from ..text.dialect import QUESTION, dialect_of
+from ..text.dialect import ANSWER, QUESTION, dialect_of
 from ..text.template import DEFAULTS_END, DEFAULTS_START
 from ..text.tokenizer import Tokenizer
 
 DEFAULTS = resources.files(__package__).joinpath("defaults.jinja").read_text(encoding="utf-8")
 THINKS_ON_REQUEST = "{%- set enable_thinking = open_thinking is defined and open_thinking %}\n"
 WITHOUT_DATE = "{%- set date_string = kindling_undefined %}\n"  # llama.cpp passes today's, which training did not.
+GRAMMAR_START = "# Kindling wrote these labels for llama.cpp's --grammar-file.\n"
 JINJA_ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})  # llama.cpp knows few others.
 
 
@@ -31,6 +33,15 @@ def exported_tokenizer(saved: SavedModel, for_llama_cpp: bool = False) -> Tokeni
         code += f"{{%- set kindling_system = [{system}] %}}\n"
         code += f"{{%- set kindling_classifies = {str(bool(lineage.labels)).lower()} %}}\n" + DEFAULTS
     return replace(tokenizer, template=DEFAULTS_START + code + DEFAULTS_END + tokenizer.template) if code else tokenizer
+
+
+def label_grammar(saved: SavedModel) -> str:
+    """Return a GBNF grammar of a classifier's replies, as they were trained. A GGUF file has no place for one."""
+    dialect = dialect_of(saved.tokenizer)
+    chats = ([QUESTION, ANSWER | {"content": label}] for label in saved.lineage.labels)
+    replies = (dialect.stop_pattern.split(dialect.split_reply(chat)[1])[0] for chat in chats)
+    choices = " |\n".join(json.dumps(reply, ensure_ascii=False) for reply in replies)
+    return GRAMMAR_START + "root ::= " + '" "? ' * dialect.reply_format.leading_space + f"(\n{choices}\n)\n"
 
 
 def was_tuned_with_thinking_off(saved: SavedModel) -> bool:

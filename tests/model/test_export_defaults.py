@@ -111,6 +111,19 @@ def test_a_classifiers_folder_renders_the_last_text_and_a_reply_to_it(parrot):
     assert rendered == dialect_of(load(parrot).tokenizer).render([system(SYSTEM), TURNS[-1], reply])
 
 
+def test_a_classifiers_grammar_keeps_llama_cpp_among_its_labels(parrot):
+    program("llama-server")
+    labels = ['a "b"', "é\\"]
+    flags = {"load_from": changed_copy(parrot, labels=labels), "output": "model.gguf", "verify": 0}
+    Path("model.gbnf").write_text("mine")
+    assert "did not export it" in refusal("export", **flags)
+    Path("model.gbnf").unlink()
+    assert "--grammar-file model.gbnf" in kindling("export", **flags).err
+    with llama_server(Path("model.gguf"), flags=["--grammar-file", "model.gbnf"]) as server:
+        answer = server.call("/v1/chat/completions", {"messages": exchange("ping")})
+    assert answer["choices"][0]["message"]["content"] in labels
+
+
 def test_the_check_counts_the_answers_that_change(parrot, monkeypatch):
     program("llama-server")
     flags = {"load_from": changed_copy(parrot, greedy=True), "output": "model.gguf", "quant": "f32", "overwrite": 1}
