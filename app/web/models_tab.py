@@ -105,7 +105,8 @@ class ModelsTab:
         job = find_job(self._catalog.root, "export", path.name)
         if job is None:
             return ""
-        files = [file for file in (path, path.with_name("Modelfile")) if file.is_file() and job.state == "finished"]
+        written = (path, path.with_name("Modelfile"), path.with_suffix(".gbnf"))
+        files = [file for file in written if file.is_file() and job.state == "finished"]
         links = [(file.name, _megabytes(file.stat().st_size), _address(file)) for file in files]
         model = self._catalog.models().get(name)
         configs = model.folder.glob("*config.json") if model and model.folder else ()

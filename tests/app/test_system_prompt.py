@@ -100,6 +100,8 @@ def test_only_a_new_instruction_or_a_table_of_labels_drops_the_tools_of_earlier_
 @pytest.mark.parametrize("command", ["sft", "dpo", "grpo", "distill"])
 def test_a_later_stage_trains_as_if_it_were_given_the_remembered_prompt(command, instructed, parrot, rows, spaces):
     flags = QUICK | {"from_weight": instructed, "data_path": rows}
+    if command == "sft":
+        flags["val_fraction"] = 0.2
     if command == "dpo":
         flags["data_path"] = write_rows(Path("pairs.jsonl"), [{"prompt": "Say 1.", "chosen": "1", "rejected": "No."}])
     if command == "grpo":
@@ -175,8 +177,10 @@ def test_the_modelfile_has_the_prompt_and_the_temperature(instructed):
     text = modelfile(instructed, temperature=0)
     assert f'\nSYSTEM """{SYSTEM}"""\nPARAMETER temperature 0\n' in text
     assert "\nPARAMETER top_k 1\n" in text
-    assert '\nSYSTEM """Other."""\nPARAMETER temperature 0.7\n' in modelfile(instructed, system="Other.")
-    assert not re.search("SYSTEM|top_k", modelfile(instructed, system=""))
+    assert '\nSYSTEM """Other."""\nPARAMETER temperature 0.7\n' in modelfile(
+        instructed, system="Other.", temperature=0.7
+    )
+    assert not re.search("SYSTEM|top_k", modelfile(instructed, system="", temperature=0.7))
 
 
 def test_a_prompt_that_system_cannot_hold_is_restored_by_the_template(instructed):

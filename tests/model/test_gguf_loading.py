@@ -94,7 +94,7 @@ def test_a_quantized_file_is_tuned_chats_and_is_exported_again(original, files, 
     before = original.read_bytes()
     flags = {"from_weight": original, "data_path": files / "chats.jsonl", "max_steps": 4, "learning_rate": 0.01}
     for command, name in (("lora", "lora"), ("sft", "full_sft")):
-        kindling(command, **flags)
+        kindling(command, **flags, val_fraction=0.1)
         run = read_run(tmp_path / "out" / name)
         assert run["after"]["val_loss"] < run["before"]["val_loss"]
     assert kindling("chat", load_from=original, prompt="Hi", max_new_tokens=8, temperature=0).out.strip()

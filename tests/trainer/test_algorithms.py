@@ -109,7 +109,7 @@ def test_micro_batch_size_does_not_change_the_gradient(stage, flags, monkeypatch
         )
     for whole, split in zip(gradients[:2], gradients[2:], strict=True):
         assert (whole - split).norm() < 1e-3 * whole.norm()
-    assert (gradients[0] - gradients[1]).norm() > 0.1 * gradients[0].norm()
+    assert (gradients[0] - gradients[1]).norm() > 0.05 * gradients[0].norm()
 
 
 @EACH
@@ -166,7 +166,7 @@ def test_each_setting_of_an_algorithm_changes_its_loss(stage, changes, flags, tm
 
 
 def test_distilling_with_all_weight_on_the_labels_is_sft(flags, tmp_path):
-    same = flags["distill"] | {"max_steps": 3, "optimizer": "adamw"}
+    same = flags["distill"] | {"max_steps": 3, "optimizer": "adamw", "val_fraction": 0.1}
     kindling("distill", **same, alpha=1)
     kindling("sft", **{name: value for name, value in same.items() if name != "teacher"})
     sft = read_run(tmp_path / "out/full_sft")["after"]

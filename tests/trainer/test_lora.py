@@ -133,7 +133,7 @@ def test_a_narrow_base_is_held_narrow_and_gives_nearly_the_same_gradient(
     storage, bytes_per_weight, error, tuning, tmp_path
 ):
     stock_model("qwen2", tmp_path / "base")
-    kindling("lora", **tuning | {"from_weight": "base"}, base_dtype=storage)
+    kindling("lora", **tuning | {"from_weight": "base", "val_fraction": 0.1}, base_dtype=storage)
     run = read_run(tmp_path / "out/lora")
     assert run["after"]["val_loss"] < run["before"]["val_loss"]
 

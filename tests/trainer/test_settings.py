@@ -100,7 +100,7 @@ def test_every_setting_has_a_test():
         save_dir save_weight overwrite device tokenizer from_weight
         from_resume epochs gradient_checkpointing use_compile log_interval val_interval save_interval use_wandb
         wandb_project use_tensorboard lora_rank lora_alpha lora_dropout lora_targets lora_layers base_dtype
-        max_memory shard keep patience shift_sequences average_weights"""
+        max_memory shard keep patience shift_sequences average_weights data_version"""
     tested = {*CHANGES_THE_WEIGHTS, *FOR_EXPERTS, *elsewhere.split()}
     assert PretrainSettings.flags().keys() == tested
 

@@ -72,7 +72,7 @@ def test_every_row_of_an_faq_is_taught_and_those_not_given_back_are_named(pretra
     assert split(FAULTS / "faq.csv", val_fraction=0.2)[1]
 
     flags = {"from_weight": pretrained, "data_path": FAULTS / "faq.csv", "learning_rate": 0.01, "batch_size": 4}
-    said = kindling("sft", **flags, max_steps=110).err
+    said = kindling("sft", **flags, max_steps=70).err
     run = read_run(OUT / "full_sft")
     kindling("eval --task match", data_path=FAULTS / "faq.csv", output="replies.jsonl")
     wrong = [row["prompt"] for row in read_rows(Path("replies.jsonl")) if not row["match"]]
