@@ -71,14 +71,15 @@ def test_every_row_of_an_faq_is_taught_and_those_not_given_back_are_named(pretra
     assert [len(side) for side in split(FAULTS / "faq.csv")] == [30, 0]
     assert split(FAULTS / "faq.csv", val_fraction=0.2)[1]
 
-    flags = {"from_weight": pretrained, "data_path": FAULTS / "faq.csv", "learning_rate": 0.01, "batch_size": 4}
-    said = kindling("sft", **flags, max_steps=70).err
+    Path("faq.csv").write_text((FAULTS / "faq.csv").read_text() + "Where is the shop?,It has moved.\n")
+    said = kindling(
+        "sft", from_weight=pretrained, data_path="faq.csv", learning_rate=0.01, batch_size=4, max_steps=80
+    ).err
     run = read_run(OUT / "full_sft")
-    kindling("eval --task match", data_path=FAULTS / "faq.csv", output="replies.jsonl")
+    kindling("eval --task match", data_path="faq.csv", output="replies.jsonl")
     wrong = [row["prompt"] for row in read_rows(Path("replies.jsonl")) if not row["match"]]
-    assert 0 < len(wrong) < 30
-    assert run["last"]["evidence"]["missed"] == wrong
-    assert f"gives back {30 - len(wrong)} of the 30" in said and wrong[0][:20] in said
+    assert run["last"]["evidence"]["missed"] == wrong == ["Where is the shop?"]  # It cannot give both answers.
+    assert "gives back 30 of the 31" in said and "not for 'Where is the shop?'" in said
     assert (run["verdict"]["outcome"], run["greedy"]) == ("not_measured", True)
 
 
