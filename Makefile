@@ -2,7 +2,7 @@
 PYTHON_NAMES := python3 python3.13 python3.12 python3.11 python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := device model dataset chat eval trainer app
+PACKAGES := base device text formats model dataset chat eval trainer app benchmarks
 
 .PHONY: quickstart install test test-slow test-families test-gpu test-lowest lint check docs
 

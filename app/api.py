@@ -6,26 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..base.errors import UserError
+from ..base.settings import Settings
 from ..chat.json_schema import Schema, read_schema
 from ..chat.structured import reply_structure, text_grammar
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_turns
-from ..device.errors import UserError
 from ..device.proof.fast_path import keep_proofs_in
-from ..device.settings import DeviceSettings, Settings
+from ..device.settings import DeviceSettings
 from ..model.inference import generation
 from ..model.inference.completion import TokenOptions
 from ..model.inference.context import document_prompt
 from ..model.inference.sampling import Sampling
-from ..model.io.folder import LanguageModel
-from ..model.text.messages import Message, with_default_system
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..text.messages import Message, with_default_system
+from ..text.renderer import Renderer
 from ..trainer import train as training
 from ..trainer.algorithm import Stage
-from . import export as exporting
 from .cli.commands import find_command
 from .cli.console import show_logs
 from .cli.values import from_values
+from .commands import export as exporting
 from .loading import AssistantSettings, SourceSettings
 
 __all__ = ["Reply", "UserError", "chat", "export", "generate", "load", "train"]

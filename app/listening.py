@@ -13,8 +13,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..device.errors import UserError
-from ..device.settings import Settings, setting
+from ..base.errors import UserError
+from ..base.settings import Settings, setting
 
 log = logging.getLogger(__name__)
 

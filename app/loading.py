@@ -6,24 +6,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..base.errors import UserError
+from ..base.settings import Settings, setting
 from ..chat.conversation import Assistant
 from ..chat.documents import Documents
 from ..chat.structured import Structure
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
 from ..dataset.search.index import DocumentIndex
-from ..device.errors import UserError
 from ..device.runtime import Runtime
-from ..device.settings import Settings, setting
-from ..model.config import ModelConfig, Task, Yarn
-from ..model.inference.prefix_cache import PrefixCache
+from ..formats.config import Task, Yarn
+from ..formats.hub import is_hub_id
+from ..formats.lineage import read_run
+from ..formats.lookup import ModelNotFound, is_gguf, locate_config, newest_model, open_model, with_adapter
+from ..formats.saved_model import SavedModel
 from ..model.inference.sampling import Sampling
-from ..model.int8.build import QUANTIZATIONS
-from ..model.io.folder import LanguageModel, SavedModel
-from ..model.io.hub import is_hub_id
-from ..model.io.lineage import read_run
-from ..model.io.lookup import ModelNotFound, is_gguf, locate_config, newest_model, open_model, with_adapter
-from ..model.text.messages import with_default_system
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..model.loading import load_saved
+from ..model.prefix_cache import PrefixCache
+from ..model.quantized.int8 import QUANTIZATIONS
+from ..text.messages import with_default_system
+from ..text.renderer import Renderer
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +103,7 @@ class SourceSettings(LookupSettings):
         return replace(saved, lineage=replace(saved.lineage, system=system))
 
     def load(self, runtime: Runtime, task: Task = "text") -> LanguageModel:
-        return self.open().require(task).load(runtime)
+        return load_saved(self.open().require(task), runtime)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,14 +199,5 @@ def _is_finished_model(name: str, save_dir: Path) -> bool:
 
 def _with_yarn(saved: SavedModel) -> SavedModel:
     """Return the model with YaRN RoPE scaling, and a context that is YARN_FACTOR times as long."""
-    if not isinstance(saved.config, ModelConfig):
-        raise UserError(f"--inference_rope_scaling is not supported for {saved.config.model_type}. Leave it out.")
-    if saved.config.rope_scaling:
-        raise UserError(f"{saved.path} already uses RoPE scaling. Leave --inference_rope_scaling out.")
-    trained_length = saved.lineage.length or saved.config.max_position_embeddings
-    config = replace(
-        saved.config,
-        rope_scaling=Yarn(YARN_FACTOR, trained_length),
-        max_position_embeddings=YARN_FACTOR * trained_length,
-    )
+    config = saved.config.with_yarn(Yarn(YARN_FACTOR, saved.lineage.length or saved.config.max_position_embeddings))
     return replace(saved, config=config, lineage=replace(saved.lineage, length=None))

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from ..device.errors import UserError
-from ..model.text.call_syntax import takes_text
-from ..model.text.dialect import TOOLS, Dialect, calling
-from ..model.text.messages import Message, ToolSchema, tool_call
+from ..base.errors import UserError
+from ..text.call_syntax import takes_text
+from ..text.dialect import TOOLS, Dialect, calling
+from ..text.messages import Message, ToolSchema, tool_call
 from .json_schema import Schema, json_rule, literal, schema_rule
 
 MAX_PROPERTIES = 200

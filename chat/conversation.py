@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ..base.wording import plural
 from ..dataset.search.passages import Passage
-from ..device.text import plural
 from ..model.inference.completion import Completion, TokenOptions
 from ..model.inference.context import check_length
-from ..model.inference.generation import Decoder
+from ..model.inference.generation import Scheduler
 from ..model.inference.labels import label_constraint
 from ..model.inference.sampling import Sampling
-from ..model.io.folder import LanguageModel
-from ..model.text.messages import Message
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..text.messages import Message
+from ..text.renderer import Renderer
 from .documents import Documents, cite
 from .reply import Reply, ReplyParser, parse_tool_call
 from .structured import Structure, classifies, last_text_alone
@@ -43,15 +43,15 @@ class Assistant:
 
     def stream(self, messages: Sequence[Message]) -> "Answer":
         """Return an answer that is generated as it is iterated over."""
-        return Answer(self, Decoder(self.model), Renderer(self.model.tokenizer), messages)
+        return Answer(self, Scheduler(self.model), Renderer(self.model.tokenizer), messages)
 
     def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Answer"]:
         """Answer all of the conversations in one batch."""
-        decoder = Decoder(self.model)
+        scheduler = Scheduler(self.model)
         renderer = Renderer(self.model.tokenizer)
-        answers = [Answer(self, decoder, renderer, messages, draw) for draw, messages in enumerate(conversations)]
-        decoder.plan_batch()
-        finish_all(decoder, answers)
+        answers = [Answer(self, scheduler, renderer, messages, draw) for draw, messages in enumerate(conversations)]
+        scheduler.plan_batch()
+        finish_all(scheduler, answers)
         return answers
 
 
@@ -68,14 +68,14 @@ class Answer:
     def __init__(
         self,
         assistant: Assistant,
-        decoder: Decoder,
+        scheduler: Scheduler,
         renderer: Renderer,
         history: Sequence[Message],
         draw: int = 0,
         prompt: list[int] | None = None,
     ) -> None:
         self._assistant = assistant
-        self._decoder = decoder
+        self._scheduler = scheduler
         self._renderer = renderer
         self._draw = draw
         self.messages: list[Message] = []  # Those that follow the history.
@@ -118,7 +118,7 @@ class Answer:
             dropped = plural(self._dropped, "earlier message")
             yield Event("notice", f"Left out {dropped} to fit the model's context.")
         while not self.done:
-            self._decoder.step()
+            self._scheduler.step()
             self.tokens += 1
             yield from self.advance()
         if self.passages:
@@ -127,7 +127,7 @@ class Answer:
             yield Event("notice", "Nothing in the documents matches the question, so the reply has no source.")
 
     def advance(self) -> list[Event]:
-        """Return events for the text that the decoder has added. If the reply has ended, also run its tool calls."""
+        """Return events for the text that the scheduler has added. If the reply has ended, also run its tool calls."""
         completion = self.completion
         previous = self._parsed
         reply = self._parser.parse(completion.text, bool(completion.finish))
@@ -139,7 +139,7 @@ class Answer:
         events = [piece for piece in pieces if piece.text]
         if completion.finish:
             events += self._end_reply(reply)
-            self._decoder.remove(completion)
+            self._scheduler.remove(completion)
         return events
 
     def _begin_reply(self, prompt: list[int], options: TokenOptions | None = None) -> None:
@@ -150,7 +150,7 @@ class Answer:
         if structure := assistant.later_structure if earlier else assistant.first_structure:
             self._parser, options = structure.prepare(self._renderer, prompt, assistant.thinking)
         draw = self._draw * assistant.max_turns + len(self.completions)
-        completion = self._decoder.add(prompt, assistant.sampling, draw=draw, after=earlier, options=options)
+        completion = self._scheduler.add(prompt, assistant.sampling, draw=draw, after=earlier, options=options)
         self.completions.append(completion)
         self.completion.keep_cache = True
 
@@ -200,11 +200,11 @@ class Answer:
         return keep_from(starts[bisect_left(starts[:-1], True, key=fits)])
 
 
-def finish_all(decoder: Decoder, answers: Sequence[Answer]) -> None:
+def finish_all(scheduler: Scheduler, answers: Sequence[Answer]) -> None:
     """Generate the answers to their ends, in one batch. One that calls a tool keeps its KV cache for the next reply."""
     answer_of = {answer.completion: answer for answer in answers}
-    while decoder.busy:
-        for completion in decoder.step():
+    while scheduler.busy:
+        for completion in scheduler.step():
             if completion.finish:
                 answer = answer_of.pop(completion)
                 answer.advance()

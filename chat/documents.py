@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..base.errors import UserError
 from ..dataset.search.index import DocumentIndex
 from ..dataset.search.passages import Passage
 from ..dataset.search.terms import key_words
-from ..device.errors import UserError
 from ..model.inference.context import check_length
-from ..model.io.folder import LanguageModel
-from ..model.text.messages import Message, ToolSchema
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..text.messages import Message, ToolSchema
+from ..text.renderer import Renderer
 
 INSTRUCTION = "Answer the question from the text above. If the answer is not there, say so."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.

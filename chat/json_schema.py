@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..base.errors import UserError
 from ..dataset.files.charsets import read_text
-from ..device.errors import UserError
 
 Schema = Mapping[str, Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..device.errors import UserError
+from ..base.errors import UserError
 
 
 def run_python_file(path: Path, flag: str) -> dict[str, Callable[..., Any]]:

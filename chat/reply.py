@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..model.inference.streaming import unfinished_length
-from ..model.text.dialect import dialect_of
-from ..model.text.messages import Message, ToolCall, ToolSchema
-from ..model.text.reply_format import TAGGED_JSON, THINK_TAGS, CallFormat, ReplyFormat
-from ..model.text.tokenizer import Tokenizer
+from ..text.dialect import dialect_of
+from ..text.messages import Message, ToolCall, ToolSchema
+from ..text.reply_format import TAGGED_JSON, THINK_TAGS, CallFormat, ReplyFormat
+from ..text.tokenizer import Tokenizer
 
 THINK, END_THINK, _ = THINK_TAGS
 CALL = TAGGED_JSON.start

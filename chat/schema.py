@@ -21,8 +21,8 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from ..device.errors import UserError
-from ..model.text.messages import ToolSchema
+from ..base.errors import UserError
+from ..text.messages import ToolSchema
 
 
 def _number_to_text(value: Any) -> Any:

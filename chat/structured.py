@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..device.errors import UserError
+from ..base.errors import UserError
 from ..model.inference.completion import TokenOptions
 from ..model.inference.constraints import Grammar
-from ..model.io.folder import LanguageModel
-from ..model.text.dialect import QUESTION
-from ..model.text.messages import Message, ToolCall, ToolSchema
-from ..model.text.renderer import Renderer
-from ..model.text.tokenizer import Tokenizer
+from ..model.language_model import LanguageModel
+from ..text.dialect import QUESTION
+from ..text.messages import Message, ToolCall, ToolSchema
+from ..text.renderer import Renderer
+from ..text.tokenizer import Tokenizer
 from .call_grammar import call_layout, call_rules
 from .json_schema import Schema, check_size, literal, schema_rule
 from .reply import Reply, ReplyParser

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from ..device.errors import UserError
-from ..model.text.messages import ToolCall
+from ..base.errors import UserError
+from ..text.messages import ToolCall
 from .calculator import safe_math_eval
 from .python_file import run_python_file
 from .schema import ToolSignature

@@ -12,8 +12,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from ..device.errors import UserError
-from ..model.io.storage import TEMP_PREFIX, atomic_write, read_json, remove, write_json
+from ..base.errors import UserError
+from ..base.files import TEMP_PREFIX, atomic_write, read_json, remove, write_json
 from .files.paths import Files
 from .files.stats import ReadStats
 from .files.suffixes import suffix

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..device.errors import UserError
-from ..device.text import plural
-from ..model.text.replacement import with_default_template, with_extended_template
-from ..model.text.tokenizer import Tokenizer
+from ..base.errors import UserError
+from ..base.wording import plural
+from ..text.replacement import with_default_template, with_extended_template
+from ..text.tokenizer import Tokenizer
 from .cache import Cache, Tokens, read_tokens, write_tokens
 from .files.paths import Files
 from .files.reader import Reader

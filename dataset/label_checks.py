@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from ..device.text import plural
+from ..base.wording import plural
 from .files.stats import ReadStats
 from .layouts.labels import LABEL_LAYOUT
 

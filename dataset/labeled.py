@@ -6,9 +6,9 @@ from itertools import takewhile
 import numpy as np
 import torch
 
+from ..device.kernels.cross_entropy import IGNORED
 from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
-from ..model.loss import IGNORED
-from ..model.text.renderer import Renderer
+from ..text.renderer import Renderer
 from .tokenizing import NEGATIVE, TRAINED, TokenizedRecord
 
 

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device.errors import UserError
+from ..base.errors import UserError
 from .files.paths import Files
 from .packing import Part
 

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..device.kernels.cross_entropy import IGNORED
 from ..model.batching.batch import Batch
-from ..model.loss import IGNORED
-from ..model.text.dialect import ANSWER, QUESTION, RESULT, TOOLS, calling
-from ..model.text.messages import Message
-from ..model.text.renderer import Renderer
-from ..model.text.tokenizer import Tokenizer
+from ..text.dialect import ANSWER, QUESTION, RESULT, TOOLS, calling
+from ..text.messages import Message
+from ..text.renderer import Renderer
+from ..text.tokenizer import Tokenizer
 from .cache import Tokens
 from .labeled import is_cut_alike, lost_tokens
 from .tokenizing import TokenizedRecord

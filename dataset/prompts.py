@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..device.errors import UserError
-from ..device.text import plural
+from ..base.errors import UserError
+from ..base.wording import plural
 from .cache import Cache
 from .files.reader import Reader
 from .files.stats import ReadStats

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..model.text.messages import Message, ToolSchema
+from ..text.messages import Message, ToolSchema
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..device.errors import UserError
-from ..device.settings import Settings, setting
+from ..base.errors import UserError
+from ..base.settings import Settings, setting
 from .files.paths import Files, find_files
 
 # Of data that comes in splits, the first of these that it has is read.

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device.text import plural
+from ..base.wording import plural
 from .files.reader import Reader
 from .files.stats import ReadStats
 from .fingerprints import fingerprints, near_duplicate_groups

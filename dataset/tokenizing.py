@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-from ..device.errors import UserError
-from ..model.text.messages import Message
-from ..model.text.renderer import INLINE_REASONING, Example, Renderer, Span
-from ..model.text.replacement import what_is_lost
-from ..model.text.tokenizer import Tokenizer
+from ..base.errors import UserError
+from ..text.messages import Message
+from ..text.renderer import INLINE_REASONING, Example, Renderer, Span
+from ..text.replacement import what_is_lost
+from ..text.tokenizer import Tokenizer
 from .files.reader import LocatedRecord, Reader
 from .files.stats import ReadStats
 from .fingerprints import Fingerprint, fingerprint, hash_text

@@ -1,4 +1,1 @@
-"""The only code that knows cuda, mps, xpu or cpu: choice, precision, random state, memory, kernels and ranks.
-
-Nothing is imported here, so that `kindling --help` starts without torch.
-"""
+"""The only code that knows cuda, mps, xpu or cpu: choice, precision, random state, memory, kernels and ranks."""

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from .errors import UserError
+from ..base.errors import UserError
 from .installation import cards_without_kernels, is_usable, unusable_gpus
 from .memory import set_low_watermark
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from .text import plural
+from ..base.wording import plural
 
 # The builds named below exist for this release, which constraints.txt pins. Later ones drop CUDA 12.6.
 TORCH_RELEASE = "2.13.0"

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..base.errors import UserError
 from .capabilities import Capabilities
-from .errors import UserError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 AS_ASKED = "as asked"  # The reason for a type that Kindling did not choose.

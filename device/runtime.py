@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.errors import UserError
 from .capabilities import Capabilities, capabilities
 from .choice import choose_device
-from .errors import UserError
 from .installation import device_name, driver_name
 from .precision import AS_ASKED, choose_dtype, dtype_name
 from .proof import arithmetic

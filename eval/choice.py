@@ -8,11 +8,11 @@ from statistics import fmean
 
 import torch
 
+from ..base.errors import UserError
 from ..dataset.records import Choice
-from ..device.errors import UserError
 from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
 from ..model.forward import completion_log_probs, forward_in_batches
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 from .statistics import Score, proportion
 
 

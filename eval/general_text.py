@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from ..model.batching.shared_prefix import LabeledCompletion, next_token_group
 from ..model.forward import completion_log_probs, forward_in_batches
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 
 
 def general_paragraphs() -> list[str]:

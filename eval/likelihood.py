@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..dataset.packing import Rows
+from ..device.kernels.cross_entropy import IGNORED
 from ..model.forward import token_log_probs
-from ..model.io.folder import LanguageModel
-from ..model.loss import IGNORED
+from ..model.language_model import LanguageModel
 
 
 @torch.no_grad()

@@ -14,8 +14,8 @@ from ..dataset.records import Conversation, Problem
 from ..model.inference.completion import Completion
 from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
-from ..model.io.folder import LanguageModel
-from ..model.text.tokenizer import Tokenizer
+from ..model.language_model import LanguageModel
+from ..text.tokenizer import Tokenizer
 from .statistics import Score, proportion
 
 AnswerKind = Literal["labels", "json", "short", "text"]  # For free text, an exact match means nothing.

@@ -6,7 +6,7 @@ from ..chat.conversation import Answer, Assistant
 from ..chat.tools import Toolbox, calculate_math
 from ..dataset.starter.questions import Question
 from ..model.inference.sampling import Sampling
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 
 
 def answer_questions(model: LanguageModel, questions: Sequence[Question]) -> list[Answer]:

@@ -13,12 +13,12 @@ from functools import cached_property
 from threading import Event
 from typing import Any
 
+from ..base.errors import UserError
+from ..base.wording import plural
 from ..chat.reply import parse_tool_call
 from ..dataset.records import Conversation
-from ..device.errors import UserError
-from ..device.text import plural
 from ..model.inference.sampling import Sampling
-from ..model.text.messages import Message
+from ..text.messages import Message
 
 log = logging.getLogger(__name__)
 

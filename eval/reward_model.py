@@ -3,15 +3,17 @@
 import hashlib
 from pathlib import Path
 
-from ..device.errors import UserError
+from ..base.errors import UserError
+from ..base.files import read_json
 from ..device.runtime import Runtime
-from ..model.io.adapter_folder import fingerprint
-from ..model.io.config_json import ARCHITECTURES
-from ..model.io.folder import LanguageModel, SavedModel
-from ..model.io.hub import download
-from ..model.io.lineage import read_run
-from ..model.io.lookup import locate_config, open_model
-from ..model.io.storage import read_json
+from ..formats.adapter import fingerprint
+from ..formats.config import ARCHITECTURES
+from ..formats.hub import download
+from ..formats.lineage import read_run
+from ..formats.lookup import locate_config, open_model
+from ..formats.saved_model import SavedModel
+from ..model.language_model import LanguageModel
+from ..model.loading import load_saved
 from .scores import Replies, score_replies, score_steps, split_steps
 from .transformers_classifier import TransformersClassifier
 
@@ -61,7 +63,7 @@ class RewardModel:
         if self.saved is None:
             return self._classifier.score(replies, runtime)
         if runtime not in self._loaded:
-            self._loaded[runtime] = self.saved.load(runtime)
+            self._loaded[runtime] = load_saved(self.saved, runtime)
         model = self._loaded[runtime]
         if self.is_process_reward:
             step_scores = score_steps(model, [(prompt, split_steps(reply)) for prompt, reply in replies])

@@ -7,9 +7,9 @@ from ..dataset.labeled import classification_group, steps_group
 from ..dataset.records import Solution
 from ..dataset.tokenizing import tokenize_record
 from ..model.forward import forward_in_batches, labeled_scores
-from ..model.io.folder import LanguageModel
-from ..model.text.messages import Message
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..text.messages import Message
+from ..text.renderer import Renderer
 
 Replies = Sequence[tuple[list[Message], str]]  # Each item is a prompt and a reply to it.
 

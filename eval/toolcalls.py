@@ -13,9 +13,9 @@ from ..chat.tools import BUILT_IN_TOOLS, Toolbox
 from ..dataset.records import Conversation
 from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
-from ..model.io.folder import LanguageModel
-from ..model.text.messages import Message, ToolCall
-from ..model.text.renderer import Renderer
+from ..model.language_model import LanguageModel
+from ..text.messages import Message, ToolCall
+from ..text.renderer import Renderer
 from .answers import matches_answers
 from .statistics import Score, proportion
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..device.errors import UserError
+from ..base.errors import UserError
 from ..device.runtime import Runtime
 from .scores import Replies
 

@@ -1,8 +1,8 @@
-"""The transformer, its tokenizer and chat template, generation, and loading and saving."""
+"""The network, in `transformer.py`, and the ways to load it, run it on a batch and generate with it."""
 
 from .inference.generation import generate
 from .inference.sampling import Sampling
-from .io.folder import LanguageModel
-from .io.lookup import load
+from .language_model import LanguageModel
+from .loading import load
 
 __all__ = ["LanguageModel", "Sampling", "generate", "load"]

@@ -1,19 +1,21 @@
 """What training, scoring and generation may ask of a network. Code outside `model/` uses only this interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..device.kernels.cross_entropy import vocabulary_logits
+from ..device.kernels.int8_weight import Int8Weight
 from ..device.kernels.packed import Attend
 from ..device.runtime import Runtime
+from ..formats.config import Config
+from ..formats.weights import Weights, stored_tensors
 from .batching.batch import DeviceBatch
-from .hf.config import Config
-from .inference.cache import Cache
-from .loss import vocabulary_logits
+from .kv_cache import Cache
 
 # A matrix is a weight matrix inside a block. The LM head counts as an embedding. Norms and biases are "other".
 ParameterKind = Literal["matrix", "embedding", "router", "other"]
@@ -30,6 +32,8 @@ class Backbone(nn.Module, ABC):
     config: Config
     score: nn.Linear | None  # A classifier's head.
     gradient_checkpointing = False  # Keep only each block's input, and run the block again in the backward pass.
+    fused_layers: ClassVar[Sequence[Sequence[str]]] = ()  # Layers with one input, which may share one product.
+    can_capture = False  # Whether a step reads no value back from the device, so that a CUDA graph can hold it.
 
     @abstractmethod
     def forward(
@@ -66,6 +70,10 @@ class Backbone(nn.Module, ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the next token's logits in float32."""
         return vocabulary_logits(hidden, self.head)
+
+    def logits_from(self, product: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Return the logits, with `product` in place of the multiplication by the head."""
+        return product(hidden)
 
     def scores(self, hidden: Tensor) -> Tensor:
         """Return a classifier's output: a reward, or the log-odds that a step is correct.
@@ -104,14 +112,27 @@ class Backbone(nn.Module, ABC):
         """Return the blocks' weights that are used only in products, so that autocast casts them every time."""
         return [weight for name, weight in self.named_parameters() if self.parameter_kind(name) == "matrix"]
 
-    @property
-    def recompute(self) -> bool:
-        """Another name for `gradient_checkpointing`, which programs written for version 0.1 use."""
-        return self.gradient_checkpointing
+    def named_weights(self, state: Weights) -> Weights:
+        """Return views of a state dict's tensors, by the names that a `SavedModel` has for them."""
+        return state
 
-    @recompute.setter
-    def recompute(self, enabled: bool) -> None:
-        self.gradient_checkpointing = enabled
+    def fill(self, weights: Weights, device: torch.device) -> Self:
+        """Allocate the parameters of a meta model and copy `weights` in. Each keeps its dtype, and ties are kept."""
+        for name, tensor in stored_tensors(self):
+            value = torch.empty_like(tensor, device=device)
+            for stored_name, view in self.named_weights({name: value}).items():
+                view.copy_(weights[stored_name].detach())
+            torch.utils.swap_tensors(tensor, nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value)
+        return self.to(device)
+
+    def tensors(self) -> set[Tensor | Int8Weight]:
+        """Return the parameters, and the frozen and quantized weights that layers hold in their place."""
+        attributes = (value for module in self.modules() for value in vars(module).values())
+        return {*self.parameters(), *(value for value in attributes if isinstance(value, Tensor | Int8Weight))}
+
+    def describe_training(self) -> str | None:
+        """Say how batches are laid out and scored, where that had to be measured."""
+        return None
 
 
 def score_head(config: Config) -> nn.Linear | None:

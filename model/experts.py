@@ -5,16 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.kernels.grouped import ExpertGroups, has_grouped_kernel
-from .config import ModelConfig
-from .swiglu import swiglu
+from ..device.kernels.swiglu import Activation
+from ..formats.config import ModelConfig
 
 
 class Experts(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, activation: Activation) -> None:
         super().__init__()
         experts = config.num_experts
         width = config.hidden_size
         inner = config.intermediate_size
+        self.activation = activation
         self.top_k = config.num_experts_per_tok
         self.renormalize = config.norm_topk_prob
         self.router = nn.Parameter(torch.empty(experts, width))
@@ -34,7 +35,7 @@ class Experts(nn.Module):
         counts = _one_hot(expert_ids, len(self.router)).sum(0)
         groups = ExpertGroups(expert_ids, counts, has_grouped_kernel(x, self.gate_proj))
         inputs = x.index_select(0, groups.order // self.top_k)
-        inner = swiglu(groups.linear(inputs, self.gate_proj), groups.linear(inputs, self.up_proj))
+        inner = self.activation(groups.linear(inputs, self.gate_proj), groups.linear(inputs, self.up_proj))
         outputs = groups.linear(inner, self.down_proj).index_select(0, groups.places)
         mixed = (outputs.unflatten(0, gates.shape) * gates.unsqueeze(-1).to(outputs.dtype)).sum(1)
         return mixed.to(x.dtype), probabilities

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..device.kernels.cross_entropy import cross_entropy_sum, in_chunks, label_log_probs
 from .batching.batch import DeviceBatch, check_gradient_is_safe
 from .batching.shared_prefix import PrefixGroup, collate_groups
-from .io.folder import LanguageModel
-from .loss import cross_entropy_sum, in_chunks, label_log_probs
+from .language_model import LanguageModel
 
 MAX_INFERENCE_TOKENS = 8192  # The most tokens in one batch without gradients.
 
@@ -24,7 +24,7 @@ def labeled_states(model: LanguageModel, batch: DeviceBatch) -> LabeledStates:
     """Run the model, and keep the hidden states of the positions that have a label, since only they need logits."""
     if torch.is_grad_enabled():
         check_gradient_is_safe(batch, model.runtime)
-    hidden, routing = model.transformer.run_batch(batch, model.runtime)
+    hidden, routing = model.backbone.run_batch(batch, model.runtime)
     hidden = hidden.flatten(0, 1)
     if batch.prefix_len:  # The prefix has no labels, and belongs to no row.
         hidden = hidden[batch.prefix_len :]
@@ -42,9 +42,9 @@ def token_log_probs(model: LanguageModel, batch: DeviceBatch) -> Tensor:
 
 def next_token_loss(model: LanguageModel, hidden: Tensor, labels: Tensor) -> Tensor:
     """Return `F.cross_entropy(logits, labels, reduction="sum")`, without holding all the logits."""
-    if not model.transformer.has_linear_head:
+    if not model.backbone.has_linear_head:
         return -next_token_log_probs(model, hidden, labels).sum()
-    head = model.transformer.head  # [vocabulary, width]
+    head = model.backbone.head  # [vocabulary, width]
     return cross_entropy_sum(hidden, head, labels, model.runtime.logits_chunk(len(head)))
 
 
@@ -52,7 +52,7 @@ def next_token_log_probs(
     model: LanguageModel, hidden: Tensor, labels: Tensor, temperature: float = 1, vocab_size: int | None = None
 ) -> Tensor:
     """Return the labels' log-probabilities at this temperature, among the first `vocab_size` tokens or all."""
-    backbone = model.transformer
+    backbone = model.backbone
     head = backbone.head
     if vocab_size and vocab_size < len(head):
         head = head[:vocab_size]
@@ -76,7 +76,7 @@ def completion_log_probs(model: LanguageModel, batch: DeviceBatch) -> Tensor:
 
 def labeled_scores(model: LanguageModel, batch: DeviceBatch) -> Tensor:
     """Return a classifier's score at each labeled position."""
-    return model.transformer.scores(labeled_states(model, batch).hidden)[: batch.num_labels]
+    return model.backbone.scores(labeled_states(model, batch).hidden)[: batch.num_labels]
 
 
 def forward_in_batches(

@@ -1,38 +1,18 @@
 """LoRA (Hu et al. 2021): freeze each matrix W, and learn W + (alpha / rank) B A with a thin A and B."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..device.capabilities import capabilities
-from ..device.errors import UserError
+from ..base.errors import UserError
+from ..device.kernels.matmul import add_low_rank
+from ..formats.adapter import Adapter
+from ..formats.config import Config
 from .backbone import Backbone
-from .hf.config import Config
-from .io.weights import LazyWeights, Weights, meta_model
-from .linear import Linear
-
-
-@dataclass(frozen=True)
-class Adapter:
-    rank: int
-    alpha: float
-    dropout: float
-    # By the layer's name, such as layers.0.self_attn.q_proj: A [rank, inputs] and B [outputs, rank].
-    matrices: Mapping[str, tuple[Tensor, Tensor]] = field(repr=False)
-    head: Weights = field(default_factory=dict, repr=False)  # A classifier's head is trained in full.
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
-
-    @property
-    def parameters(self) -> int:
-        return sum(a.numel() + b.numel() for a, b in self.matrices.values())
 
 
 class AdaptedLinear(nn.Module):
@@ -54,25 +34,16 @@ class AdaptedLinear(nn.Module):
         return cast(Tensor | None, self.base.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return W x + scale B A x."""
         if x.dim() != 2:
             return self.forward(x.reshape(-1, x.size(-1))).view(*x.shape[:-1], -1)
         low_rank = F.linear(F.dropout(x, self.dropout, self.training), self.a)
-        output: Tensor = self.base(x)
-        b = self.b.T.to(low_rank.dtype)
-        if not capabilities(x.device).accelerator and torch.is_grad_enabled():
-            b = b.contiguous()  # Autograd follows this layout, in which a CPU's thin products are three times as fast.
-        return output.addmm_(low_rank, b, alpha=self.scale)
-
-
-def adaptable_layers(config: Config) -> dict[str, nn.Linear]:
-    """Return the blocks' linear layers, without their weights. Experts are stacked, so they are not among them."""
-    modules = meta_model(config).decoder.named_modules()
-    return {name: module for name, module in modules if isinstance(module, Linear)}
+        return add_low_rank(self.base(x), low_rank, self.b, self.scale)
 
 
 def select_layers(config: Config, targets: Sequence[str], last_blocks: int | None) -> list[str]:
     """Return the names of the layers to adapt: those of the kinds in `targets`, in the last blocks. All by default."""
-    layers = adaptable_layers(config)
+    layers = config.structure.linear_layers
     kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
     if unknown := [target for target in targets if target not in kinds]:
         raise UserError(f"--lora_targets names {unknown[0]}, and this model has only {','.join(kinds)}.")
@@ -89,11 +60,11 @@ def _block_of(layer: str) -> int:
 
 def new_adapter(config: Config, names: Iterable[str], rank: int, alpha: float, dropout: float, seed: int) -> Adapter:
     """Return an adapter for the named layers. B starts at zero, so the model starts unchanged."""
-    layers = adaptable_layers(config)
+    layers = config.structure.linear_layers
     generator = torch.Generator().manual_seed(seed)
     matrices = {}
     for name in names:
-        outputs, inputs = layers[name].weight.shape
+        outputs, inputs = layers[name]
         a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         matrices[name] = (a, torch.zeros(outputs, rank))
     return Adapter(rank, alpha, dropout, matrices)
@@ -126,15 +97,3 @@ def swapped_adapter(attached: Adapter, replacement: Adapter | None) -> Iterator[
     finally:
         for matrix, value in original.items():
             matrix.data = value
-
-
-def merge(weights: Weights, adapter: Adapter) -> Weights:
-    """Add the adapter to the weights. The sum is in float32, since half precision would round much of it away."""
-
-    def merged(name: str) -> Tensor:
-        pair = adapter.matrices.get(name.removeprefix("model.").removesuffix(".weight"))
-        if pair is None:
-            return weights[name]
-        return torch.addmm(weights[name].float(), pair[1].float(), pair[0].float(), alpha=adapter.scale)
-
-    return LazyWeights(weights, merged)

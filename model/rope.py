@@ -1,21 +1,20 @@
-"""Rotary position embedding (Su et al. 2021): pair i of a query or key is rotated by position x frequency i.
-
-Pair i is made of the features i and i + head_dim / 2, as in transformers.
-"""
+"""Rotary position embedding (Su et al. 2021): pair i of a query or key is rotated by position x frequency i."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..device.choice import HOST
-from ..device.proof.fast_path import FastPath
-from .config import ModelConfig, Yarn
+from ..device.kernels.rope import RopeKernels, Rotate
+from ..formats.config import ModelConfig, Yarn
 
-Rotate = Callable[[Tensor], Tensor]  # Takes and returns [tokens, heads, head_dim].
+
+@RopeKernels
+def rotation(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each pair (a, b), which is made of the features i and i + head_dim / 2, as in transformers."""
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
 
 
 class Rope(nn.Module):
@@ -28,54 +27,11 @@ class Rope(nn.Module):
 
     def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Rotate:
         """Return the function that rotates every layer's queries and keys. `position_ids` is [rows, length]."""
-        angles = position_ids.reshape(-1, 1, 1) * self.frequencies
-        cos = angles.cos()
-        sin = angles.sin()
-        matrices = torch.stack([cos, sin, -sin, cos], dim=2).unflatten(2, (2, 2))  # [tokens, 1, 2, 2, pairs]
+        angles = position_ids.reshape(-1, 1, 1) * self.frequencies  # [tokens, 1, pairs]
+        cos, sin = angles.cos(), angles.sin()
         if self.gain != 1:
-            matrices = matrices * self.gain
-        rotate = partial(rotate_pairs, matrices=matrices.to(dtype))
-        if position_ids.size(1) > 1:
-            return rotate
-        # In decoding, kernel launches cost more than arithmetic. So the rotation is done as one matrix product.
-        identity = torch.eye(2 * angles.size(-1), dtype=dtype, device=angles.device)
-        return partial(torch.bmm, mat2=rotate(identity.expand(len(angles), -1, -1)))
-
-
-def rotate_pairs(heads: Tensor, matrices: Tensor) -> Tensor:
-    """Turn each pair (a, b) into a (cos, sin) + b (-sin, cos), where `matrices` holds those two rows."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return _multiply_pairs(heads, matrices)
-    return ROTATION_GRADIENT(heads, matrices)
-
-
-def _multiply_pairs(heads: Tensor, matrices: Tensor) -> Tensor:
-    a, b = heads.unsqueeze(2).chunk(2, dim=-1)
-    first_row, second_row = matrices.unbind(2)
-    return (a * first_row).addcmul_(b, second_row).flatten(2)
-
-
-class _RotateFunction(torch.autograd.Function):
-    """The gradient of a rotation is the inverse rotation. Autograd's own takes three times the memory traffic."""
-
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, matrices: Tensor) -> Tensor:
-        ctx.save_for_backward(matrices)
-        return _multiply_pairs(heads, matrices)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        (matrices,) = ctx.saved_tensors
-        return _multiply_pairs(upstream, matrices.transpose(2, 3)), None
-
-
-ROTATION_GRADIENT: FastPath[Tensor, Tensor, Tensor] = FastPath(
-    "RoPE's handwritten gradient",
-    _RotateFunction.apply,
-    _multiply_pairs,
-    lambda draw, head_dim: (draw(67, 3, head_dim), draw(67, 1, 2, 2, head_dim // 2).detach()),
-    lambda heads, _: {"head_dim": heads.shape[-1]},
-)
+            cos, sin = cos * self.gain, sin * self.gain
+        return rotation.by(cos.to(dtype), sin.to(dtype), is_decoding=position_ids.size(1) == 1)
 
 
 def frequencies(config: ModelConfig) -> Tensor:
@@ -95,8 +51,7 @@ def frequencies(config: ModelConfig) -> Tensor:
         slow = min(math.ceil(pair_that_turns(scaling.beta_slow)), config.head_dim - 1)
         stretched = (pairs - fast) / (slow - fast or 1e-3)
     else:
-        turns = length * trained / (2 * math.pi)
-        stretched = (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        stretched = scaling.ramp(trained)
     return torch.lerp(trained, trained / scaling.factor, stretched.clamp(0, 1))
 
 

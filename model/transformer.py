@@ -2,6 +2,7 @@
 
 Training, scoring and decoding all run this one definition. Inside it, a batch is flattened to [tokens, width].
 Only attention needs to know where a sequence ends, and the `attend` function carries that information.
+A decorator on an equation adds a faster way from `device/kernels/`, which is used only if it gives the same result.
 """
 
 import math
@@ -10,19 +11,45 @@ from functools import partial
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..device.kernels.linear import Embedding, Linear, apply_each, project
+from ..device.kernels.norm import with_norm_kernels
 from ..device.kernels.packed import Attend, attend_in_rows
+from ..device.kernels.rope import Rotate
+from ..device.kernels.swiglu import with_swiglu_gradient
 from ..device.precision import compute_dtype
+from ..formats.config import ModelConfig
+from ..formats.weights import Weights
 from .backbone import Backbone, Output, ParameterKind, score_head
-from .config import ModelConfig
 from .experts import Experts
-from .inference.cache import CacheShape, KVCache
-from .linear import Embedding, Linear, apply_each, project
-from .norm import RMSNorm
-from .rope import Rope, Rotate
-from .swiglu import swiglu
+from .kv_cache import CacheShape, KVCache
+from .rope import Rope
+
+
+@with_norm_kernels
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Compute RMSNorm (Zhang and Sennrich 2019) in float32, and return it as `dtype`."""
+    x = x.float()
+    return (x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight).to(dtype)
+
+
+@with_swiglu_gradient
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute SwiGLU's activation (Shazeer 2020)."""
+    return F.silu(gate) * up
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, compute_dtype(x))  # That is the type of the products that follow.
 
 
 class Attention(nn.Module):
@@ -41,27 +68,26 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend) -> Tensor:
         by_head = (x.shape[0], -1, self.head_dim)
-        query, key, value = (heads.view(by_head) for heads in project(x, self.q_proj, self.k_proj, self.v_proj))
+        query, key, value = (heads.reshape(by_head) for heads in project(x, self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm and self.k_norm:
             query = self.q_norm(query)
             key = self.k_norm(key)
         mixed = attend(rotate(query), rotate(key), value)
-        return cast(Tensor, self.o_proj(mixed.flatten(1)))
+        return cast(Tensor, self.o_proj(mixed.reshape(x.shape[0], -1)))
 
 
 class FeedForward(nn.Module):
-    """The SwiGLU feed-forward layer (Shazeer 2020)."""
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.activation = swiglu
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         """Return the output, and None where `Experts` returns its router's probabilities."""
         gate, up = apply_each(x, self.gate_proj, self.up_proj)
-        return self.down_proj(swiglu(gate, up)), None
+        return self.down_proj(self.activation(gate, up)), None
 
 
 class Block(nn.Module):
@@ -70,7 +96,7 @@ class Block(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = Experts(config) if config.num_experts else FeedForward(config)
+        self.mlp = Experts(config, swiglu) if config.num_experts else FeedForward(config)
 
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend) -> tuple[Tensor, Tensor | None]:
         x = x + self.self_attn(self.input_layernorm(x), rotate, attend)
@@ -80,6 +106,7 @@ class Block(nn.Module):
 
 class Transformer(Backbone):
     config: ModelConfig
+    fused_layers = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -91,6 +118,7 @@ class Transformer(Backbone):
         untied = config.task == "text" and not config.tie_word_embeddings
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False) if untied else None
         self.score = score_head(config)
+        self.can_capture = not config.num_experts  # Routing to experts reads their counts.
 
     def forward(
         self, ids: Tensor, attend: Attend | Sequence[Attend] | None = None, positions: Tensor | None = None
@@ -127,6 +155,20 @@ class Transformer(Backbone):
     def new_cache(self, device: torch.device, dtype: torch.dtype) -> KVCache:
         shape = CacheShape(self.config.num_key_value_heads, self.config.head_dim)
         return KVCache(self.config.num_hidden_layers, shape, device, dtype)
+
+    def named_weights(self, state: Weights) -> Weights:
+        """A checkpoint has the prefix `model.`, and a matrix for each expert."""
+        weights: dict[str, Tensor] = {}
+        for name, tensor in state.items():
+            if tensor.dim() == 3:  # [experts, out_features, in_features]
+                layer, _, projection = name.rpartition(".")
+                for index, matrix in enumerate(tensor):
+                    weights[f"model.{layer}.experts.{index}.{projection}.weight"] = matrix
+            elif name.startswith(("lm_head", "score")):
+                weights[name] = tensor
+            else:
+                weights[f"model.{name}".replace("router", "gate.weight")] = tensor
+        return weights
 
     def parameter_kind(self, name: str) -> ParameterKind:
         if "router" in name:

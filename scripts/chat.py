@@ -1,7 +1,7 @@
 """This script is the same as `kindling chat`."""
 
 from kindling.app.cli import command
-from kindling.app.terminal import ChatSettings, chat
+from kindling.app.commands.chat import ChatSettings, chat
 
 if __name__ == "__main__":
     with command("chat", ChatSettings) as settings:

@@ -1,7 +1,7 @@
 """This script is the same as `kindling export`."""
 
 from kindling.app.cli import command
-from kindling.app.export import ExportSettings, export
+from kindling.app.commands.export import ExportSettings, export
 
 if __name__ == "__main__":
     with command("export", ExportSettings) as settings:

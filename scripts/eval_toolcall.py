@@ -3,7 +3,7 @@
 import sys
 
 from kindling.app.cli import command
-from kindling.app.evaluation import EvalSettings, evaluate
+from kindling.app.commands.evaluation import EvalSettings, evaluate
 
 if __name__ == "__main__":
     with command("eval", EvalSettings, ["--task", "toolcall", *sys.argv[1:]]) as settings:

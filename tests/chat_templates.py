@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from kindling.model.text.tokenizer import Tokenizer
+from kindling.text.tokenizer import Tokenizer
 from support import tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"

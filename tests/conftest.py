@@ -57,7 +57,7 @@ def little_starter_data(monkeypatch):
     monkeypatch.setattr("kindling.dataset.starter.PAIRS", 100)
     monkeypatch.setattr("kindling.dataset.starter.SOLUTIONS", 100)
     monkeypatch.setattr("kindling.dataset.starter.PROBLEMS", 100)
-    monkeypatch.setattr("kindling.app.quickstart.QUIZ_SIZE", 2)
+    monkeypatch.setattr("kindling.app.commands.quickstart.QUIZ_SIZE", 2)
 
 
 @pytest.fixture

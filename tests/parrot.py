@@ -1,6 +1,6 @@
 """A real model that has learnt a few conversations by heart, so that tests know what it will say."""
 
-from kindling.model.text.messages import CALCULATOR, tool_call
+from kindling.text.messages import CALCULATOR, tool_call
 from support import exchange, kindling, write_rows
 
 SPLIT_CHARACTERS = "a 🐉 is a 龍"  # The tokenizer has seen neither, so each takes several tokens.

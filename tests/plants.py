@@ -22,9 +22,8 @@ from torch.nn.attention import varlen
 from torch.utils._pytree import tree_leaves
 
 import simulated
-from kindling.device.kernels import accumulation, attention, nf4
+from kindling.device.kernels import accumulation, attention, cross_entropy, nf4, norm, prefix_attention, rope, swiglu
 from kindling.device.proof.fast_path import MODE_VARIABLE
-from kindling.model import loss, norm, rope, swiglu
 from kindling.trainer import muon
 from support import attempt, read_rows, read_run
 
@@ -61,7 +60,7 @@ PLANTS = {
     "norm's gradient": Plant("the norm's handwritten gradient", None, norm._RMSNormFunction, "backward"),
     "rope": Plant("RoPE's handwritten gradient", None, rope._RotateFunction, "backward"),
     "swiglu": Plant("SwiGLU's handwritten gradient", None, swiglu._SwiGLUFunction, "backward"),
-    "loss": Plant("the fused loss", None, loss._CrossEntropyFunction, "backward"),
+    "loss": Plant("the fused loss", None, cross_entropy._CrossEntropyFunction, "backward"),
     "adamw": Plant("fused AdamW", None, torch, "_fused_adamw_", written=first),
     "lists": Plant("kernels for lists", "t4", torch, "_foreach_mul_", written=first),
     "pinned": Plant("pinned copies", "t4", torch.Tensor, "pin_memory"),
@@ -79,9 +78,12 @@ PLANTS = {
 # A LoRA run's loss does not depend on these. They decode, score replies, or serve experts.
 OTHER_PLANTS = {
     "graphs": Plant("CUDA graphs", "t4", simulated.Graph, "replay", written=lambda _, graph: graph.calls[-1][-1]),
-    "log-probabilities": Plant("fused log-probabilities", None, loss._LogProbsFunction, "forward"),
+    "log-probabilities": Plant("fused log-probabilities", None, cross_entropy._LogProbsFunction, "forward"),
     "grouped": Plant("grouped products", "h100", F, "grouped_mm"),
     "strips": Plant("products in strips", None, torch, "bmm", applies=lambda left, _=None, **__: left.stride(0) == 0),
+    "one pass": Plant("the one-pass norm", None, torch.Tensor, "rsqrt_", written=lambda result, _: result.flatten()),
+    "shared prefix": Plant("attention with a shared prefix", None, prefix_attention, "sliced_matmul"),
+    "8-bit token": Plant("decoding in NumPy", None, torch, "from_numpy", applies=lambda array: array.ndim == 4),
     "8-bit rows": Plant("the 8-bit product", "m1", torch, "_weight_int8pack_mm"),
     "8-bit blocks": Plant("8-bit blocks", None, torch.ops.quantized, "embedding_bag_byte_prepack"),
 }

@@ -20,18 +20,17 @@ import pytest
 import torch
 
 from kindling.app.cli import main
+from kindling.base.errors import UserError
 from kindling.dataset.starter.stories import document
 from kindling.device import capabilities
-from kindling.device.errors import UserError
 from kindling.device.runtime import Runtime
-from kindling.model.config import ModelConfig
-from kindling.model.io.folder import LanguageModel
-from kindling.model.io.hub import download
-from kindling.model.io.lineage import Lineage
-from kindling.model.io.lookup import MODEL_FILES, PUBLIC_MODEL
-from kindling.model.io.weights import to_hf_weights
-from kindling.model.text.vocabulary import train_bpe, train_sentencepiece
+from kindling.formats.config import ModelConfig
+from kindling.formats.hub import download
+from kindling.formats.lineage import Lineage
+from kindling.formats.lookup import MODEL_FILES, PUBLIC_MODEL
+from kindling.model.language_model import LanguageModel
 from kindling.model.transformer import new_model
+from kindling.text.vocabulary import train_bpe, train_sentencepiece
 from kindling.trainer.loop import Loop
 
 ROOT = Path(__file__).parent.parent
@@ -108,7 +107,7 @@ def random_model(kind="bpe", runtime=CPU, **changes):
 
 def save_pth(path, **shape):
     model = random_model(rope_theta=1e6, **shape)
-    weights = to_hf_weights(model.transformer.state_dict())
+    weights = model.backbone.named_weights(model.backbone.state_dict())
     path.parent.mkdir(exist_ok=True)
     torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, path)
     return model
@@ -145,7 +144,7 @@ def stock_model(shape, folder):
 @torch.no_grad()
 def logits(model, ids):
     ids = torch.as_tensor(ids).to(model.runtime.device)
-    return model.transformer.logits(model.transformer(ids).hidden).cpu()
+    return model.backbone.logits(model.backbone(ids).hidden).cpu()
 
 
 def random_ids(rows=2, length=24):

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from kindling.dataset.starter import judgements
+from kindling.device.kernels.cross_entropy import cross_entropy_sum
 from kindling.device.precision import DTYPES, dtype_obstacle
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.batch import Batch
 from kindling.model.forward import labeled_states
-from kindling.model.loss import cross_entropy_sum
 from support import CPU, MOE, attempt, kindling, need, random_ids, random_model, read_rows, read_run, spawn, write_rows
 
 pytestmark = pytest.mark.gpu
@@ -34,9 +34,9 @@ def gradient(runtime, shape, isolated):
     documents = torch.tensor([[1] * 20 + [2] * 44, [1] * 50 + [0] * 14])
     batch = Batch(ids, ids.roll(-1), documents, isolated).to(runtime)
     with runtime.autocast():
-        loss = cross_entropy_sum(labeled_states(model, batch).hidden, model.transformer.head, batch.labels, chunk=32)
+        loss = cross_entropy_sum(labeled_states(model, batch).hidden, model.backbone.head, batch.labels, chunk=32)
     loss.backward()
-    return torch.cat([weight.grad.flatten().cpu() for weight in model.transformer.parameters()])
+    return torch.cat([weight.grad.flatten().cpu() for weight in model.backbone.parameters()])
 
 
 @SHAPES
@@ -104,7 +104,7 @@ def test_a_model_trains_resumes_and_chats(gpu, dtype, use_moe, pretraining, file
         losses = [row["loss"] for row in read_rows(tmp_path / "out" / stage / "metrics.jsonl")]
         assert losses[-1] < 0.8 * losses[0]
     assert kindling("chat", device=gpu, dtype=dtype, prompt="Once upon a time", max_new_tokens=8, seed=0).out.strip()
-    assert all(weight.isfinite().all() for weight in load("full_sft", "cpu").transformer.parameters())
+    assert all(weight.isfinite().all() for weight in load("full_sft", "cpu").backbone.parameters())
 
 
 @pytest.mark.parametrize("storage", ["float32", "bfloat16", "nf4"])

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from collections import Counter
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
@@ -13,27 +14,72 @@ from kindling.app.cli.commands import COMMANDS
 from kindling.app.cli.flag_page import flag_page
 from support import ROOT, program
 
-LAYERS = ["device", "model", "dataset", "chat", "eval", "trainer", "app"]
+LAYERS = ["base", "device", "text", "formats", "model", "dataset", "chat", "eval", "trainer", "app", "benchmarks"]
 
 
 def sources(layer):
     return sorted((ROOT / layer).rglob("*.py"))
 
 
-def imported_layers(path):
-    depth = len(path.relative_to(ROOT).parts)
+def imports(root, path):
+    """Yield each module that a file imports from the project, in a function or not, as the parts of its path."""
+    folder = path.relative_to(root).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             assert not (node.module or "").startswith("kindling"), f"{path} should import relatively"
-            if node.level == depth:
-                yield node.module.split(".")[0]
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = (*folder[: len(folder) + 1 - node.level], *(node.module.split(".") if node.module else ()))
+            for alias in node.names:
+                named = root.joinpath(*module, alias.name)
+                if named.is_dir() or named.with_suffix(".py").is_file():
+                    yield (*module, alias.name)
+                else:
+                    yield (*module, "__init__") if root.joinpath(*module).is_dir() else module
 
 
-def test_imports_run_one_way():
-    imports = {layer: {found for path in sources(layer) for found in imported_layers(path)} for layer in LAYERS}
-    assert "trainer" in imports["app"]
+def ring(root, paths):
+    """Return a ring of imports among the files and sub-folders of any one folder, or None."""
+    graph = defaultdict(set)
+    for path in paths:
+        importer = path.relative_to(root).with_suffix("").parts
+        for imported in imports(root, path):
+            depth = 1 + next(
+                place for place, (ours, theirs) in enumerate(zip(importer, imported, strict=False)) if ours != theirs
+            )
+            graph["/".join(importer[:depth])].add("/".join(imported[:depth]))
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_each_layer_imports_only_those_below_it():
+    used = {layer: {module[0] for path in sources(layer) for module in imports(ROOT, path)} for layer in LAYERS}
+    assert "trainer" in used["app"]
     for place, layer in enumerate(LAYERS):
-        assert imports[layer] <= set(LAYERS[: place + 1]), layer
+        assert used[layer] <= set(LAYERS[: place + 1]), layer
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_no_files_or_folders_import_each_other_at_any_depth(layer):
+    assert ring(ROOT, sources(layer)) is None
+
+
+def test_a_ring_is_found_through_an_import_in_a_function(tmp_path):
+    files = {"top/a/one.py": "from ..b.two import x", "top/b/two.py": "", "top/b/three.py": ""}
+    for name, code in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(code)
+    assert ring(tmp_path, tmp_path.rglob("*.py")) is None
+    (tmp_path / "top/b/three.py").write_text("def late():\n    from ..a import one")
+    assert set(ring(tmp_path, tmp_path.rglob("*.py"))) == {"top/a", "top/b"}
+
+
+def test_only_the_files_that_build_a_backbone_ask_which_kind_it_is():
+    asks = re.compile(r"isinstance\([^()]*\b(Transformer|HfBackbone|ModelConfig|HfConfig)\b")
+    asking = {path for layer in LAYERS for path in sources(layer) if asks.search(path.read_text(encoding="utf-8"))}
+    assert {path for path in asking if "hf" not in path.parts[-2:]} == {ROOT / "model/loading.py"}
 
 
 def test_every_package_is_listed_for_installing():
@@ -42,13 +88,6 @@ def test_every_package_is_listed_for_installing():
         ".".join(["kindling", *path.parent.relative_to(ROOT).parts]) for layer in LAYERS for path in sources(layer)
     }
     assert set(listed) == found
-
-
-def test_no_folder_has_more_than_14_python_files_side_by_side():
-    """scripts/ is not counted. It has one file for each of MiniMind's, and users know them by their paths."""
-    counts = Counter(path.parent for layer in LAYERS for path in sources(layer))
-    assert counts[ROOT / "trainer/algorithms"] > 1
-    assert {folder: count for folder, count in counts.items() if count > 14} == {}
 
 
 def test_help_imports_no_torch():

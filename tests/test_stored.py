@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kindling.app.api import chat
+from kindling.formats.lineage import FORMAT_VERSION
 from kindling.model import load
-from kindling.model.io.lineage import FORMAT_VERSION
 from support import exchange, interrupted, kindling, logits, read_rows, read_run, refusal, stories, write_rows
 
 STORED = Path(__file__).parent / "stored"
@@ -51,7 +51,7 @@ def stored(request, tmp_path):
 def outputs(name):
     model, ids = load(f"runs/{name}"), torch.arange(8, 16)[None]
     if name == "reward":
-        return model.transformer.scores(model.transformer(ids).hidden).detach()
+        return model.backbone.scores(model.backbone(ids).hidden).detach()
     return logits(model, ids)[0, -1]
 
 

@@ -3,9 +3,10 @@
 import logging
 from dataclasses import replace
 
-from ..device.errors import UserError
-from ..model.io.folder import SavedModel
-from ..model.lora import Adapter, new_adapter, select_layers
+from ..base.errors import UserError
+from ..formats.adapter import Adapter
+from ..formats.saved_model import SavedModel
+from ..model.lora import new_adapter, select_layers
 from .settings import TrainSettings
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from ..base.errors import UserError
 from ..device.distributed.world import World
-from ..device.errors import UserError
 from ..eval.statistics import Score
+from ..formats.config import Task
 from ..model.batching.batch import DeviceBatch
-from ..model.config import Task
-from ..model.io.folder import LanguageModel
-from ..model.text.tokenizer import Tokenizer
+from ..model.language_model import LanguageModel
+from ..text.tokenizer import Tokenizer
 from .data import TrainingData
 from .settings import TrainSettings
 

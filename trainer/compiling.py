@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..device.proof.fast_path import FastPath
 from ..device.proof.ledger import Proof
 from ..device.proof.trial import Case
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 from ..model.lora import AdaptedLinear
 
 
@@ -22,7 +22,7 @@ class _Reached(Exception):
 
 def prove_compiling(model: LanguageModel, forward: Callable[[], object]) -> Proof:
     """Compare the compiled block's output and gradients with the uncompiled one's. `forward` starts a training pass."""
-    block, runtime = model.transformer.blocks[0], model.runtime
+    block, runtime = model.backbone.blocks[0], model.runtime
     inputs: list[Any] = []
 
     def note_inputs(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -33,7 +33,7 @@ def prove_compiling(model: LanguageModel, forward: Callable[[], object]) -> Proo
         forward()
     (x, *others), options = inputs
     sizes = {
-        "model": str(model.transformer.config),
+        "model": str(model.backbone.config),
         "LoRA": bool(model.lora),
         "tokens": 1 << x.shape[:-1].numel().bit_length() - 1,
     }

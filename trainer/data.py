@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from ..base.wording import plural
 from ..dataset.corpus import describe_packing, read_corpus
 from ..dataset.labeled import likelihood_group
 from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
 from ..dataset.tokenizing import TokenizedRecord
-from ..device.text import plural
 from ..eval.comparing.trivial import by_length
 from ..eval.statistics import Score, proportion, wins
+from ..formats.lineage import Lineage
 from ..model.batching.shared_prefix import PrefixGroup
-from ..model.io.lineage import Lineage
-from ..model.text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 from .monitoring.exact_answers import exact_answers
 from .settings import TrainSettings
 

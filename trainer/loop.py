@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
+from ..base.wording import plural
 from ..dataset.order import shuffled
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
@@ -22,10 +23,9 @@ from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
 from ..device.proof.trial import describe_error
-from ..device.text import plural
 from ..device.training import training_on
 from ..model.backbone import ParameterKind
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 from .algorithm import Algorithm, MicroBatch, Step, StepFailed
 from .compiling import COMPILING, prove_compiling
 from .monitoring.monitor import Monitor
@@ -68,7 +68,7 @@ class Loop:
     def run(self, monitor: Monitor) -> None:
         """Train until the plan's limit. Between steps, the monitor validates, logs and saves checkpoints."""
         if self.use_compile:
-            for block in self.model.transformer.blocks:
+            for block in self.model.backbone.blocks:
                 block.compile()  # The blocks are alike, so one compilation serves them all.
         # Only the passes that compute gradients are worth compiling, and `_try_accumulate` turns it on for them.
         eager = torch.compiler.set_stance("force_eager") if self.use_compile else nullcontext()
@@ -93,7 +93,7 @@ class Loop:
             if self.algorithm.should_skip_update(result.metrics):
                 self.optimizer.skip_step()
                 break
-            self._update_weights(result, learning_rate)
+            self._sync_weights(result, learning_rate)
             results.append(result)
 
         self.state.step += 1
@@ -113,7 +113,7 @@ class Loop:
         # A sharded pass waits for every rank, so the ranks must compare their work before any of them starts one.
         num_idle = max(self.world.all_gather(len(batches))) - len(batches) if self.plan.shard else 0
 
-        self.model.transformer.train()
+        self.model.backbone.train()
         while (sums := self._try_accumulate(batches, count, len(examples))) is None:
             batches = self._micro_batches(examples)
         if num_idle:
@@ -150,11 +150,11 @@ class Loop:
 
     @cached_property
     def _weight_kinds(self) -> dict[Tensor, ParameterKind]:
-        backbone = self.model.transformer
+        backbone = self.model.backbone
         named_weights = backbone.named_parameters()
         return {weight: backbone.parameter_kind(name) for name, weight in named_weights if weight.requires_grad}
 
-    def _update_weights(self, result: UpdateResult, learning_rate: float) -> None:
+    def _sync_weights(self, result: UpdateResult, learning_rate: float) -> None:
         """In float16, an overflow skips the update and lowers the loss scale. Otherwise it means divergence."""
         overflowed = not math.isfinite(result.grad_norm)
         if not math.isfinite(result.loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
@@ -244,7 +244,7 @@ class Loop:
         self.state.micro_batch_limit = math.ceil(micro_batch_size / 2)
         change = f"a micro-batch has {plural(self.state.micro_batch_limit, 'row')}"
         if micro_batch_size == 1:
-            self.state.gradient_checkpointing = self.model.transformer.gradient_checkpointing = True
+            self.state.gradient_checkpointing = self.model.backbone.gradient_checkpointing = True
             change = "activations are recomputed"
         log.warning(f"Out of memory at step {self.state.step + 1}. It is repeated, and from now on {change}.")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..device.distributed.sharding import is_sharded, local_shard, placed_like, total_norm
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.kernels.optimizers import foreach, has_foreach, has_fused_adamw
-from ..model.io.folder import LanguageModel
+from ..model.language_model import LanguageModel
 from .algorithm import ValueHead
 from .averaging import WeightAverage
 from .muon import Muon
@@ -52,7 +52,7 @@ class Optimizer:
         self.config = config
         self.world = world
         self.value_head = value_head
-        self.weights = {name: weight for name, weight in model.transformer.named_parameters() if weight.requires_grad}
+        self.weights = {name: weight for name, weight in model.backbone.named_parameters() if weight.requires_grad}
         self.scaler = model.runtime.grad_scaler()
         self.scaler.scale(torch.zeros((), device=model.runtime.device))  # This starts it, even on a rank with no data.
 
@@ -60,7 +60,7 @@ class Optimizer:
         muon_weights: list[Tensor] = []
         adamw_groups: dict[AdamWGroup, list[Tensor]] = defaultdict(list)
         for name, weight in self.weights.items():
-            kind = model.transformer.parameter_kind(name)
+            kind = model.backbone.parameter_kind(name)
             if use_muon and kind == "matrix":
                 muon_weights.append(weight)
                 continue

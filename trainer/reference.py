@@ -10,15 +10,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..base.errors import UserError
+from ..base.files import RUN_FILE, read_json
 from ..dataset.order import shuffled
-from ..device.errors import UserError
+from ..formats.adapter import fingerprint
+from ..formats.lookup import open_model
 from ..model.batching.shared_prefix import collate_groups
 from ..model.forward import completion_log_probs, forward_in_batches
-from ..model.io.adapter_folder import fingerprint
-from ..model.io.folder import LanguageModel
-from ..model.io.lineage import RUN_FILE
-from ..model.io.lookup import open_model
-from ..model.io.storage import read_json
+from ..model.language_model import LanguageModel
+from ..model.loading import load_saved
 from ..model.lora import swapped_adapter
 from .algorithm import Step
 from .data import RecordData
@@ -55,13 +55,13 @@ class Reference:
                 self._loaded = reference
             yield reference
             return
-        was_training = policy.transformer.training
-        policy.transformer.eval()
+        was_training = policy.backbone.training
+        policy.backbone.eval()
         try:
             with swapped_adapter(policy.lora[0], self.saved.adapter):
                 yield policy
         finally:
-            policy.transformer.train(was_training)
+            policy.backbone.train(was_training)
 
     def _load(self, policy: LanguageModel) -> LanguageModel:
         try:
@@ -73,7 +73,7 @@ class Reference:
             raise ReferenceLost(
                 f"{self.saved.path} has changed since this run started from it. Put it back, and resume."
             )
-        return merged.load(policy.runtime, torch.float32)
+        return load_saved(merged, policy.runtime, torch.float32)
 
 
 class StartingModel(NamedTuple):

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from ..base.errors import UserError
+from ..base.settings import Settings, setting
 from ..dataset.files.paths import split_weight
 from ..dataset.settings import SplitSettings
-from ..device.errors import UserError
-from ..device.settings import DeviceSettings, Settings, setting
-from ..model.frozen import STORAGES
-from ..model.io.replacement import STAGING_SUFFIX
-from ..model.text.vocabulary import MIN_VOCAB_SIZE
+from ..device.settings import DeviceSettings
+from ..formats.replacement import STAGING_SUFFIX
+from ..model.quantized.frozen import STORAGES
+from ..text.vocabulary import MIN_VOCAB_SIZE
 from .planning.presets import PRESETS
 
 RUN_LIMITS = ("epochs", "max_steps", "minutes")

@@ -7,29 +7,29 @@ from typing import Any
 
 import torch
 
+from ..base.errors import UserError
 from ..dataset.layouts.labels import LABEL_LAYOUT
-from ..device.errors import UserError
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
-from ..model.checks.untrained_tokens import warn_of_untrained_marks, with_trained_end_token
-from ..model.config import ModelConfig
-from ..model.gguf.support import gguf_obstacle
-from ..model.hf.config import Config, HfConfig
-from ..model.io.folder import LanguageModel, SavedModel
-from ..model.io.lineage import Lineage, read_run
-from ..model.io.lookup import PUBLIC_MODEL, open_model, open_tokenizer
-from ..model.text.dialect import dialect_of
-from ..model.text.tokenizer import Tokenizer
+from ..formats.config import TASK_NAMES, Config, ModelConfig
+from ..formats.gguf.support import gguf_obstacle
+from ..formats.lineage import Lineage, read_run
+from ..formats.lookup import PUBLIC_MODEL, open_model, open_tokenizer
+from ..formats.saved_model import SavedModel
+from ..model.language_model import LanguageModel
+from ..model.loading import load_frozen, load_saved
 from ..model.transformer import new_model
+from ..text.dialect import dialect_of
+from ..text.tokenizer import Tokenizer
 from .adapter import choose_adapter
 from .algorithm import Stage
 from .data import PackedData, TrainingData
 from .planning.fitting import memory_estimator, require_memory
 from .planning.shape import check_shape, new_config
 from .planning.size import choose_config
-from .run.other_families import check_family_settings, report_family
 from .settings import TrainSettings
 from .tokenizer import TokenizerSettings, learn_tokenizer
+from .untrained_tokens import warn_of_untrained_marks, with_trained_end_token
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,7 @@ def open_base(stage: Stage[Any, Any], settings: TrainSettings, checkpoint: Path 
     if settings.model.is_new:
         return None
     base = open_model(settings.model.from_weight, settings.output.root, settings.model.tokenizer)
-    if isinstance(base.config, HfConfig):
-        check_family_settings(settings, base.config)
+    _check_limits(settings, base.config)
     if base.lineage.starter and settings.data.data_path:
         log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
     if base.config.task == "text" and stage.task != "text":
@@ -90,8 +89,7 @@ def build_model(
         model = LanguageModel(transformer, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
     model.lineage = _lineage_after_training(model.lineage, settings, data)
     log.info(f"Model: {config}")
-    if isinstance(config, HfConfig):
-        report_family(model, config)
+    _report_limits(model)
     log.info(f"Device: {model.runtime}")
     if model.lineage.origin and config.task == "text" and (obstacle := gguf_obstacle(config, data.tokenizer)):
         log.warning(
@@ -101,12 +99,35 @@ def build_model(
     return model
 
 
+def _check_limits(settings: TrainSettings, config: Config) -> None:
+    """Refuse the flags that this model cannot follow."""
+    if settings.optimization.router_aux_loss_coef is not None and not config.reports_routing:
+        raise UserError(f"--router_aux_loss_coef is not supported for {config.model_type}. Leave it out.")
+    context = config.max_position_embeddings
+    if (settings.optimization.max_seq_len or 0) > context and not config.can_extend_context:
+        raise UserError(f"--max_seq_len is more than this model's context. Give at most {context}.")
+
+
+def _report_limits(model: LanguageModel) -> None:
+    """Say what was measured on loading, and what the saved model will be."""
+    config = model.backbone.config
+    if measured := model.backbone.describe_training():
+        log.info(measured)
+    if config.text_model_of:
+        log.info(f"Only the text model of this {config.text_model_of} checkpoint is tuned and saved.")
+    if not config.has_stock_class:
+        log.warning(
+            f"transformers has no class for {TASK_NAMES[config.task]} of {config.model_type}, "
+            "so only Kindling will load this one."
+        )
+
+
 def _load(settings: TrainSettings, base: SavedModel, runtime: Runtime) -> LanguageModel:
     """Load the weights for training. Without LoRA, an adapter that the base has is merged into them."""
     if not settings.lora.lora_rank:
-        return base.merged().load(runtime, torch.float32)
+        return load_saved(base.merged(), runtime, torch.float32)
     adapter = choose_adapter(settings, base)
-    model = replace(base, adapter=adapter).load_frozen(runtime, settings.lora.base_dtype)
+    model = load_frozen(replace(base, adapter=adapter), runtime, settings.lora.base_dtype)
     log.info(
         f"LoRA: rank {adapter.rank} on {len(adapter.matrices)} matrices, {adapter.parameters:,} parameters; "
         f"the base is stored in {settings.lora.base_dtype or dtype_name(model.runtime.dtype)}"

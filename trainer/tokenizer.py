@@ -4,16 +4,16 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.settings import Settings
+from ..base.wording import quoted
 from ..dataset.cache import Cache
 from ..dataset.files.sample import text_sample
 from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_chats, starter_text
-from ..device.settings import Settings
-from ..device.text import quoted
-from ..model.io.lineage import Lineage
-from ..model.text.template import CHATML
-from ..model.text.tokenizer import Tokenizer
-from ..model.text.vocabulary import train_bpe, train_sentencepiece
+from ..formats.lineage import Lineage
+from ..text.template import CHATML
+from ..text.tokenizer import Tokenizer
+from ..text.vocabulary import train_bpe, train_sentencepiece
 from .planning.presets import VOCAB_SIZE
 from .run.folder import RunFolder, RunLog
 from .run.record import NO_RECIPE, RecipeStep, describe_run

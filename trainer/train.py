@@ -6,17 +6,18 @@ from dataclasses import replace
 
 import torch
 
+from ..base.interrupt import Interrupted, StopSignals, deferring_signals
 from ..device.choice import choose_device
 from ..device.distributed.sharding import shard
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.memory import reset_peak_memory
 from ..device.training import awake
 from ..eval.comparing.trained_on import read_trained_on, write_trained_on
-from ..model.io.folder import LanguageModel, SavedModel
+from ..formats.saved_model import SavedModel
+from ..model.language_model import LanguageModel
 from .algorithm import D, S, Stage
 from .data import ChatData
 from .loop import Loop
-from .monitoring.interrupt import Interrupted, StopSignals, deferring_signals
 from .monitoring.monitor import Monitor
 from .monitoring.validation import Validator
 from .optimizer import Optimizer
@@ -27,7 +28,6 @@ from .planning.plan import Plan, decided_settings, make_plan
 from .run.checkpoint import read_state, restore_checkpoint
 from .run.data_sample import save_data_sample
 from .run.folder import RunFolder, RunLog
-from .run.other_families import exceeds_context
 from .run.record import NO_RECIPE, RecipeStep, Run, describe_run, describe_training
 from .run.start import Start, check_settings, find_start
 from .run.starter import missing_stages, with_starter_data
@@ -89,7 +89,7 @@ def _prepare(
     tokenizer = base.tokenizer if base and start.run else starting_tokenizer(settings, base, stage.record_type)
 
     data = stage.read_data(with_starter_data(stage, settings), tokenizer)
-    if base and exceeds_context(base.config, data):
+    if base and data.size.row_length > base.config.max_position_embeddings and not base.config.can_extend_context:
         settings = settings.updated(max_seq_len=base.config.max_position_embeddings)
         log.info(f"The model's context is only {base.config.max_position_embeddings:,} tokens, so rows are cut to it.")
         data = stage.read_data(with_starter_data(stage, settings), tokenizer)
@@ -125,9 +125,9 @@ def _run_loop(
         init_from_cooccurrence(model, data, plan.seed, world)
         run["setup_seconds"] += time.perf_counter() - started
     state, run["estimated_memory"] = fit_to_memory(settings, data, model, plan.batch_size, state, world)
-    model.transformer.gradient_checkpointing = state.gradient_checkpointing
+    model.backbone.gradient_checkpointing = state.gradient_checkpointing
     if plan.shard:
-        shard(model.transformer, model.transformer.blocks, model.runtime.device, world)
+        shard(model.backbone, model.backbone.blocks, model.runtime.device, world)
     torch.manual_seed(plan.seed + world.rank)
 
     algorithm = stage.algorithm(settings, data, model, world)

@@ -16,8 +16,8 @@ from .console import show_logs
 from .failures import reporting_failures
 
 if TYPE_CHECKING:
+    from ...base.settings import Settings
     from ...device.distributed.world import World
-    from ...device.settings import Settings
     from ...trainer.algorithm import Stage
     from ...trainer.settings import TrainSettings
 

@@ -4,7 +4,7 @@ import difflib
 import importlib
 from typing import Any, NamedTuple
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 
 
 class Command(NamedTuple):
@@ -23,23 +23,23 @@ PUBLIC = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GET_STARTED = {
     "quickstart": Command(
         "train a small chat model in minutes, or run a recipe",
-        "app.quickstart", "QuickstartSettings", "quickstart",
+        "app.commands.quickstart", "QuickstartSettings", "quickstart",
         "--data_path my_books/", "data_path config minutes save_dir",
     ),
     "inspect": Command(
         "see what a model would be trained on in your data",
-        "app.inspection", "InspectSettings", "inspect",
+        "app.commands.inspection", "InspectSettings", "inspect",
         "--data_path chats.jsonl", "data_path columns stage load_from",
     ),
     "synthesize": Command(
         "have a teacher model write questions and answers about your documents",
-        "app.synthesis", "SynthesizeSettings", "synthesize",
+        "app.commands.synthesis", "SynthesizeSettings", "synthesize",
         "--data_path my_notes/ --teacher ibm-granite/granite-4.0-350m --output pairs.jsonl",
         "data_path teacher output test_output minutes",
     ),
     "doctor": Command(
         "check that this device computes correctly, and see what fits on it",
-        "app.doctor", "DoctorSettings", "doctor",
+        "app.commands.doctor", "DoctorSettings", "doctor",
         "--device cuda", "",
     ),
 }  # fmt: skip
@@ -103,29 +103,29 @@ TRAIN = {
 MEASURE = {
     "eval": Command(
         "evaluate one model or several on a task",
-        "app.evaluation", "EvalSettings", "evaluate",
+        "app.commands.evaluation", "EvalSettings", "evaluate",
         "--task math --data_path test.jsonl --load_from full_sft grpo", "load_from task data_path limit json",
     ),
     "list": Command(
         "list your runs, with their best and final results",
-        "app.runs", "ListSettings", "list_command",
+        "app.commands.runs", "ListSettings", "list_command",
         "--save_dir out", "",
     ),
     "report": Command(
         "write a page with runs' curves and results, and compare them",
-        "app.report", "ReportSettings", "report",
+        "app.commands.report", "ReportSettings", "report",
         "lora lora_rank4 full_sft", "",
     ),
     "bench": Command(
         "measure Kindling's speed against other tools on this machine",
-        "app.bench", "BenchSettings", "bench",
+        "benchmarks", "BenchSettings", "bench",
         "decode", "benchmark json",
     ),
 }  # fmt: skip
 USE = {
     "chat": Command(
         "chat with a model in the terminal",
-        "app.terminal", "ChatSettings", "chat",
+        "app.commands.chat", "ChatSettings", "chat",
         '--load_from lora --prompt "Who are you?"', "load_from prompt system temperature",
     ),
     "web": Command(
@@ -140,12 +140,12 @@ USE = {
     ),
     "fetch": Command(
         "download a public model, and list it on the web page",
-        "app.fetch", "FetchSettings", "fetch",
+        "app.commands.fetch", "FetchSettings", "fetch",
         PUBLIC, "model",
     ),
     "export": Command(
         "write a model for llama.cpp, Ollama or transformers",
-        "app.export", "ExportSettings", "export",
+        "app.commands.export", "ExportSettings", "export",
         "--load_from lora --output my-model.gguf", "load_from format quant output system temperature",
     ),
 }  # fmt: skip

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...trainer.monitoring.interrupt import request_stop
+from ...base.interrupt import request_stop
 
 
 def printable(text: str) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from ...device.errors import UserError
-from ...trainer.monitoring.interrupt import raising_on_termination
+from ...base.errors import UserError
+from ...base.interrupt import raising_on_termination
 from .console import printable
 
 

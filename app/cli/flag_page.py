@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from ...base.settings import Flag, Settings
 from ...dataset.settings import DataSettings
-from ...device.settings import DeviceSettings, Flag, Settings
+from ...device.settings import DeviceSettings
 from ...model.inference.sampling import Sampling
 from ...trainer.rl.settings import RolloutSettings
 from ...trainer.settings import TrainSettings

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...device.errors import UserError
-from ...device.settings import Flag, S
+from ...base.errors import UserError
+from ...base.settings import Flag, S
 from .commands import Command
 from .values import check_values, from_values, read_toml, suggest_setting
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, TypeAdapter, ValidationError
 
+from ...base.errors import UserError
+from ...base.settings import S, Settings
 from ...dataset.files.charsets import read_text
-from ...device.errors import UserError
-from ...device.settings import S, Settings
 from .minimind_flags import MINIMIND_ADVICE
 
 

@@ -15,8 +15,8 @@ from typing import Literal
 import psutil
 from filelock import FileLock
 
-from ...device.errors import UserError
-from ...device.text import shell_line
+from ...base.errors import UserError
+from ...base.wording import shell_line
 
 Kind = Literal["train", "export", "fetch"]
 State = Literal["waiting", "running", "stopping", "finished", "stopped", "failed", "dead"]

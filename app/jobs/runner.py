@@ -41,8 +41,8 @@ def _wait_for_turn(root: Path, job_id: str) -> None:
         time.sleep(POLL_SECONDS)
     # These import torch, whose memory a job should not take while it waits behind others.
     from ...trainer.run.locks import is_locked
+    from ..commands.runs import find_runs, find_save_dirs
     from ..recipes.results import MANIFEST_FILE
-    from ..runs import find_runs, find_save_dirs
 
     def is_busy(save_dir: Path) -> bool:
         return any(map(is_locked, (save_dir / MANIFEST_FILE, *find_runs(save_dir))))

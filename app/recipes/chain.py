@@ -6,21 +6,21 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from ...base.errors import UserError
+from ...base.interrupt import Interrupted
 from ...dataset.files.paths import find_files
 from ...dataset.search.index import find_documents
-from ...device.errors import UserError
 from ...device.training import awake
 from ...eval.remote import is_url
-from ...model.io.lookup import locate_config
+from ...formats.lookup import locate_config
 from ...trainer.algorithm import Stage
-from ...trainer.monitoring.interrupt import Interrupted
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.locks import exclusive
 from ...trainer.run.record import RecipeStep
 from ...trainer.run.starter import default_models
 from ...trainer.train import train
-from ..export import export
-from ..synthesis import synthesize
+from ..commands.export import export
+from ..commands.synthesis import synthesize
 from .reading import Step
 from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_hash, run_status, step_provenance
 

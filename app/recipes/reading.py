@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ...eval.remote import is_url
 from ...trainer.algorithm import Stage
 from ..cli.commands import find_command
 from ..cli.values import check_values, read_toml
-from ..export import ExportSettings
-from ..synthesis import SynthesizeSettings
+from ..commands.export import ExportSettings
+from ..commands.synthesis import SynthesizeSettings
 
 BUILT_IN_RECIPES = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
 FORBIDDEN_COMMANDS = ("quickstart", "web", "serve")

@@ -9,13 +9,13 @@ import json
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, read_json, write_json
 from ...dataset import starter
 from ...dataset.cache import Cache
 from ...dataset.files.paths import File, Files, find_files
 from ...dataset.search.index import find_documents
-from ...device.errors import UserError
-from ...model.io.lineage import FORMAT_VERSION, RUN_FILE, check_format, read_run
-from ...model.io.storage import read_json, write_json
+from ...formats.lineage import FORMAT_VERSION, check_format, read_run
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.start import BEFORE_THEY_EXISTED, MAY_CHANGE, NEUTRAL, NOT_RESTORED
 from .reading import Step

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from ...device.errors import UserError
-from ...device.settings import DeviceSettings, Settings, setting
+from ...base.errors import UserError
+from ...base.settings import Settings, setting
+from ...device.settings import DeviceSettings
 from ...model.inference.sampling import Sampling
-from ...model.text.messages import excerpt
+from ...model.loading import load_saved
+from ...text.messages import excerpt
 from ..listening import AddressSettings, GuardMiddleware, run_app
 from ..loading import DocumentSettings, PrefixCacheSettings, SourceSettings
 from .engine import Engine
@@ -47,7 +49,9 @@ def serve(settings: ServeSettings) -> None:
     api_key = settings.api_key or os.environ.get("KINDLING_API_KEY")
     origins = _checked_origins(settings.cors_origins, api_key)
     with settings.address.listen(api_key, "--api_key") as listener:
-        model = settings.model.open_with_system(settings.system).require("text").load(settings.hardware.runtime())
+        model = load_saved(
+            settings.model.open_with_system(settings.system).require("text"), settings.hardware.runtime()
+        )
         if model.lineage.system:
             log.info(f"A request without a system message gets this one: {excerpt(model.lineage.system)}")
         settings.search.require_chat(model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...chat.reply import Reply
 from ...model.inference.log_probs import ScoredToken
-from ...model.text.tokenizer import Tokenizer
+from ...text.tokenizer import Tokenizer
 from .engine import Update
 from .logprobs import TextLogProbs, chat_logprobs
 from .requests import PreparedRequest

@@ -11,15 +11,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
-from ...device.errors import UserError
-from ...device.text import plural
+from ...base.errors import UserError
+from ...base.wording import plural
 from ...model.inference.completion import Completion, TokenOptions
 from ...model.inference.constraints import ConstraintFailed
-from ...model.inference.generation import Decoder
+from ...model.inference.generation import Scheduler
 from ...model.inference.log_probs import ScoredToken, score_prompt
 from ...model.inference.sampler import Sampler
 from ...model.inference.sampling import Sampling
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Engine:
     def __init__(self, model: LanguageModel, max_batch: int, max_queue: int) -> None:
         self.model = model
         self.capacity = max_batch + max_queue
-        self._decoder = Decoder(model, max_batch)
+        self._scheduler = Scheduler(model, max_batch)
         self._accepted: set[Job] = set()  # Only the event loop uses this.
         self._owners: dict[Completion, Choice] = {}  # Only the worker uses this, and the next.
         self._to_score: deque[Choice] = deque()  # Those whose prompts need log-probabilities first.
@@ -150,10 +150,10 @@ class Engine:
 
     def _run(self) -> None:
         while True:
-            if self._commands.empty() and (self._decoder.busy or self._to_score):
+            if self._commands.empty() and (self._scheduler.busy or self._to_score):
                 if self._to_score:
                     self._score(self._to_score.popleft())
-                if self._decoder.busy:
+                if self._scheduler.busy:
                     self._step()
                 continue
             command = self._commands.get()
@@ -176,7 +176,7 @@ class Engine:
             job.send(Update(choice.index, "", 0, "length", [], choice.scored_prompt))
             return
         prompt = job.prompts[choice.index]
-        completion = self._decoder.add(prompt, job.sampling, job.stop, draw=choice.index, options=job.options)
+        completion = self._scheduler.add(prompt, job.sampling, job.stop, draw=choice.index, options=job.options)
         self._owners[completion] = choice
 
     def _score(self, choice: Choice) -> None:
@@ -203,28 +203,28 @@ class Engine:
     def _abort(self, job: Job, error: GenerationFailed | UserError) -> None:
         completions = [completion for completion, choice in self._owners.items() if choice.job is job]
         for completion in completions:
-            self._decoder.remove(completion)
+            self._scheduler.remove(completion)
             del self._owners[completion]
         self._to_score = deque(choice for choice in self._to_score if choice.job is not job)
         job.send(error)
-        self._decoder.shrink()
+        self._scheduler.shrink()
 
     def _step(self) -> None:
         """Admit one waiting prompt, or prefill a chunk of one, or else decode one token for the whole batch.
 
         Prompts are taken one at a time, so that one that runs out of memory fails alone.
         """
-        decoder = self._decoder
-        alone = decoder.waiting[0] if decoder.can_admit else decoder.due_for_prefill
-        batch = [alone] if alone else list(decoder.running)
+        scheduler = self._scheduler
+        alone = scheduler.waiting[0] if scheduler.can_admit else scheduler.due_for_prefill
+        batch = [alone] if alone else list(scheduler.running)
         try:
-            if decoder.can_admit:
-                decoder.admit()
+            if scheduler.can_admit:
+                scheduler.admit()
                 return
             if alone:
-                decoder.prefill_chunk(alone)
+                scheduler.prefill_chunk(alone)
                 return
-            batch = decoder.decode()
+            batch = scheduler.decode()
         except ConstraintFailed as error:  # The step has changed nothing, so the others take it again.
             failed = next(completion for completion in batch if completion.constraint is error.constraint)
             self._abort(self._owners[failed].job, error)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.inference.log_probs import ScoredToken
-from ...model.text.tokenizer import Tokenizer
+from ...text.tokenizer import Tokenizer
 
 
 def spell(tokenizer: Tokenizer, ids: Sequence[int]) -> str:

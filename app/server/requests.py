@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
+from ...base.errors import UserError
 from ...chat.documents import Documents
 from ...chat.json_schema import Schema
 from ...chat.reply import ReplyParser
@@ -13,14 +14,13 @@ from ...chat.structured import classifies, last_text_alone, reply_structure, tex
 from ...dataset.layouts.fields import BadField, as_text
 from ...dataset.layouts.turns import read_tools, read_turns
 from ...dataset.search.passages import Passage
-from ...device.errors import UserError
 from ...model.inference.completion import TokenOptions
 from ...model.inference.context import PromptTooLong, check_length, check_prompt, raw_prompt
 from ...model.inference.labels import label_constraint
 from ...model.inference.sampling import Sampling
-from ...model.io.folder import LanguageModel
-from ...model.text.messages import with_default_system
-from ...model.text.renderer import Renderer
+from ...model.language_model import LanguageModel
+from ...text.messages import with_default_system
+from ...text.renderer import Renderer
 from .logprobs import spell
 
 DEFAULT_SAMPLING = Sampling()

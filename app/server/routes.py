@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Send
 
+from ...base.errors import UserError
 from ...chat.documents import Documents
 from ...dataset.layouts.fields import BadField
-from ...device.errors import UserError
 from ...model.inference.context import PromptTooLong
 from ...model.inference.sampling import Sampling
 from ..listening import error_body, error_response

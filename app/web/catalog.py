@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ...device.settings import DeviceSettings
-from ...model.io.hub import is_hub_id
-from ...model.io.lineage import read_run
-from ...model.io.lookup import is_causal_lm, list_models
-from ...model.io.replacement import STAGING_SUFFIX
-from ..fetch import fetched_models, require_hub_id
+from ...formats.hub import is_hub_id
+from ...formats.lineage import read_run
+from ...formats.lookup import is_causal_lm, list_models
+from ...formats.replacement import STAGING_SUFFIX
+from ..commands.fetch import fetched_models, require_hub_id
+from ..commands.runs import find_runs, find_save_dirs
 from ..loading import SourceSettings
-from ..runs import find_runs, find_save_dirs
 
 # The page's own folders under --save_dir.
 UPLOADS = "uploads"

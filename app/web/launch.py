@@ -11,7 +11,8 @@ from fastapi import FastAPI, Form
 from fastapi.security import OAuth2PasswordRequestForm
 from starlette.types import ASGIApp
 
-from ...device.settings import DeviceSettings, Settings, setting
+from ...base.settings import Settings, setting
+from ...device.settings import DeviceSettings
 from ..listening import AddressSettings, GuardMiddleware, run_app
 from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 from .catalog import EXPORTS, Catalog

@@ -6,10 +6,10 @@ from urllib.parse import quote
 
 import gradio as gr
 
-from ...device.errors import UserError
-from ...model.io.lookup import PUBLIC_MODEL
+from ...base.errors import UserError
+from ...formats.lookup import PUBLIC_MODEL
 from ...trainer.run.deletion import delete_run
-from ..fetch import fetched_marker
+from ..commands.fetch import fetched_marker
 from ..jobs.job import find_job, list_jobs, submit
 from .catalog import EXPORTS, Catalog, Model
 from .training.goals import command_line

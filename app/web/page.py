@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from .chatting.chat_tab import ChatTab
 from .chatting.compare_tab import CompareTab
 from .chatting.controls import Controls

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...device.errors import UserError
-from ...model.io.storage import atomic_write
+from ...base.errors import UserError
+from ...base.files import atomic_write
 from .catalog import UPLOADS
 
 ID_LENGTH = 10

@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from ...model.io.lookup import PUBLIC_MODEL
+from ...formats.lookup import PUBLIC_MODEL
 from ..jobs.job import find_job, submit
 from .catalog import Catalog
 from .models_tab import start_fetch

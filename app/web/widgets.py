@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 import jinja2
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ..jobs.job import Job
 
 Inputs = Mapping[Any, Any]  # What Gradio passes to a handler: the value of each input component.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 
 BLOCK_SIZE = 1 << 20
 SAMPLE_BYTES = 200_000

@@ -7,8 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ...device.errors import UserError
-from ...device.text import plural
+from ...base.errors import UserError
+from ...base.wording import plural
 from ..settings import DataSettings
 from .charsets import BLOCK_SIZE, as_text_stream, is_unicode, open_bytes, read_text
 from .documents import is_document, read_document

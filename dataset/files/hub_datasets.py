@@ -5,8 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from ...device.errors import UserError
-from ...model.io.hub import download, is_hub_id
+from ...base.errors import UserError
+from ...formats.hub import download, is_hub_id
 from .split_names import SPLIT_WORDS, splits_of_files
 from .suffixes import DATASET_SUFFIXES, SUPPORTED_SUFFIXES, suffix
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ...model.text.tokenizer import END_OF_TEXT
+from ...text.tokenizer import END_OF_TEXT
 from ..records import Passage
 
 MAX_PASSAGE_CHARS = 3000

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ...device.errors import UserError
-from ...model.io.lineage import RUN_FILE
+from ...base.errors import UserError
+from ...base.files import RUN_FILE
 from .hub_datasets import download_dataset, is_bare_name
 from .split_names import splits_of_files
 from .suffixes import (

@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...device.errors import UserError
-from ...device.text import plural
+from ...base.errors import UserError
+from ...base.wording import plural
 from ..layouts.fields import BadField
 from ..layouts.row import DoubtfulGuess, SkipRecord, WrongLayout
 from ..records import STAGES, Record

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ..layouts import check_columns, detect_layout, read_row
 from ..layouts.fields import BadField, as_fields, check_depth
 from ..layouts.labels import LABEL_TABLE_NAMES

@@ -3,8 +3,8 @@
 import random
 import re
 
-from ...model.text.template import CHATML, ChatTemplate
-from ...model.text.vocabulary import CONTROL_TOKENS, TAGS
+from ...text.template import CHATML, ChatTemplate
+from ...text.vocabulary import CONTROL_TOKENS, TAGS
 from ..records import Choice, Passage, messages_of, tools_of
 from ..settings import TRAINING, DataSettings
 from .reader import Reader

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ...device.text import plural
+from ...base.wording import plural
 from .paths import Files, format_paths
 
 log = logging.getLogger(__name__)

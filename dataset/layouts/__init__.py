@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ..records import STAGES, Passage, Record
 from . import choices, steps, unusable
 from .chats import is_templated_text, read_conversation, read_templated_text

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ...model.text.messages import Message
-from ...model.text.renderer import INLINE_REASONING
+from ...text.messages import Message
+from ...text.renderer import INLINE_REASONING
 from ..records import Conversation
 from .choices import option_columns
 from .fields import BadField, as_answer, as_list, as_text, is_blank, normalize_name

@@ -8,7 +8,7 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
-from ...model.text.messages import is_valid_text
+from ...text.messages import is_valid_text
 
 Fields = dict[str, Any]  # The keys have been through `normalize_name`.
 

@@ -1,6 +1,6 @@
 """Read preference pairs: a prompt and two replies, or two whole conversations that share a prefix."""
 
-from ...model.text.messages import Message
+from ...text.messages import Message
 from ..records import Conversation, Pair
 from .chats import add_system_and_tools, is_nonempty_reply, prompt_messages, read_prompt, read_replies
 from .fields import BadField

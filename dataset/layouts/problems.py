@@ -5,7 +5,7 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 
-from ...model.text.messages import CALCULATOR, Message, tool_call
+from ...text.messages import CALCULATOR, Message, tool_call
 from ..records import Conversation, Problem
 from .chats import prompt_messages, read_prompt
 from .fields import BadField, as_answer, as_text, normalize_name, parse_if_string

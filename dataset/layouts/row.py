@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from .fields import BadField, Fields, as_fields, as_text, as_word, is_blank, normalize_name, parse_if_string
 
 # For each part, groups of names. A later group counts only in a row that has no name from an earlier one.

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ...device.text import plural
-from ...model.text.messages import Message
+from ...base.wording import plural
+from ...text.messages import Message
 from ..records import Solution
 from .chats import prompt_messages, read_prompt
 from .fields import BadField, Fields, as_fields, as_list, as_text, is_blank, parse_if_string

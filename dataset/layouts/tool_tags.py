@@ -6,8 +6,8 @@ A chat template adds its own marks, so these have to go.
 import re
 from contextlib import suppress
 
-from ...model.text.messages import Message, ToolSchema
-from ...model.text.reply_format import TAGGED_JSON
+from ...text.messages import Message, ToolSchema
+from ...text.reply_format import TAGGED_JSON
 from ..records import Conversation
 from .fields import BadField
 from .turns import read_tool_call, read_tools

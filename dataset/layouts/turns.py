@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ...model.text.messages import Message, Role, ToolCall, ToolSchema, tool_call
+from ...text.messages import Message, Role, ToolCall, ToolSchema, tool_call
 from ..records import Conversation
 from .fields import BadField, Fields, as_answer, as_fields, as_list, as_text, first_present, is_blank, parse_if_string
 from .transcripts import split_transcript

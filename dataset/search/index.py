@@ -14,8 +14,8 @@ from threading import RLock
 
 from filelock import FileLock
 
-from ...device.errors import UserError
-from ...device.text import plural
+from ...base.errors import UserError
+from ...base.wording import plural
 from ..cache import MIN_FILE_AGE
 from ..files.paths import format_paths, local_files
 from ..files.suffixes import PROSE_SUFFIXES, suffix

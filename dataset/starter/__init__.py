@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from random import Random
 
-from ...model.io.storage import atomic_write
+from ...base.files import atomic_write
 from . import judgements, questions
 from .conversations import conversation
 from .stories import document

@@ -3,7 +3,7 @@
 import copy
 from random import Random
 
-from ...model.text.messages import CALCULATOR, Message, ToolSchema, tool_call
+from ...text.messages import CALCULATOR, Message, ToolSchema, tool_call
 from ..records import Conversation
 from . import questions
 from .questions import Question

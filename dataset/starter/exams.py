@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from random import Random
 
-from ...model.text.messages import CALCULATOR
+from ...text.messages import CALCULATOR
 from . import judgements, questions
 from .conversations import exchange
 from .questions import Question

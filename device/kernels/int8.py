@@ -125,14 +125,15 @@ class BlockMatrix(Int8Matrix):
         return self._strips().mT.flatten(0, 1)[: self.outputs]
 
     def times_vector(self, x: Floats) -> Floats:
-        weights = torch.from_numpy(x[None].repeat(self._num_strips, axis=0).ravel())  # Each bag reads its own copy.
+        """Multiply one row, [1, inputs]."""
+        weights = torch.from_numpy(x.repeat(self._num_strips, axis=0).ravel())  # Each bag reads its own copy.
         # Keywords would slow the call down. The last argument says that the offsets include the last bag's end.
         sums: Tensor = self._sum_bags(self._table, self._indices, self._offsets, False, 0, False, weights, None, True)
-        return sums.numpy().ravel()[: self.outputs]
+        return sums.numpy().reshape(1, -1)[:, : self.outputs]
 
     def _kernel_product(self, x: Tensor) -> Tensor:
-        products = [self.times_vector(row) for row in x.detach().float().numpy()]
-        return torch.from_numpy(np.array(products)).to(x.dtype)
+        products = [self.times_vector(row) for row in x.detach().float().numpy()[:, None]]
+        return torch.from_numpy(np.concatenate(products)).to(x.dtype)
 
     def _float_product(self, x: Tensor, output: Tensor) -> None:
         strips = self._strips().to(x.dtype)

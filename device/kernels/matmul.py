@@ -1,5 +1,8 @@
 """Matrix products."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,6 +52,31 @@ STRIP_PRODUCT = FastPath(
     lambda draw, width, lone_row: (draw(1 if lone_row else 8, width), draw(8 * STRIP_HEIGHT, width)),
     lambda inputs, _: {"width": inputs.shape[1], "lone_row": inputs.shape[0] == 1},
 )
+
+
+def add_low_rank(output: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Add `scale * low_rank @ b.T` to `output`, in place."""
+    b = b.T.to(low_rank.dtype)
+    if not capabilities(output.device).accelerator and torch.is_grad_enabled():
+        b = b.contiguous()  # Autograd follows this layout, in which a CPU's thin products are three times as fast.
+    return output.addmm_(low_rank, b, alpha=scale)
+
+
+def dequantized_linear(inputs: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
+    """Compute `F.linear` with a frozen weight, which is dequantized again for the backward pass and not kept."""
+    output: Tensor = _DequantizedLinear.apply(inputs, dequantize)
+    return output
+
+
+class _DequantizedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
+        ctx.dequantize = dequantize
+        return F.linear(inputs, dequantize(inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream @ ctx.dequantize(upstream.dtype), None
 
 
 def sliced_matmul(left: Tensor, right: Tensor) -> Tensor:

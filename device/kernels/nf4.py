@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..extras import import_extra
+from ...base.extras import import_extra
 from ..proof.fast_path import FastPath
 from ..proof.trial import Draw
 

@@ -7,41 +7,23 @@ no list says which paths a run will use, and none can be used untried.
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+from typing import Any, cast
 
 import torch
 
-from ..errors import UserError
+from ...base.errors import UserError
 from ..memory import is_out_of_memory
 from ..precision import compute_dtype
 from .ledger import Ledger, Proof
-from .trial import Case, Trial, describe_error
+from .trial import Arguments, Case, Claim, Result, Trial, describe_error
 
 MODE_VARIABLE = "KINDLING_FAST_PATHS"
 
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
 
-
-@dataclass(frozen=True, eq=False)
-class FastPath(Generic[*Arguments, Result]):
+class FastPath(Claim[*Arguments, Result]):
     """Calling it runs `fast` where that has passed its trial, and `plain` elsewhere."""
-
-    name: str
-    fast: Callable[[*Arguments], Result]
-    plain: Callable[..., Result]
-    # It makes a trial's arguments from a `Draw` and the sizes. With None, the trial uses the call's own arguments,
-    # and the plain form's result on the device.
-    example: Callable[..., tuple[Any, ...]] | None
-    sizes: Callable[..., dict[str, Any]] = lambda *_: {}
-    obstacle: Callable[..., str | None] = lambda *_: None  # Why the device does not have this path at all.
-    tolerance: float = 1  # As a multiple of TOLERANCE.
-    max_slowdown: float = 5  # The most that it may take, as a multiple of the plain form's time.
-    reference_dtype: torch.dtype = torch.float32
-    always_trains: bool = False  # Whether a call without gradients goes by the trial with them.
 
     def __call__(self, *arguments: *Arguments, fallback: Callable[[*Arguments], Result] | None = None) -> Result:
         """Compute the result. The first argument is a tensor. `fallback` is a slower path to prefer to `plain`."""

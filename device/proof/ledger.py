@@ -7,19 +7,18 @@ import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
 import torch
 
+from ...base.extras import installed_version
 from ..capabilities import capabilities
-from ..extras import installed_version
 from ..installation import device_name, driver_name
 
 log = logging.getLogger(__name__)
-
-VERSION = 1  # Raise it whenever a fast path or its trial changes.
 
 # An unavailable path is one that the device never had, which is nobody's fault and is not reported.
 Outcome = Literal["passed", "unavailable", "slow", "raised", "wrong", "crashed"]
@@ -94,8 +93,16 @@ class Ledger:
 
 def _fingerprint(device: torch.device) -> str:
     """Return a hash of all that a proof depends on, besides its case."""
-    software = (VERSION, torch.__version__, driver_name(device), installed_version("bitsandbytes"))
+    software = (_source_hash(), torch.__version__, driver_name(device), installed_version("bitsandbytes"))
     return hashlib.sha256(repr((device_name(device), capabilities(device), software)).encode()).hexdigest()[:16]
+
+
+@cache
+def _source_hash() -> str:
+    """Return a hash of the fast paths and of the equations that they stand for, so that an edit voids the proofs."""
+    root = Path(__file__).parents[2]
+    files = sorted([*root.glob("device/*/*.py"), *root.glob("model/*.py"), *root.glob("trainer/muon.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _process(pid: int) -> list[float] | None:

@@ -3,20 +3,21 @@
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...base.errors import UserError
 from ..choice import HOST
-from ..errors import UserError
 from ..memory import is_out_of_memory
 from ..precision import dtype_name
 from .ledger import Outcome, Proof
 
-if TYPE_CHECKING:
-    from .fast_path import FastPath
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 # The largest relative error of a result. In float32 it leaves room for TF32, which has float16's digits.
 TOLERANCE = {torch.float32: 0.003, torch.float16: 0.004, torch.bfloat16: 0.025}
@@ -59,8 +60,26 @@ class Draw:
         return values.to(dtype or self.case.dtype).requires_grad_(self.case.training)
 
 
+@dataclass(frozen=True, eq=False)
+class Claim(Generic[*Arguments, Result]):
+    """The claim that `fast` gives the result of `plain`, and how to try it."""
+
+    name: str
+    fast: Callable[[*Arguments], Result]
+    plain: Callable[..., Result]
+    # It makes a trial's arguments from a `Draw` and the sizes. With None, the trial uses the call's own arguments,
+    # and the plain form's result on the device.
+    example: Callable[..., tuple[Any, ...]] | None
+    sizes: Callable[..., dict[str, Any]] = lambda *_: {}
+    obstacle: Callable[..., str | None] = lambda *_: None  # Why the device does not have this path at all.
+    tolerance: float = 1  # As a multiple of TOLERANCE.
+    max_slowdown: float = 5  # The most that it may take, as a multiple of the plain form's time.
+    reference_dtype: torch.dtype = torch.float32
+    always_trains: bool = False  # Whether a call without gradients goes by the trial with them.
+
+
 class Trial:
-    def __init__(self, path: "FastPath[*tuple[Any, ...], Any]", case: Case, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, path: Claim[*tuple[Any, ...], Any], case: Case, arguments: tuple[Any, ...]) -> None:
         self.path = path
         self.case = case
         self.arguments = arguments

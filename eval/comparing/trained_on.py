@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...device.errors import UserError
-from ...model.io.replacement import BEST
-from ...model.io.storage import atomic_write
+from ...base.errors import UserError
+from ...base.files import atomic_write
+from ...formats.replacement import BEST
 
 FILE = "trained_on.npy"
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...device.errors import UserError
+from ...base.errors import UserError
+from ...device.kernels.cross_entropy import IGNORED
 from ...device.kernels.packed import Indices, Layout, causal_layout, packed_layout, prefixed_layout, unpack
 from ...device.runtime import Runtime
-from ..loss import IGNORED
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...device.kernels.cross_entropy import IGNORED
 from ...device.runtime import Runtime
-from ..loss import IGNORED
 from .batch import Batch, DeviceBatch
 
 TARGET_ROW_LENGTH = 256  # Longer rows would spend more on attention than they save in padding.

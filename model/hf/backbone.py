@@ -1,7 +1,7 @@
 """transformers' own module behind the `Backbone` interface."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
@@ -13,18 +13,19 @@ from torch.utils.checkpoint import checkpoint
 
 from ...device.distributed.sharding import is_sharded
 from ...device.kernels.attention import torch_attention_is_sound
+from ...device.kernels.linear import Linear
 from ...device.kernels.packed import Attend, Indices, attend_in_window, separate_attention
 from ...device.runtime import Runtime
+from ...formats.config import Config
+from ...formats.hf.config import HfConfig
+from ...formats.hf.modules import is_router, is_stacked_experts
 from ..backbone import Backbone, Output, ParameterKind, score_head
 from ..batching.batch import DeviceBatch
 from ..batching.by_length import group_by_length
-from ..inference.cache import Cache, CacheShape, MixedCache
-from ..linear import Linear
+from ..kv_cache import Cache, CacheShape, MixedCache
 from ..lora import AdaptedLinear
 from .attention import IMPLEMENTATION, AttentionLayer, ChooseAttend
-from .config import HfConfig
 from .head import Head
-from .modules import build_causal_lm, is_router, is_stacked_experts
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # The name depends on transformers' release.
 
@@ -47,10 +48,13 @@ class HfBackbone(Backbone):
 
     config: HfConfig
 
-    def __init__(self, config: HfConfig, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, config: Config, dtype: torch.dtype = torch.float32) -> None:
         """Build it with its parameters on the meta device."""
         super().__init__()
-        causal_lm = build_causal_lm(config.transformers_config())
+        assert isinstance(config, HfConfig)
+        causal_lm = config.causal_lm()
+        for name in causal_lm.linear_layers:
+            causal_lm.decoder.get_submodule(name).__class__ = Linear
         self.config = config
         self.hf_config = causal_lm.module.config
         self.stock_attention: str = self.hf_config._attn_implementation
@@ -180,6 +184,25 @@ class HfBackbone(Backbone):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden) if self.has_linear_head else self.output_head.logits(hidden)
+
+    def logits_from(self, product: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        self.output_head.matrix.product = product
+        try:
+            return self.output_head.logits(hidden)
+        finally:
+            self.output_head.matrix.product = None
+
+    def describe_training(self) -> str:
+        layout = "packed rows and shared prefixes give the plain result"
+        if not self.fast.packing:
+            interferes = self.fast.attention_layers
+            cause = "packed sequences would affect each other" if interferes else "it needs its own attention"
+            layout = f"{cause}, so each sequence gets a row, and rows are grouped by length"
+        if self.has_linear_head:
+            layout += "; the fused loss gives the plain result"
+        elif self.config.task == "text":
+            layout += "; its logits are more than a product, so the loss takes them from the model, in chunks"
+        return f"transformers runs this family. Measured: {layout}."
 
     @property
     def decoder(self) -> nn.Module:

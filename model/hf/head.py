@@ -1,13 +1,14 @@
 """What a transformers model does between its last hidden states and its logits: scaling, soft-capping, or anything."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..loss import vocabulary_logits
-from .modules import CausalLM
+from ...device.kernels.cross_entropy import vocabulary_logits
+from ...formats.hf.modules import CausalLM
 
 LARGE_LOGIT = 300.0  # Soft-capping bends a logit of this size far from a straight line.
 
@@ -19,8 +20,11 @@ class OutputMatrix(nn.Module):
         super().__init__()
         self.weight = layer.weight
         self.bias = layer.bias
+        self.product: Callable[[Tensor], Tensor] | None = None  # If it is set, it stands in for the whole layer.
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.product:
+            return self.product(hidden)
         logits = vocabulary_logits(hidden, self.weight)
         return logits if self.bias is None else logits + self.bias
 

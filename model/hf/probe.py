@@ -6,13 +6,12 @@ Kindling has never met is slow at worst.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ...device.errors import UserError
+from ...base.errors import UserError
 from ...device.kernels.grouped import grouped_product_works
 from ...device.kernels.packed import Attend, attend_in_window
 from ...device.memory import is_out_of_memory
@@ -21,10 +20,11 @@ from ...device.proof.ledger import Proof
 from ...device.proof.trial import describe_error
 from ...device.runtime import Runtime
 from ..batching.shared_prefix import LabeledCompletion, PrefixGroup, pack_groups
-from ..io.folder import LanguageModel
+from ..language_model import LanguageModel
+from ..runner import ModelRunner
 from .attention import IMPLEMENTATION, AttentionLayer, UnsupportedAttention
 from .backbone import HfBackbone
-from .runner import RecurrentState, hf_runner
+from .runner import RecurrentState, fastest_runner
 
 LENGTH = 12
 PREFIX_LEN = 7
@@ -40,11 +40,11 @@ class Probe:
     """Two sequences begin with the same PREFIX_LEN tokens, and a third is unrelated to them."""
 
     def __init__(self, model: LanguageModel) -> None:
-        assert isinstance(model.transformer, HfBackbone)
-        self.backbone = model.transformer
+        assert isinstance(model.backbone, HfBackbone)
+        self.backbone = model.backbone
         self.runtime = Runtime(model.runtime.device, self.backbone.dtype)  # In training, that is float32.
         self.own_runtime = model.runtime
-        self.model = replace(model, runtime=self.runtime)
+        self.model = model
         self.tolerance = TOLERANCE[self.backbone.dtype]
         ids = torch.randint(len(model.tokenizer), (3, LENGTH), generator=torch.Generator().manual_seed(0))
         ids[1, :PREFIX_LEN] = ids[0, :PREFIX_LEN]
@@ -160,7 +160,7 @@ class Probe:
 
     def _decoding_agrees(self) -> bool:
         """Read two prompts of different lengths, each in two chunks, and then decode two tokens of both."""
-        runner = hf_runner(self.model, float32_logits=False)
+        runner = fastest_runner(self.backbone.fast)(self.backbone, self.runtime, len(self.model.tokenizer))
         sequences = [self.sequences[0], self.sequences[2][:-1]]
         runner.prefill([0, 1], [ids[:PREFIX_LEN] for ids in sequences], [0, 0])
         runner.prefill([0, 1], [ids[PREFIX_LEN:-2] for ids in sequences], [PREFIX_LEN] * 2)
@@ -172,33 +172,20 @@ class Probe:
 
 
 @torch.no_grad()
-def measure_fast_paths(model: LanguageModel) -> None:
-    """Set the model's `FastPaths`."""
+def measure_fast_paths(model: LanguageModel) -> type[ModelRunner]:
+    """Set the backbone's `FastPaths`, and return the runner to decode with."""
     with torch.amp.autocast(model.runtime.device.type, enabled=False):
         try:
-            Probe(model).measure()
+            probe = Probe(model)
+            probe.measure()
         except UserError:
             raise
         except (TypeError, AttributeError, ValueError, NotImplementedError) as error:
-            family = model.transformer.config.model_type
+            family = model.backbone.config.model_type
             raise UserError(
                 f"This {family} model does not run as a plain causal language model: {error!r}. Choose another one."
             ) from None
-
-
-def describe_training(model: LanguageModel) -> str:
-    """Say how training lays out and scores its batches."""
-    assert isinstance(model.transformer, HfBackbone)
-    fast = model.transformer.fast
-    layout = "packed rows and shared prefixes give the plain result"
-    if not fast.packing:
-        cause = "packed sequences would affect each other" if fast.attention_layers else "it needs its own attention"
-        layout = f"{cause}, so each sequence gets a row, and rows are grouped by length"
-    if model.transformer.config.task != "text":
-        return layout
-    if fast.logit_scale is None:
-        return f"{layout}; its logits are more than a product, so the loss takes them from the model, in chunks"
-    return f"{layout}; the fused loss gives the plain result"
+    return fastest_runner(probe.backbone.fast)
 
 
 @contextmanager

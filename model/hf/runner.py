@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..inference.prefix_cache import RowState
-from ..inference.runner import ModelRunner
-from ..io.folder import LanguageModel
-from .backbone import HfBackbone
+from ..prefix_cache import RowState
+from ..runner import ModelRunner
+from .backbone import FastPaths, HfBackbone
 
 STATE_NAMES = ("conv_states", "recurrent_states")
 
@@ -48,10 +47,10 @@ class RecurrentRunner(ModelRunner):
     """Prompts are read one at a time. To decode, the rows' states are stacked into one batch."""
 
     can_rewind = False
-    _transformer: HfBackbone
+    _backbone: HfBackbone
 
-    def __init__(self, model: LanguageModel, float32_logits: bool) -> None:
-        super().__init__(model, float32_logits, use_graphs=False)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._states: dict[int, RecurrentState] = {}
         self._stacked: tuple[int, RecurrentState] | None = None  # While it is set, it is newer than its rows' states.
 
@@ -92,20 +91,20 @@ class RecurrentRunner(ModelRunner):
         ids, position_ids = self._runtime.put(np.array([tokens, positions])[..., None])
         attend = self.cache.decode_attention(position_ids, window)
         with self._autocast():
-            hidden = self._transformer(ids, attend, position_ids, cache=self._stack(rows)).hidden
+            hidden = self._backbone(ids, attend, position_ids, cache=self._stack(rows)).hidden
         return self._padded_logits(hidden[:, 0])
 
     def _extend(self, row: int, ids: Sequence[int], start: int) -> Tensor:
         """Run more tokens of one row, and return the last one's hidden state as [1, width]."""
         self._unstack()
         if start == 0:
-            self._states[row] = RecurrentState(config=self._transformer.hf_config)
+            self._states[row] = RecurrentState(config=self._backbone.hf_config)
         put = self._runtime.put
         window = self.reserve(row + 1, start + len(ids))
         input_ids, position_ids = put(np.array([[ids], [range(start, start + len(ids))]]))
         attend = self.cache.prefill_attention(position_ids, window, put(np.array([row])))
         with self._autocast():
-            hidden: Tensor = self._transformer(input_ids, attend, position_ids, cache=self._states[row]).hidden
+            hidden: Tensor = self._backbone(input_ids, attend, position_ids, cache=self._states[row]).hidden
         return hidden[:, -1]
 
     def _stack(self, rows: int) -> RecurrentState:
@@ -135,10 +134,10 @@ class SequentialRunner(ModelRunner):
 
     can_rewind = False
     can_resume = False
-    _transformer: HfBackbone
+    _backbone: HfBackbone
 
-    def __init__(self, model: LanguageModel, float32_logits: bool) -> None:
-        super().__init__(model, float32_logits, use_graphs=False)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._sequences: dict[int, _Sequence] = {}
 
     def reserve(self, rows: int, length: int) -> int:
@@ -167,22 +166,17 @@ class SequentialRunner(ModelRunner):
             self._sequences[row] = _Sequence()
         sequence = self._sequences[row]
         sequence.ids.append(token)
-        if position == self._transformer.config.short_rope_limit:  # The rotation of all earlier keys changes here.
+        if position == self._backbone.config.short_rope_limit:  # The rotation of all earlier keys changes here.
             sequence.cache = None
         start = 0 if sequence.cache is None else position
         input_ids, positions = self._runtime.put(np.array([[sequence.ids[start:]], [range(start, position + 1)]]))
-        use_cache = self._transformer.fast.cached_decoding
+        use_cache = self._backbone.fast.cached_decoding
         with self._autocast():
-            hidden, sequence.cache = self._transformer.decode(input_ids, positions, sequence.cache, use_cache)
+            hidden, sequence.cache = self._backbone.decode(input_ids, positions, sequence.cache, use_cache)
         return hidden[:, -1]
 
 
-def hf_runner(model: LanguageModel, float32_logits: bool) -> ModelRunner:
-    """Return the fastest runner that gives this model's plain result."""
-    assert isinstance(model.transformer, HfBackbone)
-    fast = model.transformer.fast
+def fastest_runner(fast: FastPaths) -> type[ModelRunner]:
     if not fast.batched_decoding:
-        return SequentialRunner(model, float32_logits)
-    if fast.has_state:
-        return RecurrentRunner(model, float32_logits)
-    return ModelRunner(model, float32_logits, use_graphs=False)  # A graph cannot hold code that reads values back.
+        return SequentialRunner
+    return RecurrentRunner if fast.has_state else ModelRunner

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from ..io.folder import LanguageModel
+from ..language_model import LanguageModel
 from .constraints import Constraint, Grammar
 from .context import check_prompt
 from .labels import LabelConstraint

@@ -2,8 +2,8 @@
 
 import re
 
-from ...device.errors import UserError
-from ..io.folder import LanguageModel
+from ...base.errors import UserError
+from ..language_model import LanguageModel
 
 SAMPLE_CHARS = 300_000  # This much text is tokenized with no noticeable delay.
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...device.errors import UserError
-from ..config import TASK_NAMES
-from ..io.folder import LanguageModel
+from ...base.errors import UserError
+from ...formats.config import TASK_NAMES
+from ..language_model import LanguageModel
 from .completion import Completion, TokenOptions
 from .labels import label_constraint
 from .prefill import PREFILL_CHUNK, Prefiller
-from .runner import new_runner
 from .sampler import Sampler
 from .sampling import Sampling
 
@@ -20,7 +19,7 @@ MAX_BATCH_ROWS = 256  # When all the prompts are known ahead, this many are deco
 MIN_SHARED_FRACTION = 0.1  # A prefix that saves less of the prompts' tokens is not worth giving up fused attention.
 
 
-class Decoder:
+class Scheduler:
     """The scheduler. `running[i]` owns row i of the KV cache, which holds all of its tokens but the last.
 
     `step` does everything that is due. A server calls `admit`, `prefill_chunk` and `decode` by turns instead, so that a
@@ -30,11 +29,11 @@ class Decoder:
     def __init__(
         self, model: LanguageModel, max_rows: int = 64, record_log_probs: bool = False, use_graphs: bool = True
     ) -> None:
-        if model.transformer.config.task != "text":
-            raise UserError(f"This is {TASK_NAMES[model.transformer.config.task]}, which scores text and writes none.")
+        if model.backbone.config.task != "text":
+            raise UserError(f"This is {TASK_NAMES[model.backbone.config.task]}, which scores text and writes none.")
         self.model = model
         self.max_rows = max_rows
-        self.runner = new_runner(model, float32_logits=record_log_probs, use_graphs=use_graphs)
+        self.runner = model.runner(model.backbone, model.runtime, len(model.tokenizer), record_log_probs, use_graphs)
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
         self._records_log_probs = record_log_probs
@@ -176,12 +175,12 @@ def generate(
     model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling, labels: bool = False
 ) -> list[Completion]:
     """Complete every prompt, in one batch. With `labels`, a classifier answers each with one of its labels."""
-    decoder = Decoder(model)
+    scheduler = Scheduler(model)
     options = TokenOptions(label_constraint(model) if labels else None)
-    completions = [decoder.add(prompt, sampling, draw=index, options=options) for index, prompt in enumerate(prompts)]
-    decoder.plan_batch()
-    while decoder.busy:
-        decoder.step()
+    completions = [scheduler.add(prompt, sampling, draw=index, options=options) for index, prompt in enumerate(prompts)]
+    scheduler.plan_batch()
+    while scheduler.busy:
+        scheduler.step()
     return completions
 
 
@@ -189,7 +188,7 @@ def stream(
     model: LanguageModel, prompt: Sequence[int], sampling: Sampling, options: TokenOptions | None = None
 ) -> Iterator[Completion]:
     """Complete one prompt, yielding it after each token."""
-    decoder = Decoder(model)
-    decoder.add(prompt, sampling, options=options)
-    while decoder.busy:
-        yield from decoder.step()
+    scheduler = Scheduler(model)
+    scheduler.add(prompt, sampling, options=options)
+    while scheduler.busy:
+        yield from scheduler.step()

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io.folder import LanguageModel
-from ..text.dialect import QUESTION
-from ..text.renderer import Renderer
-from ..text.tokenizer import Tokenizer
+from ...text.dialect import QUESTION
+from ...text.renderer import Renderer
+from ...text.tokenizer import Tokenizer
+from ..language_model import LanguageModel
 
 
 @dataclass(eq=False)

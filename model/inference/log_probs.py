@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..io.folder import LanguageModel
+from ..language_model import LanguageModel
 
 
 class ScoredToken(NamedTuple):
@@ -35,9 +35,9 @@ def score_prompt(model: LanguageModel, prompt: Sequence[int], top: int) -> tuple
     scored = [ScoredToken(prompt[0], None, [])]
     chunk_len = runtime.logits_chunk(vocab_size)
     with runtime.autocast():
-        hidden = model.transformer(input_ids[None]).hidden[0, : len(prompt)]
+        hidden = model.backbone(input_ids[None]).hidden[0, : len(prompt)]
         for start in range(0, len(prompt), chunk_len):
-            logits = model.transformer.logits(hidden[start : start + chunk_len])[:, :vocab_size]
+            logits = model.backbone.logits(hidden[start : start + chunk_len])[:, :vocab_size]
             labels = input_ids[start + 1 : len(prompt)][:chunk_len]
             scored += score_tokens(logits[: len(labels)], labels, top)
     return scored, logits[-1:]

@@ -1,8 +1,8 @@
 """Prefill reads prompts into the KV cache: in chunks, several at once, and never what another sequence has read."""
 
-from ..io.folder import LanguageModel
+from ..language_model import LanguageModel
+from ..runner import ModelRunner
 from .completion import Completion
-from .runner import ModelRunner
 
 PREFILL_CHUNK = 512  # A long prompt is prefilled this many tokens at a time, which bounds its attention's memory.
 PREFILL_TOKENS = 2048  # Short prompts are prefilled together, up to this many tokens.

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..io.folder import LanguageModel
+from ..language_model import LanguageModel
 from .completion import Completion
 from .log_probs import score_tokens
 from .sampling import Sampling, next_tokens, token_log_probs

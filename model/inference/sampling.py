@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ...base.settings import Settings, setting
 from ...device.capabilities import capabilities
-from ...device.settings import Settings, setting
-from ..io.lineage import Lineage
+from ...formats.lineage import Lineage
 
 FEWEST_SORTED = 64  # Sorting fewer tokens than this saves no time.
 

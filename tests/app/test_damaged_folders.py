@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from kindling.formats import replacement
 from kindling.model import load
-from kindling.model.io import replacement
 from support import kindling, read_run, refusal, snapshot
 
 MODEL = Path("out/full_sft")

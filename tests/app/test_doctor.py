@@ -7,9 +7,8 @@ from functools import partial, partialmethod
 import pytest
 import torch
 
-from kindling.device.kernels import packed
-from kindling.model import norm
-from kindling.model.inference import cache
+from kindling.device.kernels import norm, packed
+from kindling.model import kv_cache as cache
 from kindling.trainer.optimizer import Optimizer
 from simulated import simulate
 from support import attempt, config, kindling, with_capabilities
@@ -19,17 +18,17 @@ pytestmark = pytest.mark.usefixtures("proving")
 
 @pytest.fixture
 def quickly(monkeypatch):
-    monkeypatch.setattr("kindling.app.doctor.capacity.SPEED_PRESET", "1m")
-    monkeypatch.setattr("kindling.app.doctor.PUBLIC_SHAPES", {"135M": config(head_dim=64)})
+    monkeypatch.setattr("kindling.app.commands.doctor.capacity.SPEED_PRESET", "1m")
+    monkeypatch.setattr("kindling.app.commands.doctor.PUBLIC_SHAPES", {"135M": config(head_dim=64)})
 
 
 @pytest.fixture
 def without_computing(monkeypatch):
     """For tests of what is printed: every check passes at once."""
-    monkeypatch.setattr("kindling.app.doctor.run_checks", lambda *_: [("forward", None)])
-    monkeypatch.setattr("kindling.app.doctor.check_8_bits", lambda *_: None)
-    monkeypatch.setattr("kindling.app.doctor.rehearse", lambda *_: [("pretrain", None)])
-    monkeypatch.setattr("kindling.app.doctor.training_speed", lambda runtime: 1000)
+    monkeypatch.setattr("kindling.app.commands.doctor.run_checks", lambda *_: [("forward", None)])
+    monkeypatch.setattr("kindling.app.commands.doctor.check_8_bits", lambda *_: None)
+    monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: [("pretrain", None)])
+    monkeypatch.setattr("kindling.app.commands.doctor.training_speed", lambda runtime: 1000)
 
 
 def sees_the_future(monkeypatch):
@@ -94,7 +93,7 @@ def test_a_sound_device_passes(dtype, quickly, monkeypatch):
 def test_a_planted_fault_is_named(plant, dtype, named, quickly, monkeypatch):
     plant(monkeypatch)
     if "resume" not in named:
-        monkeypatch.setattr("kindling.app.doctor.rehearse", lambda *_: [])
+        monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: [])
     outcome = attempt("doctor", compile=0, dtype=dtype)
     assert outcome.status == 1
     assert outcome.out.partition("FAILED: ")[2].startswith(named)
@@ -149,7 +148,9 @@ def test_compiling_is_tried_and_a_failure_is_named(works, without_computing, mon
 
 def test_a_gpu_that_torch_cannot_use_is_named_with_its_remedy(without_computing, monkeypatch):
     problem = "NVIDIA GeForce GTX 1080 is present, but this torch has no kernels for it."
-    monkeypatch.setattr("kindling.app.doctor.unusable_gpus", lambda: [f"{problem}\n  pip install another-torch"])
+    monkeypatch.setattr(
+        "kindling.app.commands.doctor.unusable_gpus", lambda: [f"{problem}\n  pip install another-torch"]
+    )
     findings, _, report = kindling("doctor", compile=0).out.partition("For a bug report")
     assert f"{problem}\n  pip install another-torch" in findings
     assert f"Not used: {problem}" in report

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
-from kindling.app.bench.documents.files import save_article
 from kindling.app.loading import DocumentSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.app.web.chatting.transcript import Turn
+from kindling.base.errors import UserError
+from kindling.benchmarks.documents.files import save_article
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
-from kindling.device.errors import UserError
 from kindling.model import Sampling, load
-from kindling.model.inference.generation import Decoder
-from kindling.model.text.renderer import Renderer
+from kindling.model.inference.generation import Scheduler
+from kindling.text.renderer import Renderer
 from support import exchange, kindling, random_model, read_rows, refusal, stories, write_rows
 
 FOX = "The fox Rufus lives in a den by the mill. He was born in 1999."
@@ -37,13 +37,13 @@ def documents():
 @pytest.fixture
 def prompts(monkeypatch):
     """The text of every prompt that reaches a model."""
-    seen, add = [], Decoder.add
+    seen, add = [], Scheduler.add
 
-    def noting(decoder, prompt, *rest, **options):
-        seen.append(decoder.model.tokenizer.decode(prompt))
-        return add(decoder, prompt, *rest, **options)
+    def noting(scheduler, prompt, *rest, **options):
+        seen.append(scheduler.model.tokenizer.decode(prompt))
+        return add(scheduler, prompt, *rest, **options)
 
-    monkeypatch.setattr(Decoder, "add", noting)
+    monkeypatch.setattr(Scheduler, "add", noting)
     return seen
 
 

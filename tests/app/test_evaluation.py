@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
-from kindling.app.evaluation import matching
+from kindling.app.commands.evaluation import matching
 from kindling.model import load
-from kindling.model.text.messages import CALCULATOR, tool_call
 from kindling.model.transformer import Transformer
+from kindling.text.messages import CALCULATOR, tool_call
 from parrot import WITH_CALLS
 from support import (
     exchange,

@@ -1,6 +1,6 @@
 import io
 
-from kindling.model.inference.runner import ModelRunner
+from kindling.model.runner import ModelRunner
 from support import TINY, interrupted, kindling, read_run, refusal, stories
 
 
@@ -46,7 +46,7 @@ def test_a_tokenizer_stage_feeds_pretraining(files, tmp_path):
 
 
 def test_the_terminal_chat_remembers_until_reset(tuned, monkeypatch):
-    from kindling.model.text.renderer import Renderer
+    from kindling.text.renderer import Renderer
 
     prompt, turns = Renderer.prompt, []
     monkeypatch.setattr(Renderer, "prompt", lambda self, *args: turns.append(len(args[0])) or prompt(self, *args))

@@ -6,8 +6,8 @@ import pytest
 
 from kindling.app.cli.commands import COMMANDS, find_command
 from kindling.app.cli.flags import parse
-from kindling.app.terminal import ChatSettings
-from kindling.device.errors import UserError
+from kindling.app.commands.chat import ChatSettings
+from kindling.base.errors import UserError
 from kindling.trainer.algorithms.sft import SftSettings
 from support import ROOT, attempt, kindling, refusal
 

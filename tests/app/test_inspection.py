@@ -60,7 +60,7 @@ def test_it_needs_no_model(files):
 
 @pytest.mark.slow
 def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
-    from kindling.app.bench import data
+    from kindling.benchmarks import data
 
     monkeypatch.setattr(data, "FORMATS", {"conversations": data.FORMATS["conversations"]})
     small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=10).out)["rows"]

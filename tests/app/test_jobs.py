@@ -14,7 +14,7 @@ from kindling.app.web.training.goals import GOALS, command_line
 from kindling.app.web.training.run_state import list_runs
 from kindling.app.web.uploads import keep_upload, upload_path
 from kindling.app.web.widgets import job_status
-from kindling.device.errors import UserError
+from kindling.base.errors import UserError
 from kindling.device.settings import DeviceSettings
 from kindling.trainer.run.deletion import delete_run
 from kindling.trainer.run.locks import exclusive

@@ -7,8 +7,8 @@ import pytest
 
 from kindling.app.cli.commands import COMMANDS, find_command
 from kindling.app.cli.flags import parse
-from kindling.device.errors import UserError
-from kindling.model.text.messages import CALCULATOR
+from kindling.base.errors import UserError
+from kindling.text.messages import CALCULATOR
 from support import exchange, kindling, save_pth, stories, tokenizer, write_rows
 
 TRAINING = (

@@ -4,16 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from kindling.app.bench.pretrain import search_speedups
-from kindling.app.bench.pretrain.sweep import (
+from kindling.benchmarks.pretrain import search_speedups
+from kindling.benchmarks.pretrain.sweep import (
     Trial,
     hill_climb,
     scaled_batch_size,
     scaled_learning_rate,
     shifted_preset,
 )
-from kindling.app.bench.workers.peer_pretraining import packed_rows, padded_rows, train
-from kindling.model.loss import IGNORED
+from kindling.benchmarks.workers.peer_pretraining import packed_rows, padded_rows, train
+from kindling.device.kernels.cross_entropy import IGNORED
 from support import kindling, refusal, stories
 
 
@@ -26,8 +26,8 @@ def run_in_this_process(module, *arguments):
 
 @pytest.mark.slow
 def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (1,))
-    monkeypatch.setattr("kindling.app.bench.pretrain.FIRST_SPEEDUP", 1)
+    monkeypatch.setattr("kindling.benchmarks.pretrain.SPEEDUPS", (1,))
+    monkeypatch.setattr("kindling.benchmarks.pretrain.FIRST_SPEEDUP", 1)
     (tmp_path / "text_train.txt").write_text("\n\n".join(stories(600)))
     flags = {"minutes": 0.02, "preset": "1m", "peer_batch_size": 2, "peer_learning_rate": 1e-3}
     (tmp_path / "text_test.txt").write_text("This is a split of its own.")
@@ -44,9 +44,9 @@ def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
 
 
 def test_with_its_own_size_the_baseline_tries_a_larger_model_and_kindling_chooses(tmp_path, monkeypatch):
-    monkeypatch.setattr("kindling.app.bench.pretrain.SPEEDUPS", (4,))
-    monkeypatch.setattr("kindling.app.bench.pretrain.race._run_module", run_in_this_process)
-    monkeypatch.setattr("kindling.app.bench.pretrain.sweep.SIZES", ["1m", "2m"])
+    monkeypatch.setattr("kindling.benchmarks.pretrain.SPEEDUPS", (4,))
+    monkeypatch.setattr("kindling.benchmarks.pretrain.race._run_module", run_in_this_process)
+    monkeypatch.setattr("kindling.benchmarks.pretrain.sweep.SIZES", ["1m", "2m"])
     (tmp_path / "text.txt").write_text("\n\n".join(stories(600)))
     flags = {"minutes": 0.005, "own_size": 1, "peer": "plain", "peer_batch_size": 2, "peer_learning_rate": 1e-3}
     outcome = kindling("bench pretrain --json", data_path="text.txt", **flags)

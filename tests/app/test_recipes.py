@@ -11,7 +11,7 @@ import pytest
 
 from kindling.app.cli import main
 from kindling.app.recipes.reading import BUILT_IN_RECIPES, make_steps, read_recipe
-from kindling.model.io.lookup import PUBLIC_MODEL
+from kindling.formats.lookup import PUBLIC_MODEL
 from kindling.trainer.loop import Loop
 from support import attempt, interrupted, kindling, read_run, refusal, snapshot, stories, write_rows
 
@@ -215,7 +215,7 @@ def test_a_newer_manifest_is_refused(recipe):
 
 
 def every_stage(files):
-    from kindling.app.doctor.rehearsal import write_data
+    from kindling.app.commands.doctor.rehearsal import write_data
 
     write_data(Path())
     sampling = 'reward = "reward.py:spaces"\nmax_gen_len = 8\nnum_generations = 4\n'
@@ -236,7 +236,7 @@ def every_stage(files):
 def test_24_kills_over_every_stage_lose_nothing_and_change_no_weight(files):
     """Each stage is killed twice, at a random part of the time that it took unbroken."""
     names, context = every_stage(files), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["kindling.app.quickstart", "torch._dynamo"])
+    context.set_forkserver_preload(["kindling.app.commands.quickstart", "torch._dynamo"])
 
     def start(folder):
         process = context.Process(

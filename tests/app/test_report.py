@@ -2,7 +2,7 @@ import base64
 import re
 import shutil
 
-from kindling.app.curves import History, draw_curves
+from kindling.app.commands.report.curves import History, draw_curves
 from support import kindling, read_run, refusal
 
 

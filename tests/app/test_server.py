@@ -23,9 +23,9 @@ from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.model import Sampling, load
 from kindling.model.inference.constraints import Constraint, ConstraintFailed
-from kindling.model.inference.generation import Decoder
-from kindling.model.text.messages import CALCULATOR
-from kindling.model.text.renderer import Renderer
+from kindling.model.inference.generation import Scheduler
+from kindling.text.messages import CALCULATOR
+from kindling.text.renderer import Renderer
 from parrot import MARKUP, SPLIT_CHARACTERS, WITH_CALLS
 from support import exchange, kindling, listening, refusal, wait_until
 
@@ -49,7 +49,7 @@ def schema_format(schema):
 
 @contextmanager
 def serving(folder):
-    """The server runs in this process, so that a test can watch its decoder or hold it still."""
+    """The server runs in this process, so that a test can watch its scheduler or hold it still."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         Engine(PrefixCacheSettings().attach(load(folder, "cpu")), MAX_BATCH, MAX_QUEUE) as engine,
@@ -75,24 +75,24 @@ def client(parrot):
 @pytest.fixture
 def held(monkeypatch):
     """Decoding waits until this is set. `sizes` gains the size of each batch."""
-    gate, step = threading.Event(), Decoder.decode
+    gate, step = threading.Event(), Scheduler.decode
     gate.sizes = []
 
-    def gated(decoder):
+    def gated(scheduler):
         gate.wait()
-        gate.sizes.append(len(decoder.running))
-        return step(decoder)
+        gate.sizes.append(len(scheduler.running))
+        return step(scheduler)
 
-    monkeypatch.setattr(Decoder, "decode", gated)
+    monkeypatch.setattr(Scheduler, "decode", gated)
     yield gate
     gate.set()
 
 
 @pytest.fixture
 def prompts(monkeypatch):
-    seen, add = [], Decoder.add
+    seen, add = [], Scheduler.add
     monkeypatch.setattr(
-        Decoder, "add", lambda self, ids, *rest, **more: seen.append(ids) or add(self, ids, *rest, **more)
+        Scheduler, "add", lambda self, ids, *rest, **more: seen.append(ids) or add(self, ids, *rest, **more)
     )
     return seen
 
@@ -373,16 +373,16 @@ def test_usage_counts_the_tokens_that_an_earlier_request_left_in_the_cache(clien
 
 
 def test_a_reply_goes_on_while_a_long_prompt_is_read(client, held, monkeypatch):
-    prefill, unread_by_step = Decoder.prefill_chunk, {}
+    prefill, unread_by_step = Scheduler.prefill_chunk, {}
 
-    def record(decoder, completion):
+    def record(scheduler, completion):
         unread_by_step[len(held.sizes)] = completion.unread
-        prefill(decoder, completion)
+        prefill(scheduler, completion)
 
     with ThreadPoolExecutor(2) as pool:
         flowing = pool.submit(said, client, "markup")
         wait_for_load(client, 1)
-        monkeypatch.setattr(Decoder, "prefill_chunk", record)
+        monkeypatch.setattr(Scheduler, "prefill_chunk", record)
         long = pool.submit(said, client, "8" * 400, max_tokens=1)
         wait_for_load(client, 2)
         held.set()
@@ -391,14 +391,14 @@ def test_a_reply_goes_on_while_a_long_prompt_is_read(client, held, monkeypatch):
 
 
 def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
-    prefill = Decoder.prefill_chunk
+    prefill = Scheduler.prefill_chunk
 
-    def fail_when_long(decoder, completion):
+    def fail_when_long(scheduler, completion):
         if len(completion.prompt) > 100:
             raise RuntimeError("out of memory")
-        prefill(decoder, completion)
+        prefill(scheduler, completion)
 
-    monkeypatch.setattr(Decoder, "prefill_chunk", fail_when_long)
+    monkeypatch.setattr(Scheduler, "prefill_chunk", fail_when_long)
     with ThreadPoolExecutor(2) as pool:
         good = pool.submit(said, client, "dragon")
         wait_for_load(client, 1)

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from kindling.app.bench import BenchSettings, speed, workloads
-from kindling.app.bench.workers import our_training
-from kindling.app.bench.workers.protocol import Measurement, RoundTimer, Worker, run_interleaved
-from kindling.app.bench.workloads import WorkloadBuilder
-from kindling.device.errors import UserError
+from kindling.base.errors import UserError
+from kindling.benchmarks import BenchSettings, speed, workloads
+from kindling.benchmarks.workers import our_training
+from kindling.benchmarks.workers.protocol import Measurement, RoundTimer, Worker, run_interleaved
+from kindling.benchmarks.workloads import WorkloadBuilder
 from support import CPU, exchange, kindling, need, program, refusal, write_rows
 
 

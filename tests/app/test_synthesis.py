@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from kindling.app.commands.synthesis import SynthesizeSettings
+from kindling.app.commands.synthesis import teacher as teaching
+from kindling.app.commands.synthesis.rows import NO_ANSWER, fault
+from kindling.app.commands.synthesis.teacher import Pair, Teacher, read_pairs
 from kindling.app.loading import DocumentSettings
 from kindling.app.recipes.reading import BUILT_IN_RECIPES, make_steps, read_recipe
-from kindling.app.synthesis import SynthesizeSettings
-from kindling.app.synthesis import teacher as teaching
-from kindling.app.synthesis.rows import NO_ANSWER, fault
-from kindling.app.synthesis.teacher import Pair, Teacher, read_pairs
 from kindling.dataset.search.passages import Passage
 from kindling.trainer.algorithm import Stage
 from support import exchange, kindling, read_rows, read_run, records, refusal, write_rows

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from kindling.app.api import chat
 from kindling.model import load
-from kindling.model.inference.generation import Decoder
-from kindling.model.text.renderer import Renderer
+from kindling.model.inference.generation import Scheduler
+from kindling.text.renderer import Renderer
 from support import exchange, interrupted, kindling, read_run, refusal, write_rows
 
 SYSTEM = 'Say "yes" or \'no\'.\n{{ .Prompt }} {% if x %} {0} \\n <b>$HOME</b>\n```\nPARAMETER temperature 9\n"'
@@ -38,14 +38,14 @@ def instructed(parrot, rows, tmp_path_factory):
 
 @pytest.fixture
 def prompts(monkeypatch):
-    """The ids of each prompt that reaches a decoder."""
-    seen, add = [], Decoder.add
+    """The ids of each prompt that reaches a scheduler."""
+    seen, add = [], Scheduler.add
 
-    def recording(decoder, prompt, *arguments, **options):
+    def recording(scheduler, prompt, *arguments, **options):
         seen.append(list(prompt))
-        return add(decoder, prompt, *arguments, **options)
+        return add(scheduler, prompt, *arguments, **options)
 
-    monkeypatch.setattr(Decoder, "add", recording)
+    monkeypatch.setattr(Scheduler, "add", recording)
     return seen
 
 

@@ -14,11 +14,11 @@ from browsing import button, choose, field, open_tab, replies, send, serving, un
 from kindling.app.web import WebSettings
 from kindling.app.web.chatting.transcript import Turn
 from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
+from kindling.base.errors import UserError
 from kindling.chat.conversation import Event
-from kindling.device.errors import UserError
 from kindling.model import Sampling
-from kindling.model.inference.generation import Decoder
-from kindling.model.text.messages import CALCULATOR
+from kindling.model.inference.generation import Scheduler
+from kindling.text.messages import CALCULATOR
 from parrot import MARKUP
 from support import exchange, kindling, read_rows, refusal
 
@@ -42,8 +42,8 @@ def address(models):
 @pytest.fixture
 def slow(monkeypatch):
     """The model writes a token only when this semaphore is released."""
-    tokens, decode = threading.Semaphore(0), Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda decoder: tokens.acquire() and decode(decoder))
+    tokens, decode = threading.Semaphore(0), Scheduler.decode
+    monkeypatch.setattr(Scheduler, "decode", lambda scheduler: tokens.acquire() and decode(scheduler))
     monkeypatch.setattr("kindling.app.web.chatting.transcript.REDRAW_SECONDS", 0)
     yield tokens
     tokens.release(1000)

@@ -14,11 +14,11 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Conversation, Problem
 from kindling.eval.toolcalls import local_responder
 from kindling.model.inference.completion import Completion
-from kindling.model.inference.generation import Decoder
+from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import Sampling
-from kindling.model.text.messages import CALCULATOR
-from kindling.model.text.renderer import Renderer, Span
-from kindling.model.text.reply_format import CALL_FORMATS
+from kindling.text.messages import CALCULATOR
+from kindling.text.renderer import Renderer, Span
+from kindling.text.reply_format import CALL_FORMATS
 from kindling.trainer.rl.rewards import is_well_formed
 from kindling.trainer.rl.rollout import RolloutRequest, sample_episodes
 from parrot import CALL, RESULT
@@ -64,7 +64,7 @@ def test_a_call_is_read_everywhere(model):
     assert answer.messages == [CALL, RESULT, ANSWER]
 
     request = RolloutRequest(Problem(QUESTION, ["42"]), assistant, 0)
-    [[episode]] = sample_episodes(Decoder(model, record_log_probs=True), Renderer(model.tokenizer), [request], 1)
+    [[episode]] = sample_episodes(Scheduler(model, record_log_probs=True), Renderer(model.tokenizer), [request], 1)
     assert (episode.messages, is_well_formed(episode)) == ([CALL, RESULT, ANSWER], True)
 
     assert local_responder(model, SAMPLING)([Conversation(QUESTION, [CALCULATOR])]) == [CALL]

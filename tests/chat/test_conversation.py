@@ -1,11 +1,11 @@
 import pytest
 
+from kindling.app.commands.export.llama_cpp import llama_server
 from kindling.chat.conversation import Assistant
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.model import Sampling, load
-from kindling.model.export.llama_cpp import llama_server
-from kindling.model.text.messages import CALCULATOR
-from kindling.model.text.renderer import Renderer
+from kindling.text.messages import CALCULATOR
+from kindling.text.renderer import Renderer
 from parrot import WITH_CALLS
 from support import exchange, kindling, program, refusal
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from chat_templates import with_marks, with_template
 
+from kindling.base.errors import UserError
 from kindling.chat.structured import reply_structure
-from kindling.device.errors import UserError
-from kindling.model.text.messages import tool_call
-from kindling.model.text.renderer import Renderer
-from kindling.model.text.reply_format import CALL_FORMATS
+from kindling.text.messages import tool_call
+from kindling.text.renderer import Renderer
+from kindling.text.reply_format import CALL_FORMATS
 from support import exchange
 
 TEMPLATES = ["qwen3", "qwen3_5_think", "glm4moe", "glm5", "lfm2", "lfm2_2_5", "olmo3_instruct", "gemma4"]

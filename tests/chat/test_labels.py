@@ -15,13 +15,13 @@ from kindling.app.web.catalog import Catalog
 from kindling.app.web.chatting.model_cache import ModelCache
 from kindling.chat.reply import ReplyParser
 from kindling.device.settings import DeviceSettings
+from kindling.formats.lineage import Lineage
 from kindling.model import load
-from kindling.model.inference.generation import Decoder, generate
+from kindling.model.inference.generation import Scheduler, generate
 from kindling.model.inference.labels import label_constraint
 from kindling.model.inference.sampling import Sampling
-from kindling.model.io.lineage import Lineage
-from kindling.model.text.dialect import dialect_of
-from kindling.model.text.renderer import Renderer
+from kindling.text.dialect import dialect_of
+from kindling.text.renderer import Renderer
 from support import exchange, kindling, random_model, read_run, refusal
 
 LABELS = ["card", "card lost", "é龍"]
@@ -36,9 +36,9 @@ def with_run(source, folder, **fields):
 
 @pytest.fixture
 def added(monkeypatch):
-    """Each completion that a decoder is asked for."""
-    seen, add = [], Decoder.add
-    monkeypatch.setattr(Decoder, "add", lambda *given, **named: seen.append(add(*given, **named)) or seen[-1])
+    """Each completion that a scheduler is asked for."""
+    seen, add = [], Scheduler.add
+    monkeypatch.setattr(Scheduler, "add", lambda *given, **named: seen.append(add(*given, **named)) or seen[-1])
     return seen
 
 

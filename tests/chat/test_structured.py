@@ -8,16 +8,16 @@ import jsonschema
 import pytest
 
 from kindling.app import api
-from kindling.app.bench import structured
+from kindling.base.errors import UserError
+from kindling.benchmarks import structured
 from kindling.chat.json_schema import MAX_SCHEMA_BYTES
 from kindling.chat.reply import ReplyParser
 from kindling.chat.structured import StructuredParser, reply_structure, text_grammar
-from kindling.device.errors import UserError
 from kindling.model import Sampling, generate
 from kindling.model.inference.completion import TokenOptions
-from kindling.model.inference.generation import Decoder
-from kindling.model.text.messages import CALCULATOR
-from kindling.model.text.renderer import Renderer
+from kindling.model.inference.generation import Scheduler
+from kindling.text.messages import CALCULATOR
+from kindling.text.renderer import Renderer
 from simulated import simulate
 from support import kindling, random_model, refusal, tokenizer
 
@@ -35,9 +35,9 @@ NESTED = record(
 ) | {"$defs": {"score": record(value={"type": "integer", "minimum": -3, "maximum": 12})}}
 
 
-def run(decoder):
-    while decoder.busy:
-        decoder.step()
+def run(scheduler):
+    while scheduler.busy:
+        scheduler.step()
 
 
 def structure(*arguments, **options):
@@ -57,13 +57,13 @@ def accepts(chosen, text, **thinking):
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
 def test_every_reply_follows_its_schema_and_a_free_one_in_the_batch_is_unchanged(kind):
     model = random_model(kind)
-    decoder, short = Decoder(model), replace(WILD, max_new_tokens=20)
-    free = decoder.add([7, 8], short)
+    scheduler, short = Scheduler(model), replace(WILD, max_new_tokens=20)
+    free = scheduler.add([7, 8], short)
     replies = []
     for schema in (MOOD, NESTED):
         options = TokenOptions(text_grammar(model.tokenizer, schema))
-        replies += [(schema, decoder.add([7, 8], WILD, draw=draw, options=options)) for draw in range(16)]
-    run(decoder)
+        replies += [(schema, scheduler.add([7, 8], WILD, draw=draw, options=options)) for draw in range(16)]
+    run(scheduler)
     for schema, reply in replies:
         assert reply.finish == "stop"
         jsonschema.validate(json.loads(reply.text), schema)
@@ -78,19 +78,19 @@ def test_a_grammar_survives_the_padding_of_an_accelerator(device):
     model = random_model()
     options = TokenOptions(text_grammar(model.tokenizer, {"enum": [1, 2]}), top_log_probs=2)
     with simulate(device):
-        decoder = Decoder(model)
-        decoder.add([5], Sampling(max_new_tokens=2))
-        replies = [decoder.add([7, 8], WILD, draw=draw, options=options) for draw in range(3)]
-        run(decoder)
+        scheduler = Scheduler(model)
+        scheduler.add([5], Sampling(max_new_tokens=2))
+        replies = [scheduler.add([7, 8], WILD, draw=draw, options=options) for draw in range(3)]
+        run(scheduler)
     assert all(reply.text in ("1", "2") and len(reply.scored) == 2 for reply in replies)
 
 
 def test_a_model_that_prefers_whitespace_still_finishes():
     model = random_model()
     blanks = {token: 100 for token, data in enumerate(model.tokenizer.token_bytes) if data.isspace()}
-    decoder = Decoder(model)
-    reply = decoder.add([7], WILD, options=TokenOptions(text_grammar(model.tokenizer, MOOD), blanks))
-    run(decoder)
+    scheduler = Scheduler(model)
+    reply = scheduler.add([7], WILD, options=TokenOptions(text_grammar(model.tokenizer, MOOD), blanks))
+    run(scheduler)
     assert reply.finish == "stop"
     assert re.match(r'\{\s+"mood"\s+:\s+"', reply.text)
 

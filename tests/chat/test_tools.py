@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kindling.base.errors import UserError
 from kindling.chat.reply import parse_reply, parse_tool_call
 from kindling.chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
-from kindling.device.errors import UserError
-from kindling.model.text.messages import tool_call
+from kindling.text.messages import tool_call
 
 OWN_TOOLS = '''
 from os.path import join

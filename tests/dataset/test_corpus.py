@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from kindling.base.errors import UserError
 from kindling.dataset import corpus as module
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.files.sample import text_sample
 from kindling.dataset.settings import SplitSettings
-from kindling.device.errors import UserError
-from kindling.model.io.lookup import open_tokenizer
+from kindling.formats.lookup import open_tokenizer
 from support import exchange, kindling, public_model, real_data, refusal, stories, tokenizer, write_rows
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.layouts.problems import final_answer
-from kindling.model.text.messages import CALCULATOR, tool_call
+from kindling.text.messages import CALCULATOR, tool_call
 from support import exchange, real_data, records, refusal, write_rows
 
 Q, A, B = "Why?", "Because.", "No idea."

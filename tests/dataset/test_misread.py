@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 import pytest
 
-from kindling.model.text.messages import CALCULATOR, tool_call
+from kindling.text.messages import CALCULATOR, tool_call
 from support import exchange, kindling, records, refusal, write_rows
 
 FAULTS = Path(__file__).parent / "faults"

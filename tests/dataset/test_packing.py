@@ -8,13 +8,13 @@ from chat_templates import with_template
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kindling.base.errors import UserError
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.packing import ChatRows, best_fit
 from kindling.dataset.settings import SplitSettings
 from kindling.dataset.split import held_out_mask
-from kindling.device.errors import UserError
-from kindling.model.loss import IGNORED
-from kindling.model.text.dialect import ANSWER, QUESTION, RESULT, TOOLS, calling
+from kindling.device.kernels.cross_entropy import IGNORED
+from kindling.text.dialect import ANSWER, QUESTION, RESULT, TOOLS, calling
 from support import exchange, stories, tokenizer, write_rows
 
 

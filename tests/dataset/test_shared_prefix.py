@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from kindling.dataset.labeled import likelihood_group, step_labels, steps_group
 from kindling.dataset.records import Pair, Solution
 from kindling.dataset.tokenizing import tokenize_record
+from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group, pack_groups
 from kindling.model.forward import completion_log_probs
-from kindling.model.loss import IGNORED
-from kindling.model.text.renderer import Renderer
+from kindling.text.renderer import Renderer
 from parrot import WITH_CALLS
 from support import exchange, logits, random_model, tokenizer
 

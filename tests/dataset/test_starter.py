@@ -5,7 +5,7 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.starter import QUIZ_KINDS, starter_chats
 from kindling.dataset.starter.conversations import conversation
 from kindling.dataset.starter.exams import quiz
-from kindling.model.text.messages import CALCULATOR
+from kindling.text.messages import CALCULATOR
 from support import read_rows
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kindling.device.kernels.accumulation import accumulating_in_place
-from kindling.model.loss import cross_entropy_sum
+from kindling.device.kernels.cross_entropy import cross_entropy_sum
 from support import random_ids, random_model
 
 
@@ -24,14 +24,14 @@ def gradients_after(transformer, weights, chunk):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False}, {"model_type": "qwen2"}])
 def test_accumulating_in_place_does_not_change_the_gradient(changes, checkpointing, chunk):
-    transformer = random_model(**changes).transformer
+    transformer = random_model(**changes).backbone
     transformer.gradient_checkpointing = checkpointing
     in_place = gradients_after(transformer, transformer.parameters(), chunk)
     torch.testing.assert_close(in_place, gradients_after(transformer, [], chunk), atol=1e-4, rtol=1e-4)
 
 
 def test_autograd_is_bypassed_only_inside_the_context():
-    transformer, ids = random_model().transformer, random_ids(1, 24)
+    transformer, ids = random_model().backbone, random_ids(1, 24)
     weights = [transformer.head, transformer.layers[0].mlp.up_proj.weight]
     with accumulating_in_place(weights):
         assert torch.autograd.grad(loss_of(transformer, ids), weights, allow_unused=True) == (None, None)

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kindling.app.bench.kernel_counter import KernelCounter
-from kindling.app.doctor.checks import run_checks
+from kindling.app.commands.doctor.checks import run_checks
+from kindling.benchmarks.kernel_counter import KernelCounter
 from kindling.device.kernels import attention, packed
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import new_model
@@ -28,7 +28,7 @@ def states_and_gradient(model, attend=None):
 
 
 def test_long_packed_rows_get_no_mask_and_the_same_result(monkeypatch):
-    model, results = random_model().transformer, []
+    model, results = random_model().backbone, []
     for longest in (512, 256):
         with_capabilities(monkeypatch, max_masked_length=longest)
         results.append(states_and_gradient(model, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)()))
@@ -38,7 +38,7 @@ def test_long_packed_rows_get_no_mask_and_the_same_result(monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_a_cpu_takes_long_sequences_where_they_lie_with_the_same_result(window):
-    model, sequences = random_model().transformer, packed.unpack(SEQUENCES, None)
+    model, sequences = random_model().backbone, packed.unpack(SEQUENCES, None)
     in_place = packed.separate_attention(sequences, CPU, window)
     assert not isinstance(in_place, packed.BucketedAttention)
     expected = states_and_gradient(model, packed.BucketedAttention(sequences, CPU, window))
@@ -51,7 +51,7 @@ def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_maske
     with simulate("m1", max_masked_length=max_masked_length):
         for counting in (nullcontext(), counter.counting()):  # The first pass has the trials.
             with counting:
-                states_and_gradient(random_model().transformer, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)())
+                states_and_gradient(random_model().backbone, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)())
     calls = counter.kernels["aten::_scaled_dot_product_flash_attention_for_cpu"]
     assert (calls == config().num_hidden_layers, counter.kernels["aten::tril_"]) == (one_call, one_call)
 
@@ -59,7 +59,7 @@ def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_maske
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_attention_recomputed_in_tiles_gives_the_same_gradient(is_packed, monkeypatch):
     monkeypatch.setattr(attention, "RECOMPUTED_TILE", 200)
-    model, results = random_model().transformer, []
+    model, results = random_model().backbone, []
     for device in (nullcontext(), simulate("m1")):
         with device:
             attend = packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)() if is_packed else None

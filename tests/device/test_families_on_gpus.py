@@ -8,12 +8,13 @@ import torch
 
 from families import FAMILIES, OTHERS, save_family
 from kindling.device.runtime import Runtime
+from kindling.formats.lookup import open_model
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group
 from kindling.model.forward import forward_in_batches, token_log_probs
 from kindling.model.hf import probe
-from kindling.model.inference.generation import Decoder
-from kindling.model.io.lookup import open_model
+from kindling.model.inference.generation import Scheduler
+from kindling.model.loading import load_saved
 from simulated import DEVICES, simulate
 from support import CPU, STOCK_SHAPES, kindling, read_rows, read_run, stock_model
 
@@ -51,7 +52,7 @@ def test_a_family_takes_lora_and_grpo_steps_and_chats_and_keeps_its_fast_paths(
     sampling = {"reward": "reward.py:checksum", "max_gen_len": 3, "num_generations": 2, "lora_rank": 4}
 
     def paths(model):
-        fast = getattr(model.transformer, "fast", None)
+        fast = getattr(model.backbone, "fast", None)
         return fast and (fast.packing, fast.batched_decoding)
 
     on_a_cpu = paths(load(folder))
@@ -73,21 +74,21 @@ def test_a_family_takes_lora_and_grpo_steps_and_chats_and_keeps_its_fast_paths(
 def test_a_rollout_in_half_precision_casts_only_what_training_casts(name, tmp_path):
     """The norms of GPT-2 and of OLMo 2 have no "layernorm" in their names, and Mamba's decay rates need float32."""
     saved = open_model(str(save(name, tmp_path / "base")), tmp_path)
-    model = saved.load(Runtime(CPU.device, torch.bfloat16), torch.float32)
-    decoder = Decoder(model, record_log_probs=True)
-    completion = decoder.add([5, 6, 7], Sampling(temperature=1, top_p=1, max_new_tokens=4, seed=0))
-    while decoder.busy:
-        decoder.step()
+    model = load_saved(saved, Runtime(CPU.device, torch.bfloat16), torch.float32)
+    scheduler = Scheduler(model, record_log_probs=True)
+    completion = scheduler.add([5, 6, 7], Sampling(temperature=1, top_p=1, max_new_tokens=4, seed=0))
+    while scheduler.busy:
+        scheduler.step()
     group = next_token_group(completion.prompt, [LabeledCompletion(completion.ids, completion.ids)])
     in_training = forward_in_batches(model, [group], token_log_probs)[: len(completion.ids)]
     assert completion.log_probs == pytest.approx(in_training.tolist(), abs=0.1)
-    cast = {name for name, weight in decoder.runner._transformer.named_parameters() if weight.dtype == torch.bfloat16}
+    cast = {name for name, weight in scheduler.runner._backbone.named_parameters() if weight.dtype == torch.bfloat16}
     assert cast and all(any(part in name for part in ("proj", "c_attn", "c_fc", "linear")) for name in cast)
 
 
 def test_an_error_in_a_familys_probe_is_shown(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(probe, "pack_groups", lambda groups: 1 / 0)
-    assert not load(save("olmo2", tmp_path / "base")).transformer.fast.packing
+    assert not load(save("olmo2", tmp_path / "base")).backbone.fast.packing
     assert "Going on without packing (olmo2): it raised ZeroDivisionError" in caplog.text
 
 
@@ -96,6 +97,6 @@ def test_an_error_in_a_familys_probe_is_shown(tmp_path, monkeypatch, caplog):
 def test_a_family_outlives_a_fault_in_torchs_attention(name, tmp_path, monkeypatch):
     """transformers' own attention calls that kernel too, so it cannot be the plain form."""
     folder, ids = save(name, tmp_path / "base"), torch.tensor([[5, 6, 7, 8]])
-    expected = load(folder).transformer(ids).hidden
+    expected = load(folder).backbone(ids).hidden
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: query)
-    assert torch.allclose(load(folder, save_dir="other").transformer(ids).hidden, expected, atol=1e-4)
+    assert torch.allclose(load(folder, save_dir="other").backbone(ids).hidden, expected, atol=1e-4)

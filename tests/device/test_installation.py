@@ -13,9 +13,9 @@ import torch
 import yaml
 from packaging.requirements import Requirement
 
+from kindling.base.errors import UserError
 from kindling.device import choice, installation
 from kindling.device.choice import choose_device, present_devices
-from kindling.device.errors import UserError
 from kindling.device.installation import unusable_gpus
 from support import ROOT
 

@@ -7,8 +7,8 @@ from random import Random
 import pytest
 import torch
 
-from kindling.app.bench import kernels
-from kindling.app.bench.kernel_counter import KernelCounter
+from kindling.benchmarks import kernels
+from kindling.benchmarks.kernel_counter import KernelCounter
 from kindling.dataset.starter import judgements
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import Transformer
@@ -130,16 +130,16 @@ def test_experts_read_their_counts_once_a_layer_unless_one_kernel_serves_them_al
         runtime = Runtime(CPU.device, torch.bfloat16)
         model, counter, ids = random_model(runtime=runtime, **MOE), KernelCounter(runtime), random_ids(2, 64)
         with runtime.autocast():
-            model.transformer(ids)  # The first pass has the trials.
+            model.backbone(ids)  # The first pass has the trials.
         with counter.counting():
             with runtime.autocast():
-                hidden = model.transformer(ids).hidden
+                hidden = model.backbone(ids).hidden
             hidden.sum().backward()
     assert (counter.waits, "aten::_grouped_mm" in counter.kernels) == (reads, reads == 0)
 
 
 def test_the_experts_shares_are_rounded_to_few_shapes_and_give_the_same_result(monkeypatch):
-    experts = random_model(**MOE).transformer.layers[0].mlp
+    experts = random_model(**MOE).backbone.layers[0].mlp
     batches = torch.randn(20, 512, 32, generator=torch.Generator().manual_seed(0))
     outputs, shapes = [], []
     for accelerator in (False, True):

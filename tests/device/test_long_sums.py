@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 
+from kindling.base.errors import UserError
 from kindling.dataset.starter import judgements
-from kindling.device.errors import UserError
+from kindling.device.kernels import cross_entropy
 from kindling.device.kernels.attention import masked_attention
-from kindling.model import loss
 from kindling.model.batching.batch import Batch
 from kindling.model.forward import labeled_states
 from kindling.trainer.loop import Loop
@@ -30,8 +30,8 @@ def relative_error(found, expected):
     ("formula", "is_right"),
     [
         (lambda hidden, head, labels: F.cross_entropy(hidden @ head.T, labels, reduction="sum"), False),
-        (lambda *inputs: loss.cross_entropy_sum(*inputs, chunk=4), True),
-        (lambda *inputs: -loss.label_log_probs(*inputs, chunk=4).sum(), True),
+        (lambda *inputs: cross_entropy.cross_entropy_sum(*inputs, chunk=4), True),
+        (lambda *inputs: -cross_entropy.label_log_probs(*inputs, chunk=4).sum(), True),
     ],
     ids=["plain", "cross_entropy_sum", "label_log_probs"],
 )
@@ -77,7 +77,7 @@ def test_no_algorithms_gradient_is_corrupted(stage, large_vocabulary, files, tmp
         expected = gradient(loop, examples)
         with Arithmetic("m1"):
             errors["sliced"] = relative_error(gradient(loop, examples), expected)
-            monkeypatch.setattr(loss, "sliced_matmul", torch.matmul)
+            monkeypatch.setattr(cross_entropy, "sliced_matmul", torch.matmul)
             errors["unsliced"] = relative_error(gradient(loop, examples), expected)
         raise Enough
 

@@ -12,17 +12,19 @@ import torch
 import torch.nn.functional as F
 
 from kindling.app import api
-from kindling.device.errors import UserError
+from kindling.base.errors import UserError
+from kindling.device.kernels.norm import with_norm_kernels
 from kindling.device.proof import trial
 from kindling.device.proof.fast_path import MODE_VARIABLE, FastPath, keep_proofs_in
 from kindling.device.runtime import Runtime
 from kindling.model import load
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group
 from kindling.model.forward import forward_in_batches, token_log_probs
-from kindling.model.inference.generation import Decoder
+from kindling.model.inference.generation import Scheduler
+from kindling.model.loading import save
 from plants import OTHER_PLANTS, PLANTS, planted, train
 from simulated import simulate
-from support import CPU, MOE, kindling, need, random_ids, random_model, read_run, refusal, with_capabilities
+from support import CPU, MOE, ROOT, kindling, need, random_ids, random_model, read_run, refusal, with_capabilities
 
 pytestmark = pytest.mark.plants
 FAULTS = pytest.mark.parametrize("fault", ["error", "wrong"])
@@ -66,7 +68,7 @@ def use(name, tmp_path):
     shape = MOE | {"num_experts_per_tok": 4} if name == "grouped" else {"hidden_size": 256, "intermediate_size": 512}
     model = random_model(runtime=runtime, **shape)
     if "8-bit" in name:
-        model.save(tmp_path / "model")
+        save(model, tmp_path / "model")
         model = load(
             tmp_path / "model", dtype="float32", quantize="int8", save_dir=tmp_path / str(len(list(tmp_path.iterdir())))
         )
@@ -75,8 +77,14 @@ def use(name, tmp_path):
         return forward_in_batches(
             model, [next_token_group(ids[:4], [LabeledCompletion(ids[4:], ids[4:])])], token_log_probs
         )[:8]
-    runner = Decoder(model).runner
-    runner.prefill([0, 1], [ids, ids[:5]], [0, 0])
+    runner = Scheduler(model).runner
+    if name == "8-bit token":
+        runner.prefill([0], [ids], [0])
+        return runner.decode(ids[:1], [12])
+    if name == "shared prefix":
+        runner.share_prefix(ids[:3], 3)
+    start = runner.cache.prefix_len
+    runner.prefill([0, 1], [ids[start:], ids[start:5]], [start, start])
     return torch.cat([runner.decode(ids[step : step + 2], [12 + step, 5 + step]) for step in range(3)])
 
 
@@ -84,7 +92,7 @@ def use(name, tmp_path):
 @pytest.mark.parametrize("name", OTHER_PLANTS)
 def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_path, monkeypatch, caplog):
     plant = OTHER_PLANTS[name]
-    if name == "8-bit blocks":
+    if name in ("8-bit blocks", "8-bit token"):
         with_capabilities(monkeypatch, int8_kernel="blocks")
 
     def result(mode):
@@ -105,10 +113,21 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
 
 def test_every_fast_path_has_a_plant():
     """The compiler's is in test_recovery.py, and TF32's and the plain form's are below."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("kindling.")]
-    names = {value.name for module in modules for value in vars(module).values() if isinstance(value, FastPath)}
+    files = (path for layer in ("device", "model", "trainer") for path in (ROOT / layer).rglob("*.py"))
+    names = {name for path in files for name in re.findall(r'FastPath\(\s*"(.+?)"', path.read_text(encoding="utf-8"))}
     planted_paths = {plant.path for plant in (PLANTS | OTHER_PLANTS).values()}
     assert names == planted_paths | {"torch.compile", "TF32", "float32 arithmetic"}
+
+
+def test_an_edited_equation_is_what_runs_with_or_without_gradients(caplog):
+    def without_weight(x, weight, eps, dtype):
+        return F.rms_norm(x, weight.shape, eps=eps) + 0 * weight
+
+    edited, inputs = with_norm_kernels(without_weight), (torch.randn(3, 8), torch.randn(8), 1e-6, torch.float32)
+    for is_training in (True, False):
+        with torch.set_grad_enabled(is_training):
+            assert torch.equal(edited(*inputs), without_weight(*inputs))
+    assert "Going on without the one-pass norm" in caplog.text
 
 
 @pytest.mark.parametrize("is_sound", [True, False])
@@ -179,8 +198,8 @@ def test_a_precision_that_was_asked_for_and_fails_is_an_error(fault, lora, tmp_p
 @pytest.mark.parametrize("command", ["chat", "lora"])
 def test_a_model_that_overflows_float16_runs_in_float32(command, files, tmp_path):
     model = random_model()
-    model.transformer.layers[0].mlp.down_proj.weight.data *= 2e5
-    model.save(tmp_path / "large")
+    model.backbone.layers[0].mlp.down_proj.weight.data *= 2e5
+    save(model, tmp_path / "large")
     flags = {"from_weight": "large", "data_path": files / "chats.jsonl", "max_steps": 2}
     if command == "chat":
         flags = {"load_from": "large", "prompt": "a", "max_new_tokens": 2}

@@ -11,7 +11,8 @@ from kindling.device.kernels.attention import has_fused_attention
 from kindling.device.proof import fast_path
 from kindling.device.proof.fast_path import keep_proofs_in
 from kindling.device.runtime import Runtime
-from kindling.model.io.lookup import open_model
+from kindling.formats.lookup import open_model
+from kindling.model.loading import load_saved
 from kindling.trainer.algorithms.grpo import Grpo
 from kindling.trainer.compiling import prove_compiling
 from simulated import simulate
@@ -88,9 +89,9 @@ def test_a_pass_that_is_repeated_after_running_out_of_memory_counts_once(spaces,
 def test_the_compilers_trial_does_not_overflow_float16_on_real_weights():
     """The compiler is left out here, so the two sides must agree."""
     with simulate("t4"):
-        model = open_model(public_model(), Path()).load(Runtime(CPU.device, torch.float16), torch.float32)
+        model = load_saved(open_model(public_model(), Path()), Runtime(CPU.device, torch.float16), torch.float32)
         ids = torch.tensor([model.tokenizer.encode(" ".join(stories(12)))[:512]])
-        assert prove_compiling(model, lambda: model.transformer(ids)).outcome == "passed"
+        assert prove_compiling(model, lambda: model.backbone(ids)).outcome == "passed"
 
 
 def test_what_another_command_found_in_another_type_does_not_change_a_compiled_run():

@@ -9,10 +9,10 @@ from unittest.mock import MagicMock, Mock
 import pytest
 import torch
 
+from kindling.base.errors import UserError
 from kindling.device import capabilities, choice, compiler, precision, training
 from kindling.device.choice import choose_device
 from kindling.device.distributed import world
-from kindling.device.errors import UserError
 from kindling.device.runtime import Runtime
 from kindling.trainer.planning.plan import choose_compile
 from simulated import detected, simulate

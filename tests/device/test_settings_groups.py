@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import pytest
 
 from kindling.app.cli.commands import COMMANDS, find_command
-from kindling.device.errors import UserError
-from kindling.device.settings import Settings, setting
+from kindling.base.errors import UserError
+from kindling.base.settings import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,11 @@ from simulated_runs import chat_on, largest_difference, train_on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kindling.dataset.starter import judgements
+from kindling.device.kernels import linear, swiglu
 from kindling.device.proof.fast_path import MODE_VARIABLE
 from kindling.device.runtime import Runtime
-from kindling.model import Sampling, generate, linear, swiglu
-from kindling.model.inference.generation import Decoder
+from kindling.model import Sampling, generate
+from kindling.model.inference.generation import Scheduler
 from kindling.trainer.loop import Loop
 from simulated import DEVICES, Graph, simulate
 from support import CPU, kindling, random_model, read_run, write_rows
@@ -108,22 +109,22 @@ def test_cuda_graphs_are_kept_from_one_rl_step_to_the_next(flags_of, monkeypatch
 
 
 def test_a_kept_graph_samples_from_the_updated_weights():
-    def sample(decoder):
-        completion = decoder.add([5, 6, 7], Sampling(temperature=0, max_new_tokens=4))
-        while decoder.busy:
-            decoder.step()
+    def sample(scheduler):
+        completion = scheduler.add([5, 6, 7], Sampling(temperature=0, max_new_tokens=4))
+        while scheduler.busy:
+            scheduler.step()
         return completion.log_probs
 
     with simulate("rtx4090"):
         model = random_model(runtime=Runtime(CPU.device, torch.bfloat16))
-        kept = Decoder(model, record_log_probs=True)
+        kept = Scheduler(model, record_log_probs=True)
         sample(kept)
         with torch.no_grad():
-            for weight in model.transformer.parameters():
+            for weight in model.backbone.parameters():
                 weight.mul_(1.2)
-        expected, captures = sample(Decoder(model, record_log_probs=True, use_graphs=False)), Graph.captures
+        expected, captures = sample(Scheduler(model, record_log_probs=True, use_graphs=False)), Graph.captures
         assert sample(kept) != pytest.approx(expected, abs=1e-2)
-        kept.runner.update_weights()
+        kept.runner.sync_weights()
         assert (sample(kept), Graph.captures) == (expected, captures)
 
 
@@ -133,7 +134,7 @@ def test_a_rollout_casts_each_weight_once_and_gives_linear_layers_2d_inputs(monk
     monkeypatch.setattr(linear, "linear", lambda x, *rest: dimensions.add(x.dim()) or product(x, *rest))
     with simulate("m4"):
         model = random_model(runtime=Runtime(CPU.device, torch.bfloat16))
-        matrices = {weight.data_ptr() for weight in model.transformer.blocks.parameters() if weight.dim() == 2}
+        matrices = {weight.data_ptr() for weight in model.backbone.blocks.parameters() if weight.dim() == 2}
 
         class Casts(TorchDispatchMode):
             def __torch_dispatch__(self, operator, types, arguments=(), options=None):

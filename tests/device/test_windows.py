@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from kindling.device import text
-from kindling.model.io import storage
+from kindling.base import files as storage
+from kindling.base import wording as text
 from simulated import simulate
 from support import attempt, interrupted, kindling, read_run
 
@@ -32,7 +32,7 @@ def test_it_could_not_if_the_adapter_stayed_mapped(tuned, files, monkeypatch):
         file = storage.open_tensors(path)
         return {name: file.get_tensor(name) for name in file.offset_keys()}
 
-    monkeypatch.setattr("kindling.model.io.adapter_folder.read_tensors", read_mapped)
+    monkeypatch.setattr("kindling.formats.adapter_folder.read_tensors", read_mapped)
     outcome = resume({"from_weight": tuned, "data_path": files / "chats.jsonl", "lora_rank": 4}, monkeypatch)
     assert "which is mapped" in outcome.err
 

@@ -14,13 +14,13 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kindling.app.doctor.checks import run_checks
-from kindling.app.doctor.rehearsal import rehearse
+from kindling.app.commands.doctor.checks import run_checks
+from kindling.app.commands.doctor.rehearsal import rehearse
 from kindling.dataset.starter import judgements
 from kindling.device import capabilities
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate
-from kindling.model.inference.generation import Decoder
+from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import next_tokens
 from kindling.trainer.loop import Loop
 from simulated import detected, simulate
@@ -115,11 +115,11 @@ def test_a_dense_pass_has_no_stray_tensor_and_never_waits_for_the_device(
     def on_meta(loop, examples):
         algorithm = loop.algorithm
         for model in filter(None, (loop.model, getattr(algorithm, "teacher", None))):
-            model.transformer.to(META)
+            model.backbone.to(META)
             model.runtime = elsewhere
         if algorithm.value_head:
             algorithm.value_head.module.to(META)
-        for layer in loop.model.transformer.modules():
+        for layer in loop.model.backbone.modules():
             if hasattr(layer, "stored"):
                 layer.stored = layer.stored.to(META)
         with Strict():
@@ -143,15 +143,15 @@ def test_a_dense_pass_has_no_stray_tensor_and_never_waits_for_the_device(
 
 
 def test_generation_has_no_stray_tensor(elsewhere):
-    decoder = Decoder(random_model(runtime=elsewhere))
+    scheduler = Scheduler(random_model(runtime=elsewhere))
     for prompt in ([1, 2, 3], [1, 2, 3], [4] * 40):
-        decoder.add(prompt, Sampling())
+        scheduler.add(prompt, Sampling())
     with torch.no_grad(), Strict():
-        while decoder.can_admit:
-            decoder.admit()
-        while completion := decoder.due_for_prefill:
-            decoder.prefill_chunk(completion)
-        logits = decoder.runner.decode([3, 3, 4], [2, 2, 39])
+        while scheduler.can_admit:
+            scheduler.admit()
+        while completion := scheduler.due_for_prefill:
+            scheduler.prefill_chunk(completion)
+        logits = scheduler.runner.decode([3, 3, 4], [2, 2, 39])
         draws, seen = elsewhere.put(torch.full((4,), 0.5)), elsewhere.put(torch.ones(4, 1, dtype=torch.long))
         for sampling in (Sampling(top_p=1), Sampling(top_k=4, repetition_penalty=1.2)):
             assert next_tokens(logits, sampling, draws, seen).is_meta

@@ -6,9 +6,9 @@ import torch
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.settings import SplitSettings
 from kindling.eval.likelihood import measure_likelihood
-from kindling.model.io.folder import LanguageModel
-from kindling.model.text.vocabulary import MIN_VOCAB_SIZE, train_bpe
+from kindling.model.language_model import LanguageModel
 from kindling.model.transformer import new_model
+from kindling.text.vocabulary import MIN_VOCAB_SIZE, train_bpe
 from support import CPU, config, write_rows
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from kindling.eval.match import Counts, answer_kind, field_f1, greedy_replies, is_match, measure_match, reply_limit
 from kindling.model import load
-from kindling.model.text.renderer import Renderer
+from kindling.text.renderer import Renderer
 from support import exchange, tokenizer
 
 

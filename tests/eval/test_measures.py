@@ -6,7 +6,7 @@ import pytest
 from kindling.eval.answers import matches_answers
 from kindling.eval.statistics import pass_at_k, proportion, ratio, roc_auc
 from kindling.eval.toolcalls import matches_schema
-from kindling.model.text.messages import CALCULATOR
+from kindling.text.messages import CALCULATOR
 
 RIGHT = [
     "12",

@@ -44,11 +44,11 @@ def test_nothing_outside_model_reaches_into_a_models_insides():
 @pytest.mark.parametrize(
     "source",
     [
-        "self.model.transformer.layers[0]",
+        "self.model.backbone.layers[0]",
         "transformer.embed_tokens.weight",
-        "network = model.transformer\nnetwork.norm",
-        "runtime, network = model.runtime, model.transformer\nnetwork.lm_head",
-        "model.transformer._modules",
+        "network = model.backbone\nnetwork.norm",
+        "runtime, network = model.runtime, model.backbone\nnetwork.lm_head",
+        "model.backbone._modules",
     ],
 )
 def test_reaching_into_a_model_would_be_noticed(source):
@@ -112,11 +112,11 @@ def test_another_backbone_trains_through_the_loop(train, monkeypatch):
 
 def test_another_backbone_generates():
     model = random_model(tie_word_embeddings=False)
-    ours = model.transformer
+    ours = model.backbone
     assert not any(hasattr(Wrapped(ours), name) for name, _ in ours.named_children())
 
     def replies(backbone):
-        model.transformer = backbone
+        model.backbone = backbone
         return [reply.ids for reply in generate(model, [[5], [6, 7, 8]], Sampling(temperature=0, max_new_tokens=12))]
 
     assert replies(Wrapped(ours)) == replies(ours) != replies(Wrapped(ours, scale=-1))

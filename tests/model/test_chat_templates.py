@@ -7,10 +7,10 @@ import pytest
 from chat_templates import NAMES, with_template
 
 from kindling.chat.reply import ReplyParser
-from kindling.model.text.dialect import dialect_of
-from kindling.model.text.messages import tool_call
-from kindling.model.text.renderer import Renderer
-from kindling.model.text.replacement import what_is_lost, with_default_template, with_extended_template
+from kindling.text.dialect import dialect_of
+from kindling.text.messages import tool_call
+from kindling.text.renderer import Renderer
+from kindling.text.replacement import what_is_lost, with_default_template, with_extended_template
 from support import exchange
 
 TYPES = {"thing": "string", "code": "string", "rooms": "array", "loud": "boolean", "times": "integer"}

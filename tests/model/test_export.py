@@ -8,14 +8,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kindling.app.commands.export.llama_cpp import llama_server
+from kindling.app.commands.export.verify import kl_divergence
+from kindling.formats.config import Yarn
+from kindling.formats.export.ollama import go_template
+from kindling.formats.gguf.families import Llama
+from kindling.formats.lookup import open_model
 from kindling.model import Sampling, generate, load
-from kindling.model.config import Yarn
-from kindling.model.export.llama_cpp import llama_server
-from kindling.model.export.ollama import go_template
-from kindling.model.export.verify import kl_divergence
-from kindling.model.gguf.families import Llama
-from kindling.model.io.lookup import open_model
-from kindling.model.text.renderer import Renderer
+from kindling.model.loading import save
+from kindling.text.renderer import Renderer
 from kindling.trainer.planning.presets import PRESETS
 from support import (
     AWKWARD,
@@ -86,7 +87,7 @@ def test_each_public_shape_runs_the_same_in_llama_cpp(shape, llama_cpp, tmp_path
 
 
 def test_yarn_runs_the_same_in_llama_cpp(llama_cpp, tmp_path):
-    random_model(head_dim=32, rope_scaling=Yarn(4, 128)).save(tmp_path / "model")
+    save(random_model(head_dim=32, rope_scaling=Yarn(4, 128)), tmp_path / "model")
     assert exported(load_from="model") < 1e-5
 
 
@@ -104,16 +105,19 @@ def test_a_llama_2_tokenizer_with_its_leading_space_and_bos_agrees(llama_cpp, tm
     }
     model = random_model("sentencepiece")
     model.tokenizer = replace(model.tokenizer, definition=definition, roles=model.tokenizer.roles | {"bos_token": bos})
-    model.save(tmp_path / "model")
+    save(model, tmp_path / "model")
     assert exported(load_from="model") < 1e-5
     assert gguf.GGUFReader("model.gguf").get_field("tokenizer.ggml.add_bos_token").contents()
 
 
 def test_coarser_types_are_smaller_and_cost_more(llama_cpp, tmp_path):
     program("llama-quantize")
-    random_model(
-        hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1, tie_word_embeddings=False
-    ).save(tmp_path / "model")
+    save(
+        random_model(
+            hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1, tie_word_embeddings=False
+        ),
+        tmp_path / "model",
+    )
     quants = ["f32", "f16", "bf16", "q8_0", "Q6_K", "q4_0"]
     costs = [exported(load_from="model", quant=quant, output=f"{quant}.gguf") for quant in quants]
     sizes = [(tmp_path / f"{quant}.gguf").stat().st_size for quant in quants]
@@ -150,7 +154,7 @@ def test_divergence_is_the_forward_kl():
 
 
 def test_rows_that_fit_no_block_stay_f16_and_it_says_so(llama_cpp, tmp_path):
-    random_model(hidden_size=80).save(tmp_path / "model")
+    save(random_model(hidden_size=80), tmp_path / "model")
     assert "stay f16" in kindling("export", load_from="model", output="model.gguf", verify=1).err
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader("model.gguf").tensors}
     assert (types["blk.0.ffn_up.weight"], types["blk.0.ffn_down.weight"]) == ("F16", "Q8_0")
@@ -182,7 +186,7 @@ def test_a_public_models_go_template_writes_what_its_own_does(tmp_path):
 
 @pytest.mark.parametrize(("quant", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)])
 def test_a_transformers_folder_is_clean_and_in_the_chosen_type(quant, dtype, tuned, tmp_path, monkeypatch):
-    monkeypatch.setattr("kindling.model.io.weights.SHARD_BYTES", 50_000)
+    monkeypatch.setattr("kindling.formats.weights.SHARD_BYTES", 50_000)
     kindling("export", load_from=tuned, format="transformers", quant=quant, output="clean")
     stock = AutoModelForCausalLM.from_pretrained("clean")
     assert stock.dtype == dtype
@@ -196,7 +200,7 @@ def test_a_transformers_folder_is_clean_and_in_the_chosen_type(quant, dtype, tun
 
 
 def test_the_config_has_the_older_spellings_that_mlx_reads(tmp_path):
-    random_model(**MOE, rope_theta=777.0).save(tmp_path)
+    save(random_model(**MOE, rope_theta=777.0), tmp_path)
     fields = json.loads((tmp_path / "config.json").read_text())
     assert fields["rope_theta"] == fields["rope_parameters"]["rope_theta"] == 777
     assert fields["num_experts"] == fields["num_local_experts"] == 4
@@ -218,9 +222,9 @@ def test_what_gguf_cannot_hold_is_refused_and_leaves_no_file(tmp_path, monkeypat
     odd = random_model()
     definition = copy.deepcopy(odd.tokenizer.definition)
     definition["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"\w+"
-    replace(odd, tokenizer=replace(odd.tokenizer, definition=definition)).save(tmp_path / "odd")
-    odd.transformer.head.data[0, 0] = 1e6
-    odd.save(tmp_path / "large")
+    save(replace(odd, tokenizer=replace(odd.tokenizer, definition=definition)), tmp_path / "odd")
+    odd.backbone.head.data[0, 0] = 1e6
+    save(odd, tmp_path / "large")
     monkeypatch.setenv("PATH", "")
     for flags, message in [
         ({"load_from": "gates"}, "norm_topk_prob"),

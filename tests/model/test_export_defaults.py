@@ -15,14 +15,14 @@ from chat_templates import NAMES, with_template
 from transformers import AutoTokenizer, GenerationConfig
 
 from kindling.app.api import export
+from kindling.app.commands.export.llama_cpp import llama_server
+from kindling.formats.export.defaults import exported_tokenizer
+from kindling.formats.export.ollama import go_template
+from kindling.formats.gguf import writer
+from kindling.formats.lineage import Lineage
 from kindling.model import load
-from kindling.model.export.defaults import exported_tokenizer
-from kindling.model.export.llama_cpp import llama_server
-from kindling.model.export.ollama import go_template
-from kindling.model.gguf import writer
-from kindling.model.io.lineage import Lineage
-from kindling.model.text.dialect import dialect_of
-from kindling.model.text.template import ChatTemplate, without_defaults
+from kindling.text.dialect import dialect_of
+from kindling.text.template import ChatTemplate, without_defaults
 from support import exchange, kindling, program, read_rows, read_run, refusal, write_rows
 
 SYSTEM = "Say 'é' or \"龍\".\r\n{{ x }} {% generation %} {# \\n \\ <think> [THINK]\t🦉"
@@ -133,7 +133,7 @@ def test_the_check_counts_the_answers_that_change(parrot, monkeypatch):
     hidden = replace(
         load(parrot).tokenizer, template="{{ '<|im_start|>user\\nping<|im_end|>\\n<|im_start|>assistant\\n' }}"
     )
-    monkeypatch.setattr("kindling.app.export.exported_tokenizer", lambda *_, **__: hidden)
+    monkeypatch.setattr("kindling.app.commands.export.exported_tokenizer", lambda *_, **__: hidden)
     said = kindling("export", **flags).err
     assert "6 answers changed" in said and "gets 'pong', where Kindling gives" in said
 
@@ -196,7 +196,7 @@ def test_two_exports_into_one_folder_are_both_whole(parrot, tmp_path, monkeypatc
 
     started = []
     monkeypatch.setattr(writer, "write_model", slowly)
-    monkeypatch.setattr("kindling.app.export.log.info", lambda _: second_has_come.set())
+    monkeypatch.setattr("kindling.app.commands.export.log.info", lambda _: second_has_come.set())
     with ThreadPoolExecutor(1) as pool:
         export(parrot, output=tmp_path / "v1.a", format="gguf", verify=False)
         started[0].result()

@@ -16,9 +16,8 @@ from kindling.device.kernels.packed import separate_attention
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.shared_prefix import LabeledCompletion, PrefixGroup, collate_groups
 from kindling.model.forward import completion_log_probs, labeled_states, next_token_loss
-from kindling.model.hf.probe import describe_training
-from kindling.model.inference.generation import Decoder
-from kindling.model.io.weights import stored_weights
+from kindling.model.inference.generation import Scheduler
+from kindling.model.loading import save
 from support import kindling, logits, random_ids, refusal, tokenizer
 
 EVERY_FAMILY = pytest.mark.parametrize("name", FAMILIES | OTHERS)
@@ -59,9 +58,9 @@ def gradient_error(model, stock):
     def gradients(module):
         return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in module.named_parameters()}
 
-    found, expected = gradients(model.transformer), gradients(stock)
+    found, expected = gradients(model.backbone), gradients(stock)
     if stock.base_model_prefix != "model":  # These families' checkpoints have the module's own names and layout.
-        found = stored_weights(model.transformer.config, found)
+        found = model.backbone.config.to_checkpoint(found)
     assert found.keys() == expected.keys()
     difference = torch.cat([(found[name] - expected[name]).flatten() for name in expected])
     return float(difference.norm() / torch.cat([each.flatten() for each in expected.values()]).norm())
@@ -71,7 +70,7 @@ def step_errors(model, stock, conversations, share_prefix):
     """Return the relative errors of one packed step's loss and gradient, against one conversation at a time."""
     rows = ChatRows(conversations, 256, seed=0, prefix_len=share_prefix * conversations.common_prefix_len())
     assert len(rows) < len(conversations) and bool(rows.prefix_len) == share_prefix
-    model.transformer.train().zero_grad()
+    model.backbone.train().zero_grad()
     batch = rows.batch(range(len(rows))).to(model.runtime)
     loss = next_token_loss(model, labeled_states(model, batch).hidden, batch.labels)
     loss.backward()
@@ -94,11 +93,11 @@ def test_greedy_text_equals_transformers_alone_and_in_a_batch(name, family, monk
     model = load(folder)
     long, other = random_ids(2, 3 * WINDOW).tolist()
     prompts = [long, [30], other[:11], long]
-    decoder = Decoder(model, max_rows=3)  # The rows end at different steps, and the last prompt joins late.
+    scheduler = Scheduler(model, max_rows=3)  # The rows end at different steps, and the last prompt joins late.
     limits = (10, 4, 7, 6)
-    together = [decoder.add(ids, GREEDY.updated(max_new_tokens=n)) for ids, n in zip(prompts, limits, strict=True)]
-    while decoder.busy:
-        decoder.step()
+    together = [scheduler.add(ids, GREEDY.updated(max_new_tokens=n)) for ids, n in zip(prompts, limits, strict=True)]
+    while scheduler.busy:
+        scheduler.step()
     begin_alike = generate(model, [long, long[:-3], long], GREEDY.updated(max_new_tokens=3))
     for completion in (*generate(model, [long], GREEDY), *together, *begin_alike):
         assert completion.ids == stock_greedy(stock, completion.prompt, len(completion.ids))
@@ -108,11 +107,11 @@ def test_greedy_text_equals_transformers_alone_and_in_a_batch(name, family, monk
 def test_a_steps_loss_and_gradient_are_those_of_its_conversations_one_at_a_time(name, family, conversations):
     folder, stock = family(name)
     model = load(folder)
-    assert model.transformer.fast.packing == (name not in RECURRENT + OWN_ATTENTION)
-    assert model.transformer.fast.batched_decoding == (name not in OWN_ATTENTION)
-    assert model.transformer.has_linear_head == (name not in ("gemma4", "gemma2", "phi2"))
+    assert model.backbone.fast.packing == (name not in RECURRENT + OWN_ATTENTION)
+    assert model.backbone.fast.batched_decoding == (name not in OWN_ATTENTION)
+    assert model.backbone.has_linear_head == (name not in ("gemma4", "gemma2", "phi2"))
     for share_prefix in (False, True):
-        model.transformer.gradient_checkpointing = share_prefix
+        model.backbone.gradient_checkpointing = share_prefix
         loss_error, gradient_error = step_errors(model, stock, conversations, share_prefix)
         assert loss_error < 1e-5 and gradient_error < 2e-4
 
@@ -121,24 +120,24 @@ def test_a_steps_loss_and_gradient_are_those_of_its_conversations_one_at_a_time(
 def test_forcing_packing_on_a_recurrent_family_fails_that_test(name, family, conversations):
     folder, stock = family(name)
     model = load(folder)
-    assert "grouped by length" in describe_training(model)
-    model.transformer.fast.packing = True
+    assert "grouped by length" in model.backbone.describe_training()
+    model.backbone.fast.packing = True
     assert step_errors(model, stock, conversations, share_prefix=False)[1] > 2e-3
 
 
 def test_ignoring_the_window_or_the_soft_cap_fails_that_test(family, conversations, monkeypatch):
     folder, stock = family("gemma4")
     model = load(folder)
-    model.transformer.fast.logit_scale = 1.0
+    model.backbone.fast.logit_scale = 1.0
     assert step_errors(model, stock, conversations, share_prefix=False)[0] > 1e-3
-    model.transformer.fast.logit_scale = None
+    model.backbone.fast.logit_scale = None
     monkeypatch.setattr("kindling.model.hf.backbone.separate_attention", lambda *given: separate_attention(*given[:2]))
     assert step_errors(model, stock, conversations, share_prefix=False)[1] > 1e-2
 
 
 def test_a_leak_is_found_by_its_effect_even_if_the_model_admits_no_state(family, monkeypatch):
     monkeypatch.setattr("kindling.model.hf.runner.STATE_NAMES", ())
-    fast = load(family("lfm2")[0]).transformer.fast
+    fast = load(family("lfm2")[0]).backbone.fast
     assert not (fast.has_state or fast.packing or fast.batched_decoding)
 
 
@@ -151,7 +150,7 @@ def test_a_window_that_a_model_keeps_to_itself_is_found_although_it_is_longer_th
     stock.save_pretrained(tmp_path)
     tokenizer().save(tmp_path)
     model, ids = load(tmp_path), random_ids(1, 50)
-    assert not model.transformer.fast.attention_layers
+    assert not model.backbone.fast.attention_layers
     assert torch.allclose(logits(model, ids), stock(ids).logits, atol=1e-4)
 
 
@@ -184,7 +183,7 @@ def test_a_saved_model_has_the_tensors_that_transformers_saves(name, family, tmp
     from transformers import AutoModelForCausalLM
 
     folder, stock = family(name)
-    load(folder).save(tmp_path / "saved")
+    save(load(folder), tmp_path / "saved")
     kindling("export", load_from=folder, output="exported", format="transformers")
     expected = load_file(folder / "model.safetensors")
     for written in (tmp_path / "saved", tmp_path / "exported"):
@@ -256,7 +255,7 @@ def test_code_that_a_known_family_names_is_neither_run_nor_passed_on(tmp_path):
     (tmp_path / "model/modeling.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "modeling.Config", "AutoModelForCausalLM": "modeling.Model"}
     edit_config(tmp_path / "model", auto_map=auto_map, attn_implementation="someone/kernel")
-    load("model").save(tmp_path / "saved")
+    save(load("model"), tmp_path / "saved")
     assert not (tmp_path / "ran").exists()
     assert not {"auto_map", "attn_implementation"} & json.loads((tmp_path / "saved/config.json").read_text()).keys()
 

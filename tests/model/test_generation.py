@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from kindling.device.runtime import Runtime
+from kindling.formats.config import Yarn
 from kindling.model import Sampling, generate
-from kindling.model.config import Yarn
 from kindling.model.inference import generation, prefill
 from kindling.model.inference.completion import TokenOptions
 from kindling.model.inference.context import PromptTooLong, raw_prompt
-from kindling.model.inference.generation import Decoder, stream
+from kindling.model.inference.generation import Scheduler, stream
 from kindling.model.inference.sampling import distribution, next_tokens, penalize_repeats
 from kindling.model.inference.streaming import TextStream
-from kindling.model.text.renderer import Renderer
 from kindling.model.transformer import Block
+from kindling.text.renderer import Renderer
 from simulated import simulate
 from support import MOE, exchange, logits, random_ids, random_model, with_capabilities
 
@@ -39,12 +39,12 @@ def test_cached_and_batched_equals_uncached_and_alone(shape, monkeypatch):
 
 def test_sequences_may_join_and_leave_a_running_batch():
     model = random_model(tie_word_embeddings=False)
-    decoder = Decoder(model, max_rows=2)
-    leaver, *others = (decoder.add(prompt, GREEDY) for prompt in PROMPTS)
-    decoder.step()
-    decoder.remove(leaver)
-    while decoder.busy:
-        assert len(decoder.step()) <= 2
+    scheduler = Scheduler(model, max_rows=2)
+    leaver, *others = (scheduler.add(prompt, GREEDY) for prompt in PROMPTS)
+    scheduler.step()
+    scheduler.remove(leaver)
+    while scheduler.busy:
+        assert len(scheduler.step()) <= 2
     assert len(leaver.ids) == 1
     assert [other.ids for other in others] == [uncached(model, prompt, 12) for prompt in PROMPTS[1:]]
 
@@ -124,11 +124,11 @@ def test_min_p_leaves_out_what_is_far_less_likely_than_the_best(top_k):
 
 def test_penalties_and_biases_follow_openais_formula():
     model, prompt, bias = random_model(), [7, 8, 9], {20: 1.5}
-    decoder = Decoder(model)
+    scheduler = Scheduler(model)
     sampling = Sampling(temperature=0, max_new_tokens=30, presence_penalty=-0.5, frequency_penalty=0.3)
-    completion = decoder.add(prompt, sampling, options=TokenOptions(logit_bias=bias))
-    while decoder.busy:
-        decoder.step()
+    completion = scheduler.add(prompt, sampling, options=TokenOptions(logit_bias=bias))
+    while scheduler.busy:
+        scheduler.step()
     for step, row in enumerate(logits(model, [prompt + completion.ids])[0, 2:-1]):
         counts = torch.tensor(completion.ids[:step], dtype=torch.long).bincount(minlength=512)
         row[20] += 1.5
@@ -158,12 +158,12 @@ def test_a_stop_string_split_over_tokens_is_cut_off():
 @pytest.mark.parametrize("shape", [{}, {"model_type": "qwen2"}, {"model_type": "llama", "rope_scaling": Yarn(4, 64)}])
 def test_a_decoding_step_gives_the_logits_of_a_whole_pass(shape, rows):
     model = random_model(hidden_size=256, intermediate_size=512, **shape)
-    decoder, prompts = Decoder(model), [list(range(5, 12 + 9 * row)) for row in range(rows)]
+    scheduler, prompts = Scheduler(model), [list(range(5, 12 + 9 * row)) for row in range(rows)]
     for prompt in prompts:
-        completion = decoder.add(prompt, GREEDY)
-        decoder.admit()
-        decoder.prefill_chunk(completion)
-    found = decoder.runner.decode([prompt[-1] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
+        completion = scheduler.add(prompt, GREEDY)
+        scheduler.admit()
+        scheduler.prefill_chunk(completion)
+    found = scheduler.runner.decode([prompt[-1] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
     expected = torch.stack([logits(model, [prompt])[0, -1] for prompt in prompts])
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
 
@@ -203,16 +203,16 @@ def test_a_shared_beginning_does_not_change_the_replies(shape, monkeypatch):
 def test_a_shared_beginning_is_computed_and_stored_once(dtype, tolerance):
     model, prompts = random_model(runtime=Runtime(torch.device("cpu"), dtype)), alike_prompts(shared=200)
     processed = []
-    model.transformer.embed_tokens.register_forward_hook(lambda _, inputs, __: processed.append(inputs[0].numel()))
+    model.backbone.embed_tokens.register_forward_hook(lambda _, inputs, __: processed.append(inputs[0].numel()))
 
     def run(shared):
         processed.clear()
-        decoder = Decoder(model, record_log_probs=True)
-        completions = [decoder.add(prompt, Sampling(temperature=0, max_new_tokens=1)) for prompt in prompts]
+        scheduler = Scheduler(model, record_log_probs=True)
+        completions = [scheduler.add(prompt, Sampling(temperature=0, max_new_tokens=1)) for prompt in prompts]
         if shared:
-            decoder.plan_batch()
-        decoder.step()
-        return [each.log_probs[0] for each in completions], sum(processed), decoder.runner.cache.block.size(4)
+            scheduler.plan_batch()
+        scheduler.step()
+        return [each.log_probs[0] for each in completions], sum(processed), scheduler.runner.cache.block.size(4)
 
     plain_log_probs, plain_tokens, plain_slots = run(shared=False)
     log_probs, tokens, slots = run(shared=True)
@@ -233,23 +233,23 @@ def test_a_shared_beginning_survives_the_padding_and_graphs_of_an_accelerator(de
 
 def test_a_reply_can_be_continued_after_a_shared_beginning():
     model = random_model(tie_word_embeddings=False)
-    decoder = Decoder(model)
-    first, _ = (decoder.add(prompt, GREEDY) for prompt in alike_prompts(2))
+    scheduler = Scheduler(model)
+    first, _ = (scheduler.add(prompt, GREEDY) for prompt in alike_prompts(2))
     first.keep_cache = True
-    decoder.plan_batch()
+    scheduler.plan_batch()
     while not first.finish:
-        decoder.step()
-    second = decoder.add([*first.prompt, *first.ids, 7, 8], GREEDY, after=first)
-    while decoder.busy:
-        decoder.step()
+        scheduler.step()
+    second = scheduler.add([*first.prompt, *first.ids, 7, 8], GREEDY, after=first)
+    while scheduler.busy:
+        scheduler.step()
     assert second.ids == uncached(model, second.prompt, len(second.ids))
 
 
 def test_a_batch_has_only_as_many_rows_as_memory_allows(monkeypatch):
     row_bytes = 2 * 2 * 2 * 8 * 32 * 4  # Layers, keys and values, heads, head_dim, 9 + 12 slots rounded up, float32.
-    monkeypatch.setattr("kindling.model.inference.runner.free_memory", lambda _: 4 * 5 * row_bytes)
-    decoder = Decoder(random_model())
+    monkeypatch.setattr("kindling.model.runner.free_memory", lambda _: 4 * 5 * row_bytes)
+    scheduler = Scheduler(random_model())
     for prompt in alike_prompts():
-        decoder.add(prompt, GREEDY)
-    decoder.plan_batch()
-    assert len(decoder.step()) == 4
+        scheduler.add(prompt, GREEDY)
+    scheduler.plan_batch()
+    assert len(scheduler.step()) == 4

@@ -9,26 +9,27 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 
 from families import FAMILIES, save_family
-from kindling.model import load
-from kindling.model.export import verify
-from kindling.model.export.llama_cpp import llama_server
-from kindling.model.gguf.container import GgufFile
-from kindling.model.gguf.families import Mistral, Phi3
-from kindling.model.gguf.gemma import Gemma3
-from kindling.model.gguf.pre_tokenizers import (
+from kindling.app.commands.export import verify
+from kindling.app.commands.export.llama_cpp import llama_server
+from kindling.formats.adapter_folder import write_adapter
+from kindling.formats.gguf.container import GgufFile
+from kindling.formats.gguf.families import Mistral, Phi3
+from kindling.formats.gguf.gemma import Gemma3
+from kindling.formats.gguf.pre_tokenizers import (
     PRE_TOKENIZERS,
     pre_tokenizer_name,
     unsupported_step,
     why_combining_marks_differ,
 )
-from kindling.model.gguf.support import gguf_obstacle
-from kindling.model.gguf.tokenizer import read_tokenizer
-from kindling.model.gguf.vocabulary import NEVER_STRIPPING
-from kindling.model.io.adapter_folder import write_adapter
-from kindling.model.io.lookup import open_model
+from kindling.formats.gguf.support import gguf_obstacle
+from kindling.formats.gguf.tokenizer import read_tokenizer
+from kindling.formats.gguf.vocabulary import NEVER_STRIPPING
+from kindling.formats.lookup import open_model
+from kindling.model import load
+from kindling.model.loading import save
 from kindling.model.lora import new_adapter, select_layers
-from kindling.model.text.renderer import Renderer
-from kindling.model.text.template import CHATML
+from kindling.text.renderer import Renderer
+from kindling.text.template import CHATML
 from support import AWKWARD, exchange, exported, kindling, logits, program, random_ids, random_model, refusal, tokenizer
 
 LONGROPE = {
@@ -190,7 +191,7 @@ def test_granites_pre_tokenizer_is_recognized_and_a_normalizer_is_refused():
     granite = with_steps(tokenizer(), pre_tokenizer=steps)
     assert (unsupported_step(granite), pre_tokenizer_name(granite)) == (None, "dbrx")
     lowercasing = with_steps(granite, normalizer=normalizers.Lowercase())
-    assert "the normalizer Lowercase" in gguf_obstacle(random_model().transformer.config, lowercasing)
+    assert "the normalizer Lowercase" in gguf_obstacle(random_model().backbone.config, lowercasing)
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
@@ -207,8 +208,8 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(name, llama_cpp, tmp_path, 
         "model": model.tokenizer.definition["model"] | bpe,
         "added_tokens": added,
     }
-    replace(model, tokenizer=replace(model.tokenizer, definition=definition)).save(tmp_path / "model")
-    monkeypatch.setattr("kindling.model.gguf.vocabulary.pre_tokenizer_name", lambda _: name)
+    save(replace(model, tokenizer=replace(model.tokenizer, definition=definition)), tmp_path / "model")
+    monkeypatch.setattr("kindling.formats.gguf.vocabulary.pre_tokenizer_name", lambda _: name)
     kindling("export", load_from="model", output="model.gguf", verify=0)
 
     draws = torch.randint(15, (3000,), generator=torch.Generator().manual_seed(0))
@@ -233,7 +234,7 @@ def test_sentencepiece_as_gemma_and_mistral_have_it_agrees(stock_class, chats, a
     theirs = with_steps(model.tokenizer, normalizer=backend.normalizer, pre_tokenizer=backend.pre_tokenizer)
     added = [token | {"special": True} for token in theirs.definition["added_tokens"]]
     theirs = replace(theirs, definition=theirs.definition | {"added_tokens": added}, template=CHATML if chats else None)
-    replace(model, tokenizer=theirs).save(tmp_path / "model")
+    save(replace(model, tokenizer=theirs), tmp_path / "model")
     assert exported(load_from="model") < 1e-5
     assert GgufFile.open(tmp_path / "model.gguf").keys["tokenizer.ggml.add_space_prefix"] == adds_space
 
@@ -256,7 +257,7 @@ def test_gemma_3s_image_token_past_the_embedding_is_left_out(tmp_path):
     for name, content in (("unused", "<image_soft_token>"), ("needed", "<end_of_turn>")):
         added = [*definition["added_tokens"], definition["added_tokens"][0] | {"id": 512, "content": content}]
         longer = replace(model.tokenizer, definition=definition | {"added_tokens": added})
-        replace(model, tokenizer=longer).save(tmp_path / name)
+        save(replace(model, tokenizer=longer), tmp_path / name)
     kindling("export", load_from="unused", output="model.gguf", verify=0)
     assert load("model.gguf").tokenizer.tokens == model.tokenizer.tokens
     assert "513 tokens, but the model has only 512" in refusal("export", load_from="needed")

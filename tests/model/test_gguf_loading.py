@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from families import save_family
+from kindling.formats.gguf.container import GgufFile
+from kindling.formats.lookup import open_model
 from kindling.model import load
-from kindling.model.gguf.container import GgufFile
-from kindling.model.io.lookup import open_model
+from kindling.model.loading import save
 from support import (
     AWKWARD,
     STOCK_SHAPES,
@@ -69,7 +70,7 @@ def test_the_families_of_our_own_transformer_load_again(shape, tmp_path):
 
 @pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])
 def test_the_tokenizer_and_the_template_load_again(kind, tmp_path):
-    random_model(kind).save(tmp_path / "model")
+    save(random_model(kind), tmp_path / "model")
     kindling("export", load_from="model", output="model.gguf", verify=0)
     read, own = open_model("model.gguf", tmp_path).tokenizer, tokenizer(kind)
     texts = [*AWKWARD, "<think> and <|im_end|>"]
@@ -81,7 +82,7 @@ def test_the_tokenizer_and_the_template_load_again(kind, tmp_path):
 def test_a_quantized_file_gives_the_logits_that_transformers_gets_from_it(quant, tmp_path):
     program("llama-quantize")
     model = random_model(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1, model_type="llama")
-    model.save(tmp_path / "model")
+    save(model, tmp_path / "model")
     kindling("export", load_from="model", output="model.gguf", quant=quant, verify=0)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", dtype=torch.float32)
     ours = logits(load("model.gguf"), random_ids())
@@ -123,7 +124,7 @@ def test_a_file_on_the_hub_is_downloaded_alone_and_its_adapter_names_it(original
     (snapshot / "small").mkdir(parents=True)
     (snapshot / "small/model.gguf").symlink_to(original)
     requests = []
-    monkeypatch.setattr("kindling.model.io.lookup.download", lambda *request: requests.append(request) or snapshot)
+    monkeypatch.setattr("kindling.formats.lookup.download", lambda *request: requests.append(request) or snapshot)
     base = open_model("someone/name/small/model.gguf", tmp_path).base
     assert requests == [("someone/name", ["small/model.gguf"], None)]
     assert (base.name, base.revision) == ("someone/name/small/model.gguf", "abc")

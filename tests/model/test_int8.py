@@ -7,18 +7,20 @@ import torch
 
 from families import FAMILIES, OTHERS, save_family
 from kindling.app import api
-from kindling.app.bench import BenchSettings
-from kindling.app.bench.workloads import WorkloadBuilder
-from kindling.device.errors import UserError
+from kindling.base.errors import UserError
+from kindling.benchmarks import BenchSettings
+from kindling.benchmarks.workloads import WorkloadBuilder
 from kindling.device.kernels import int8
+from kindling.device.kernels.int8_weight import Int8Weight
 from kindling.device.runtime import Runtime
+from kindling.formats.lookup import open_model
+from kindling.formats.weights import LazyWeights
 from kindling.model import Sampling, generate, load
-from kindling.model.inference.runner import ModelRunner, new_runner
-from kindling.model.int8.build import weight_bytes
-from kindling.model.int8.runner import SingleTokenRunner
-from kindling.model.int8.weight import Int8Weight
-from kindling.model.io.lookup import open_model
-from kindling.model.io.weights import LazyWeights
+from kindling.model.inference.generation import Scheduler
+from kindling.model.loading import load_saved, save
+from kindling.model.quantized.int8 import weight_bytes
+from kindling.model.quantized.single_token import SINGLE_TOKEN, SingleTokenRunner
+from kindling.model.runner import ModelRunner
 from simulated import simulate
 from support import (
     CPU,
@@ -55,7 +57,7 @@ def blocks(monkeypatch):
 
 def saved(folder, **shape):
     folder.mkdir()
-    random_model(**shape).save(folder)
+    save(random_model(**shape), folder)
     return folder
 
 
@@ -107,13 +109,15 @@ def test_our_transformer_stays_close_and_decodes_alike_alone_and_in_a_batch(shap
 def test_the_single_token_path_is_the_transformer(shape, blocks, tmp_path):
     folder = saved(tmp_path / "model", **SHAPES[shape])
     model = api.load(folder, quantize="int8", inference_rope_scaling=shape == "biases")
-    fast, plain = new_runner(model, False, False), ModelRunner(model, False, False)
+    fast, plain = (kind(model.backbone, model.runtime, len(model.tokenizer)) for kind in (model.runner, ModelRunner))
     assert isinstance(fast, SingleTokenRunner)
     for runner in (fast, plain):
         runner.prefill([0], [[5, 6, 7]], [0])
     for position in range(3, 10):  # The cache grows twice.
         found, expected = (runner.decode([position], [position]) for runner in (fast, plain))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert SINGLE_TOKEN.works(fast._case)
+    fast.prefill([0], [[5, 6, 7]], [0])  # The grown cache takes the next prompt.
 
 
 @pytest.mark.parametrize("family", FAMILIES | OTHERS)
@@ -123,7 +127,7 @@ def test_any_family_runs_in_8_bits(family, blocks, tmp_path, monkeypatch):
         monkeypatch.setattr(Int8Weight, "dequantize", lambda _: pytest.fail("A whole matrix was dequantized."))
     model = load("model", quantize="int8")
     assert 1e-4 < relative_error(logits(model, ids), stock(ids).logits.detach()) < 0.1
-    assert weight_bytes(model.transformer) < 0.45 * sum(weight.nbytes for weight in stock.parameters())
+    assert weight_bytes(model.backbone) < 0.45 * sum(weight.nbytes for weight in stock.parameters())
     (reply,) = generate(model, PROMPTS[:1], replace(GREEDY, max_new_tokens=3))
     assert reply.ids == greedy_without_cache(model, PROMPTS[0], len(reply.ids))
 
@@ -137,10 +141,10 @@ def test_weights_take_under_0_3_of_float32_and_loading_keeps_no_float_matrix(ker
         most.append(sum(each.nbytes for each in alive))
         return tensor
 
-    model = replace(source, weights=LazyWeights(source.weights, read), quantize="int8").load(CPU)
-    float32_bytes = weight_bytes(source.load(CPU).transformer)
+    model = load_saved(replace(source, weights=LazyWeights(source.weights, read), quantize="int8"), CPU)
+    float32_bytes = weight_bytes(load_saved(source, CPU).backbone)
     assert float32_bytes == 4 * source.config.parameters()
-    assert 0.25 < weight_bytes(model.transformer) / float32_bytes < 0.3
+    assert 0.25 < weight_bytes(model.backbone) / float32_bytes < 0.3
     assert max(most) < 0.2 * float32_bytes
 
 
@@ -164,7 +168,7 @@ def test_a_simulated_gpu_decodes_with_torchs_8_bit_product(device, tmp_path, mon
     calls, product = [], torch._weight_int8pack_mm
     monkeypatch.setattr(torch, "_weight_int8pack_mm", lambda *inputs: calls.append(1) or product(*inputs))
     with simulate(device):
-        runner = new_runner(load(folder, quantize="int8"), False, True)
+        runner = Scheduler(load(folder, quantize="int8")).runner
         runner.prefill([0], [PROMPTS[0][:-1]], [0])
         assert not calls
         assert relative_error(runner.decode(PROMPTS[0][-1:], [9])[0], expected) < 0.1
@@ -197,7 +201,7 @@ def test_what_cannot_be_done_in_8_bits_is_refused(tuned, tmp_path):
     with pytest.raises(UserError, match="one of int8"):
         load(tuned, quantize="int3")
     with pytest.raises(UserError, match="cannot be saved"):
-        load(tuned, quantize="int8").save(tmp_path)
+        save(load(tuned, quantize="int8"), tmp_path)
 
 
 def test_the_benchmark_measures_the_divergence_and_the_memory(tuned, tmp_path):

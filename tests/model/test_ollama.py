@@ -15,12 +15,13 @@ import jinja2
 import pytest
 from chat_templates import with_template
 
-from kindling.model.export.go_template import GoTemplate
-from kindling.model.export.ollama import go_template
-from kindling.model.io.lookup import open_model
-from kindling.model.text.dialect import dialect_of
-from kindling.model.text.messages import tool_call
-from kindling.model.text.replacement import with_extended_template
+from kindling.formats.export.go_template import GoTemplate
+from kindling.formats.export.ollama import go_template
+from kindling.formats.lookup import open_model
+from kindling.model.loading import save
+from kindling.text.dialect import dialect_of
+from kindling.text.messages import tool_call
+from kindling.text.replacement import with_extended_template
 from support import exchange, kindling, random_model, tokenizer
 
 
@@ -152,7 +153,7 @@ def test_a_classifiers_go_template_writes_only_the_last_text(name):
 
 
 def test_ollama_is_not_told_to_think_with_a_model_that_never_has():
-    random_model().save(Path.cwd())
+    save(random_model(), Path.cwd())
     saved = open_model(".", Path("out"))
     saved = replace(saved, lineage=replace(saved.lineage, chats=True))
     assert ".Thinking" not in go_template(saved)
@@ -187,7 +188,7 @@ def ollama(tmp_path_factory):
 def test_ollama_itself_writes_that_prompt(name, thinks, has_tools, ollama):
     client, environment = ollama
     Path("model").mkdir()
-    random_model(max_position_embeddings=4096).save(Path("model"))
+    save(random_model(max_position_embeddings=4096), Path("model"))
     kindling("export", load_from="model", output="model.gguf", quant="f32", verify=0)
     source = GoTemplate(vocabulary(name), thinks).source()
     Path("Modelfile").write_text(f'FROM ./model.gguf\nTEMPLATE """{source}"""\n', encoding="utf-8")
@@ -209,7 +210,7 @@ def test_ollama_restores_a_system_prompt_that_a_modelfile_cannot_hold(ollama):
     client, environment = ollama
     system = 'Quote with """.\N{NO-BREAK SPACE}Always.'
     Path("model").mkdir()
-    random_model().save(Path("model"))
+    save(random_model(), Path("model"))
     kindling("export", load_from="model", output="model.gguf", quant="f32", verify=0, system=system)
     subprocess.run(["ollama", "create", "tried"], env=environment, capture_output=True, check=True)
     body = {"model": "tried", "messages": exchange("Q1"), "stream": False, "_debug_render_only": True}

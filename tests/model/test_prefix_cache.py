@@ -9,8 +9,8 @@ import pytest
 from families import save_family
 from kindling.model import Sampling, generate, load
 from kindling.model.inference import prefill
-from kindling.model.inference.generation import CPU_TOKENS_BETWEEN_STEPS, Decoder, stream
-from kindling.model.inference.prefix_cache import PrefixCache
+from kindling.model.inference.generation import CPU_TOKENS_BETWEEN_STEPS, Scheduler, stream
+from kindling.model.prefix_cache import PrefixCache
 from support import random_ids, random_model
 
 GREEDY = Sampling(temperature=0, max_new_tokens=8)
@@ -52,10 +52,10 @@ def test_the_next_turn_reads_only_its_new_tokens(name, model_of, monkeypatch):
     assert reply(model, conversation).reused == first.length - 1
 
     read = []
-    decoder = Decoder(model)
-    monkeypatch.setattr(decoder.runner, "prefill", lambda rows, chunks, starts: read.extend(chunks[0]))
-    decoder.add(conversation + THIRD[:5], GREEDY)
-    decoder.step()
+    scheduler = Scheduler(model)
+    monkeypatch.setattr(scheduler.runner, "prefill", lambda rows, chunks, starts: read.extend(chunks[0]))
+    scheduler.add(conversation + THIRD[:5], GREEDY)
+    scheduler.step()
     assert 0 < len(read) <= 4 + (name in RECURRENT) * (9 + prefill.RECURRENT_MARGIN)
 
 
@@ -93,7 +93,7 @@ def test_a_family_that_cannot_resume_keeps_nothing(model_of):
 
 
 def test_the_cache_stays_within_its_limit_and_drops_what_was_used_least_recently(model_of):
-    token_bytes = Decoder(model_of("own")).runner.cache.bytes_per_token
+    token_bytes = Scheduler(model_of("own")).runner.cache.bytes_per_token
     model = caching(model_of("own"), 100 * token_bytes)
     for prompt in (FIRST[:40], SECOND[:40], FIRST[:40], THIRD[:40]):
         reply(model, prompt)
@@ -113,18 +113,18 @@ def test_a_stopped_reply_leaves_its_prompt_in_the_cache(model_of):
 @pytest.mark.parametrize("name", [*KEYS_AND_VALUES, *RECURRENT, "mamba"])
 def test_a_reply_keeps_flowing_while_long_prompts_are_read(name, model_of):
     model = model_of(name)
-    decoder = Decoder(caching(model))
-    flowing = decoder.add(THIRD[:5], GREEDY)
-    decoder.step()
-    late = [decoder.add(prompt, GREEDY) for prompt in (FIRST + SECOND, FIRST + SECOND, FIRST + THIRD[:50], [30])]
-    while decoder.can_admit:
-        decoder.admit()
+    scheduler = Scheduler(caching(model))
+    flowing = scheduler.add(THIRD[:5], GREEDY)
+    scheduler.step()
+    late = [scheduler.add(prompt, GREEDY) for prompt in (FIRST + SECOND, FIRST + SECOND, FIRST + THIRD[:50], [30])]
+    while scheduler.can_admit:
+        scheduler.admit()
     computed = [0]
-    while decoder.busy:
-        if completion := decoder.due_for_prefill:
-            decoder.prefill_chunk(completion)
+    while scheduler.busy:
+        if completion := scheduler.due_for_prefill:
+            scheduler.prefill_chunk(completion)
         else:
-            decoder.decode()
+            scheduler.decode()
             if not flowing.finish:
                 computed.append(sum(each.cached - each.reused for each in late))
     for completion in (flowing, *late):

@@ -5,9 +5,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from kindling.formats.lookup import newest_model, open_model
 from kindling.model import Sampling, generate, load
-from kindling.model.io.lookup import newest_model, open_model
-from kindling.model.text.renderer import Renderer
+from kindling.model.loading import load_saved, save
+from kindling.text.renderer import Renderer
 from support import (
     CPU,
     MOE,
@@ -64,9 +65,9 @@ def edit_config(folder, **changes):
 
 @pytest.mark.parametrize("dropped", ["rope_theta", "rope_parameters"])
 def test_the_rope_base_is_read_in_either_spelling(dropped, tmp_path):
-    random_model(rope_theta=777.0).save(tmp_path)
+    save(random_model(rope_theta=777.0), tmp_path)
     edit_config(tmp_path, **{dropped: None})
-    assert load(tmp_path).transformer.config.rope_theta == 777
+    assert load(tmp_path).backbone.config.rope_theta == 777
 
 
 @pytest.mark.parametrize(
@@ -81,20 +82,20 @@ def test_the_rope_base_is_read_in_either_spelling(dropped, tmp_path):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(changes, message, tmp_path):
-    random_model().save(tmp_path / "model")
+    save(random_model(), tmp_path / "model")
     edit_config(tmp_path / "model", **changes)
     assert message in refusal("export", load_from="model", output="made/model.gguf")
     assert not (tmp_path / "made").exists()
 
 
 def test_a_cut_off_weights_file_is_named(tmp_path):
-    random_model().save(tmp_path)
+    save(random_model(), tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-100])
     assert "model.safetensors is missing or damaged" in refusal("chat", load_from=tmp_path, prompt="a")
 
 
 def test_a_tied_head_that_is_stored_twice_must_agree(tmp_path):
-    random_model().save(tmp_path)
+    save(random_model(), tmp_path)
     weights = {name: weight.clone() for name, weight in load_file(tmp_path / "model.safetensors").items()}
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"] + 1}, tmp_path / "model.safetensors")
     assert "tie_word_embeddings" in refusal("chat", load_from=tmp_path, prompt="a")
@@ -104,7 +105,7 @@ def test_a_tied_head_that_is_stored_twice_must_agree(tmp_path):
 def test_a_minimind_file_is_found_by_its_stage_name(shape, files, tmp_path):
     model = save_pth(tmp_path / "out/full_sft_32.pth", **shape)
     opened = open_model("full_sft", tmp_path / "out", str(files / "tokenizer"))
-    assert torch.equal(logits(opened.load(CPU), random_ids()), logits(model, random_ids()))
+    assert torch.equal(logits(load_saved(opened, CPU), random_ids()), logits(model, random_ids()))
     assert "--tokenizer" in refusal("chat", weight="full_sft", prompt="a")
 
 
@@ -116,7 +117,7 @@ def test_a_minimind_file_can_be_tuned_and_its_own_adapters_apply(files, tmp_path
     a, b, layer = torch.randn(4, 32), torch.randn(32, 4), "model.layers.1.self_attn.q_proj"
     torch.save({f"{layer}.lora.A.weight": a, f"{layer}.lora.B.weight": b}, tmp_path / "out/lora_identity_32.pth")
     kindling("export", weight="full_sft", lora_weight="lora_identity", tokenizer=files / "tokenizer", output="merged")
-    expected = model.transformer.layers[1].self_attn.q_proj.weight + b @ a
+    expected = model.backbone.layers[1].self_attn.q_proj.weight + b @ a
     torch.testing.assert_close(load_file("merged/model.safetensors")[f"{layer}.weight"], expected.detach())
 
 
@@ -156,7 +157,7 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub)
 
 
 def test_a_downloaded_model_and_its_adapter_work_without_a_network(hub, files, tmp_path):
-    random_model().save(tmp_path / "source")
+    save(random_model(), tmp_path / "source")
     hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
     training = spawn("lora", from_weight="someone/model", data_path=files / "chats.jsonl", max_steps=1)
     assert "Saved out" in training.communicate()[1]

@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from families import SIZES, perturbed
+from kindling.formats.lookup import open_model
 from kindling.model import load
-from kindling.model.io.lookup import open_model
 from support import ROOT, kindling, logits, random_ids, refusal, spawn, tokenizer
 
 MLX_SAMPLES = [

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
+from kindling.base.errors import UserError
 from kindling.chat.tools import BUILT_IN_TOOLS, Toolbox
-from kindling.device.errors import UserError
-from kindling.model.text.messages import tool_call
-from kindling.model.text.renderer import Renderer
+from kindling.text.messages import tool_call
+from kindling.text.renderer import Renderer
 from support import exchange, tokenizer
 
 KINDS = pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])

@@ -11,11 +11,12 @@ from chat_templates import with_template
 from kindling.chat.conversation import Assistant
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.settings import SplitSettings
-from kindling.model.checks.untrained_tokens import untrained_tokens
+from kindling.formats.lookup import open_model
 from kindling.model.inference.context import document_prompt
 from kindling.model.inference.sampling import Sampling
-from kindling.model.io.lookup import load, open_model
-from kindling.model.text.renderer import Renderer
+from kindling.model.loading import load, save
+from kindling.text.renderer import Renderer
+from kindling.trainer.untrained_tokens import untrained_tokens
 from support import ROOT, exchange, kindling, random_model, refusal, save_pth, stories, tokenizer, write_rows
 
 FAULTS = ROOT / "tests" / "dataset" / "faults"
@@ -27,9 +28,9 @@ def save_base(vocabulary, untrained=()):
     model = replace(random_model(vocab_size=len(vocabulary) + 1), tokenizer=vocabulary)
     with torch.no_grad():
         for token in untrained:
-            model.transformer.head[vocabulary.tokens.index(token)] = model.transformer.head[-1] + 1e-4
+            model.backbone.head[vocabulary.tokens.index(token)] = model.backbone.head[-1] + 1e-4
     Path("base").mkdir()
-    model.save(Path("base"))
+    save(model, Path("base"))
     return "base"
 
 

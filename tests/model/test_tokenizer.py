@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, GenerationConfig
 
-from kindling.model.text.tokenizer import Tokenizer
+from kindling.text.tokenizer import Tokenizer
 from support import AWKWARD, stories, tokenizer
 
 KINDS = pytest.mark.parametrize("kind", ["bpe", "sentencepiece"])

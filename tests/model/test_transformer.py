@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from kindling.device.kernels import attention, matmul, packed
+from kindling.device.kernels.cross_entropy import IGNORED, cross_entropy_sum, label_log_probs
+from kindling.device.kernels.linear import Linear
+from kindling.formats.config import Yarn
 from kindling.model import load
-from kindling.model.config import Yarn
 from kindling.model.experts import balance_loss
-from kindling.model.loss import IGNORED, cross_entropy_sum, label_log_probs
-from kindling.model.norm import RMSNorm
-from kindling.model.transformer import Transformer
+from kindling.model.loading import save
+from kindling.model.transformer import RMSNorm, Transformer
 from kindling.trainer.planning.presets import PRESETS
 from support import CPU, MOE, logits, random_ids, random_model
 
@@ -26,7 +27,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_logits_equal_those_of_transformers(shape, tmp_path):
     model, ids = random_model(**SHAPES[shape]), random_ids(length=200)
-    model.save(tmp_path)
+    save(model, tmp_path)
     stock, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert (stock(ids).logits - logits(model, ids)).abs().max() < 1e-4
@@ -57,7 +58,7 @@ def test_no_position_sees_the_future():
 
 
 def test_packed_documents_do_not_leak():
-    transformer, ids = random_model().transformer, random_ids(rows=1)
+    transformer, ids = random_model().backbone, random_ids(rows=1)
     changed = torch.cat([ids[:, :10].flip(1), ids[:, 10:]], dim=1)
     isolated = packed.packed_layout(np.array([[1] * 10 + [2] * 14]), None, CPU)()
 
@@ -77,12 +78,12 @@ def gradients(transformer):
 
 
 def test_a_top_1_router_gets_a_gradient_from_the_labels_alone():
-    assert gradients(random_model(**SHAPES["top-1 moe"]).transformer)["layers.0.mlp.router"].norm() > 1e-3
+    assert gradients(random_model(**SHAPES["top-1 moe"]).backbone)["layers.0.mlp.router"].norm() > 1e-3
 
 
 @pytest.mark.parametrize("shape", ["dense", "moe"])
 def test_activation_checkpointing_changes_no_gradient(shape):
-    transformer, calls = random_model(**SHAPES[shape]).transformer, []
+    transformer, calls = random_model(**SHAPES[shape]).backbone, []
     plain = gradients(transformer)
     transformer.gradient_checkpointing = True
     transformer.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -175,3 +176,14 @@ def test_tiled_attention_equals_the_plain_one():
     tiled = attention.tiled_attention(*inputs, None, tile=8)
     plain = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     assert_same_values_and_gradients(tiled, plain, inputs)
+
+
+@pytest.mark.parametrize("shape", [{}, MOE, {"model_type": "qwen2", "tie_word_embeddings": False}, {"task": "steps"}])
+def test_a_config_knows_the_networks_tensors_in_their_order(shape):
+    """An adapter's fingerprint of its base depends on the order."""
+    backbone = random_model(**shape).backbone
+    config, weights = backbone.config, backbone.named_weights(backbone.state_dict())
+    assert list(config.shapes().items()) == [(name, weight.shape) for name, weight in weights.items()]
+    layers = {name: each.weight.shape for name, each in backbone.named_modules() if isinstance(each, Linear)}
+    assert config.structure.linear_layers == layers
+    assert config.parameters() == sum(weight.numel() for name, weight in weights.items() if "score" not in name)

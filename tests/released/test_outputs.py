@@ -187,7 +187,7 @@ def test_eval_keeps_its_keys(task, data, runs):
 
 
 def test_doctor_keeps_its_keys(monkeypatch):
-    monkeypatch.setattr("kindling.app.doctor.capacity.SPEED_PRESET", "1m")
+    monkeypatch.setattr("kindling.app.commands.doctor.capacity.SPEED_PRESET", "1m")
     assert not lost_keys("doctor", json.loads(kindling("doctor --json", dtype="float32", compile=0).out))
 
 

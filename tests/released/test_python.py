@@ -10,6 +10,7 @@ import kindling.chat
 import kindling.model
 from kindling.app import api
 from kindling.model import LanguageModel, Sampling
+from kindling.model.loading import save
 from support import ROOT, exchange, read_run
 
 
@@ -127,7 +128,7 @@ def test_a_reply_has_its_attributes_and_unpacks_into_three(model):
 
 
 def test_the_transformer_gives_the_logits_that_generation_uses(model):
-    prompt, transformer = model.tokenizer.encode("Once upon a time"), model.transformer
+    prompt, transformer = model.tokenizer.encode("Once upon a time"), model.backbone
     output = transformer(torch.tensor([prompt]))
     hidden, routing = output
     assert output.hidden is hidden
@@ -144,7 +145,7 @@ def test_the_transformer_gives_the_logits_that_generation_uses(model):
 
 
 def test_the_transformer_is_a_module_with_the_same_parts(model):
-    transformer = model.transformer
+    transformer = model.backbone
     layer = [f"self_attn.{name}" for name in "q_proj k_proj v_proj o_proj q_norm k_norm".split()]
     layer += "mlp.gate_proj mlp.up_proj mlp.down_proj input_layernorm post_attention_layernorm".split()
     modules = ["embed_tokens", "norm", *(f"layers.{index}.{name}" for index in range(2) for name in layer)]
@@ -155,13 +156,13 @@ def test_the_transformer_is_a_module_with_the_same_parts(model):
 
 
 def test_a_reward_model_gives_scores():
-    transformer = kindling.model.load(ROOT / "tests/stored/v1/runs/reward").transformer
+    transformer = kindling.model.load(ROOT / "tests/stored/v1/runs/reward").backbone
     assert transformer.config.task == "reward"
     assert transformer.scores(hidden=transformer(torch.tensor([[8, 9, 10]])).hidden).shape == (1, 3)
 
 
 def test_the_config_keeps_its_attributes(model, tuned):
-    config = model.transformer.config
+    config = model.backbone.config
     expected = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 96}
     expected |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "model_type": "qwen3"}
     expected |= {"num_experts": 0, "num_experts_per_tok": 0, "norm_topk_prob": True, "task": "text"}
@@ -169,9 +170,9 @@ def test_the_config_keeps_its_attributes(model, tuned):
     expected |= {"rms_norm_eps": 1e-6, "tie_word_embeddings": True}
     assert {name: getattr(config, name) for name in expected} == expected
     assert (config.qk_norm, config.qkv_bias, model.context) == (True, False, config.max_position_embeddings)
-    count = sum(weight.numel() for weight in model.transformer.parameters())
+    count = sum(weight.numel() for weight in model.backbone.parameters())
     assert config.parameters() == config.parameters(active=True) == count
-    scaling = api.load(tuned, inference_rope_scaling=True).transformer.config.rope_scaling
+    scaling = api.load(tuned, inference_rope_scaling=True).backbone.config.rope_scaling
     assert (scaling.factor, scaling.original_max_position_embeddings) == (4, model.lineage.length)
     assert (scaling.beta_fast, scaling.beta_slow, scaling.attention_factor) == (32, 1, None)
 
@@ -223,12 +224,12 @@ def test_the_lineage_keeps_its_attributes(model):
 def test_a_model_is_put_together_changed_and_saved(model, tmp_path):
     assert isinstance(model, LanguageModel)
     assert model.lora is None
-    built = LanguageModel(model.transformer, model.tokenizer, model.runtime)
-    weights = {name: 2 * weight for name, weight in built.transformer.state_dict().items()}
-    built.save(tmp_path / "same")
+    built = LanguageModel(model.backbone, model.tokenizer, model.runtime)
+    weights = {name: 2 * weight for name, weight in built.backbone.state_dict().items()}
+    save(built, tmp_path / "same")
     built.save(folder=tmp_path / "doubled", state=weights)
-    torch.testing.assert_close(api.load(tmp_path / "same").transformer.state_dict(), model.transformer.state_dict())
-    torch.testing.assert_close(api.load(tmp_path / "doubled").transformer.state_dict(), weights)
+    torch.testing.assert_close(api.load(tmp_path / "same").backbone.state_dict(), model.backbone.state_dict())
+    torch.testing.assert_close(api.load(tmp_path / "doubled").backbone.state_dict(), weights)
 
 
 def test_an_adapter_is_trained_described_and_saved(tuned, files, tmp_path):
@@ -241,7 +242,7 @@ def test_an_adapter_is_trained_described_and_saved(tuned, files, tmp_path):
     assert adapter.parameters == sum(a.numel() + b.numel() for a, b in adapter.matrices.values())
     assert (base.name, base.revision) == (str(tuned.resolve()), None)
     assert isinstance(base.fingerprint, str)
-    model.save(tmp_path / "copy")
+    save(model, tmp_path / "copy")
     torch.testing.assert_close(api.load(tmp_path / "copy").lora[0].matrices, adapter.matrices)
 
 

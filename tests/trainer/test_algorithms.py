@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from kindling.dataset.starter.judgements import solution
+from kindling.device.kernels.cross_entropy import label_log_probs
 from kindling.eval.scores import score_steps
 from kindling.model import load
-from kindling.model.loss import label_log_probs
 from kindling.trainer.algorithms.distillation import distillation_loss
 from kindling.trainer.algorithms.dpo import dpo_loss, ipo_loss, margins
 from kindling.trainer.algorithms.reward import bradley_terry_loss
@@ -92,7 +92,7 @@ def test_micro_batch_size_does_not_change_the_gradient(stage, flags, monkeypatch
 
     def noting(loop, *arguments):
         sums = accumulate(loop, *arguments)
-        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.transformer.parameters()]))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.backbone.parameters()]))
         return sums
 
     monkeypatch.setattr(Loop, "accumulate", noting)

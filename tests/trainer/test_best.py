@@ -40,7 +40,7 @@ def reloaded_loss(name, data, seq_len=64):
 
 
 def weights(name):
-    return load(name).transformer.state_dict()
+    return load(name).backbone.state_dict()
 
 
 def assert_same_weights(one, other):

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from kindling.dataset.order import shuffled
 from kindling.device.distributed.world import SINGLE_PROCESS
+from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.batch import Batch
-from kindling.model.loss import IGNORED
-from kindling.model.text.renderer import Renderer
+from kindling.text.renderer import Renderer
 from kindling.trainer.algorithm import Loss, MicroBatch
 from kindling.trainer.algorithms.sft import SFT, NextTokenPrediction, SftSettings
 from kindling.trainer.loop import Loop
@@ -53,12 +53,12 @@ def test_micro_batch_size_does_not_change_the_gradient(shape, files, tmp_path):
     labels = ids.roll(-1).masked_fill(torch.arange(52) >= torch.tensor([[1], [2], [9], [30], [50]]), IGNORED)
 
     def gradient(*steps):
-        model.transformer.zero_grad()
+        model.backbone.zero_grad()
         for groups in steps:
             batches = [Batch(ids[rows], labels[rows], torch.ones_like(ids[rows]), True).to(CPU) for rows in groups]
             micro_batches = [MicroBatch(batch, batch.num_labels) for batch in batches]
             loop.accumulate(micro_batches, sum(batch.count for batch in micro_batches))
-        return torch.cat([weight.grad.flatten() for weight in model.transformer.parameters()]) / len(steps)
+        return torch.cat([weight.grad.flatten() for weight in model.backbone.parameters()]) / len(steps)
 
     whole = gradient([[0, 1, 2, 3, 4]])
     assert (gradient([[0], [1], [2], [3], [4]]) - whole).abs().max() < 1e-5
@@ -181,7 +181,7 @@ def test_a_loss_that_turns_nan_leaves_the_last_checkpoint_intact(pretraining, tm
         assert "at step 6: the loss is no longer a number (NaN)" in said
     (checkpoint,) = (tmp_path / "out/pretrain/checkpoints").iterdir()
     assert checkpoint.name.endswith("04")
-    assert all(weight.isfinite().all() for weight in load(checkpoint).transformer.parameters())
+    assert all(weight.isfinite().all() for weight in load(checkpoint).backbone.parameters())
 
 
 def test_metrics_reach_wandb_and_tensorboard(pretraining, tmp_path, monkeypatch):

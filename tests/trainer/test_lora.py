@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from kindling.formats.lookup import open_model
 from kindling.model import load
-from kindling.model.io.lookup import open_model
+from kindling.model.loading import load_frozen, save
 from support import (
     CPU,
     MOE,
@@ -122,7 +123,7 @@ def test_training_goes_on_from_an_adapter(command, tuning, tmp_path):
 
 
 def test_every_algorithm_takes_a_rank(files, tmp_path):
-    random_model(**MOE).save(tmp_path / "experts")
+    save(random_model(**MOE), tmp_path / "experts")
     flags = {"from_weight": "experts", "data_path": files / "text.jsonl", "max_steps": 2, "base_dtype": "bfloat16"}
     assert "the experts" in kindling("pretrain", **flags, lora_rank=2, gradient_checkpointing=1, optimizer="muon").err
     assert json.loads((tmp_path / "out/pretrain/adapter_config.json").read_text())["r"] == 2
@@ -138,7 +139,7 @@ def test_a_narrow_base_is_held_narrow_and_gives_nearly_the_same_gradient(
     assert run["after"]["val_loss"] < run["before"]["val_loss"]
 
     def gradient(held_as):
-        transformer, kept = open_model("lora", tmp_path / "out").load_frozen(CPU, held_as).transformer, []
+        transformer, kept = load_frozen(open_model("lora", tmp_path / "out"), CPU, held_as).backbone, []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda x: x):
             transformer(random_ids()).hidden[..., :8].sum().backward()
         assert ((64, 96) in kept) == (held_as == "float32")  # The shape of a wide copy of a matrix.

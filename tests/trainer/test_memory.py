@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from kindling.app.doctor.capacity import what_fits
+from kindling.app.commands.doctor.capacity import what_fits
 from kindling.device.capabilities import KNOWN
 from kindling.device.runtime import Runtime
-from kindling.model.io.folder import SavedModel
+from kindling.formats.saved_model import SavedModel
 from kindling.trainer.algorithms.sft import NextTokenPrediction
 from kindling.trainer.planning import fitting
 from kindling.trainer.planning.memory import MemoryEstimator, MicroBatching
@@ -53,9 +53,9 @@ def test_a_blocks_estimate_is_near_what_autograd_keeps(shape, dtype):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), runtime.autocast():
-            output = model.transformer(random_ids(8, 128))
+            output = model.backbone(random_ids(8, 128))
         assert output.hidden.requires_grad
-        return sum(sizes.values()), MemoryEstimator(model.transformer.config, runtime, 128).saved_activations(
+        return sum(sizes.values()), MemoryEstimator(model.backbone.config, runtime, 128).saved_activations(
             MicroBatching(8, False)
         )
 
@@ -85,7 +85,7 @@ def test_running_out_of_memory_halves_the_pass_and_repeats_the_step(most, flags,
         if (
             len(sizes) > 1
             and len(batch.tokens.input_ids) > most
-            and not algorithm.model.transformer.gradient_checkpointing
+            and not algorithm.model.backbone.gradient_checkpointing
         ):
             value.total.backward()  # Part of a gradient is there already, and must not be counted twice.
             raise RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GB)")
@@ -110,7 +110,7 @@ def test_passes_of_unequal_size_are_still_compiled(pretraining, monkeypatch):
 
 def test_a_pass_on_a_mac_stays_where_its_gradients_are_right(monkeypatch):
     monkeypatch.setattr(fitting, "available_memory", lambda *_: 1e12)
-    config = random_model().transformer.config
+    config = random_model().backbone.config
     monkeypatch.setitem(KNOWN, torch.device("mps"), detected("m1"))
     estimators = [MemoryEstimator(config, Runtime(torch.device(kind), torch.float32), 512) for kind in ("mps", "cpu")]
     assert [fitting.require_memory(each, None, 128, weights_loaded=True).size for each in estimators] == [31, 128]

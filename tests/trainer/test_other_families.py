@@ -10,8 +10,9 @@ import torch
 
 from families import FAMILIES, OTHERS, save_family
 from kindling.dataset.starter.judgements import solution
+from kindling.formats.lookup import open_model
 from kindling.model import load
-from kindling.model.io.lookup import open_model
+from kindling.model.loading import load_frozen, load_saved, save
 from kindling.model.lora import new_adapter, select_layers
 from kindling.trainer.planning.activations import saved_bytes_per_token
 from support import CPU, interrupted, kindling, logits, random_ids, read_run, refusal, stories, write_rows
@@ -90,14 +91,14 @@ def test_peft_loads_the_adapter(name, folder_of, tmp_path):
     for _, b in adapter.matrices.values():
         b.normal_(std=0.05)
     adapted = replace(saved, adapter=adapter)
-    adapted.load_frozen(CPU, "float32").save(tmp_path / "adapter")
+    save(load_frozen(adapted, CPU, "float32"), tmp_path / "adapter")
 
     ids, stock = random_ids(), AutoModelForCausalLM.from_pretrained(folder_of(name))
     untuned = stock(ids).logits
     expected = PeftModel.from_pretrained(stock, tmp_path / "adapter")(ids).logits
     assert not torch.allclose(expected, untuned, atol=1e-2)
     assert torch.allclose(logits(load("adapter"), ids), expected, atol=2e-4)
-    assert torch.allclose(logits(adapted.merged().load(CPU), ids), expected, atol=2e-4)
+    assert torch.allclose(logits(load_saved(adapted.merged(), CPU), ids), expected, atol=2e-4)
 
 
 def test_transformers_loads_a_reward_model_and_rl_uses_one_that_it_cannot(folder_of, commands):
@@ -106,7 +107,7 @@ def test_transformers_loads_a_reward_model_and_rl_uses_one_that_it_cannot(folder
     flags = commands["reward"][1] | {"max_steps": 2, "learning_rate": 0.01, "keep": "last"}
     assert "only Kindling" not in kindling("reward", **flags, from_weight=folder_of("mistral")).err
     ids, model = random_ids(1), load("reward")
-    found = model.transformer.scores(model.transformer(ids).hidden)[0, -1]
+    found = model.backbone.scores(model.backbone(ids).hidden)[0, -1]
     expected = AutoModelForSequenceClassification.from_pretrained("out/reward")(ids).logits[0, 0]
     assert found.item() == pytest.approx(expected.item(), abs=1e-4) and found != 0
 
@@ -121,7 +122,7 @@ def test_a_base_in_half_precision_trains_and_samples(name, dtype, folder_of, com
     flags = commands["grpo"][1] | {"from_weight": folder_of(name), "max_steps": 1, "batch_size": 2}
     said = kindling("grpo", **flags, lora_rank=4, base_dtype="bfloat16", dtype=dtype).err
     assert ("grouped by length" in said) == (name in ("qwen3.5", "granite4 mamba"))
-    assert load("grpo", dtype=dtype).transformer.fast.batched_decoding
+    assert load("grpo", dtype=dtype).backbone.fast.batched_decoding
 
 
 def test_rows_stay_within_a_table_of_learned_positions(files, tmp_path):
@@ -144,6 +145,6 @@ def test_flags_that_only_our_transformer_follows_are_refused(folder_of, files):
 def test_the_measured_activations_are_what_a_forward_pass_keeps(name, folder_of):
     model, length = load(folder_of(name)), 127
     with torch.profiler.profile(profile_memory=True) as profile:
-        hidden = model.transformer(random_ids(1, length)).hidden
+        hidden = model.backbone(random_ids(1, length)).hidden
     kept = sum(event.self_cpu_memory_usage for event in profile.events()) - hidden.nbytes
     assert saved_bytes_per_token(model, length) * length == pytest.approx(kept, rel=0.15)

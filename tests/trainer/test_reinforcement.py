@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from kindling.dataset.starter import exams, judgements, questions
 from kindling.model.forward import labeled_states
-from kindling.model.text.messages import CALCULATOR
+from kindling.text.messages import CALCULATOR
 from kindling.trainer.algorithms.grpo import Grpo, GrpoSettings, cispo_loss, group_advantages
 from kindling.trainer.algorithms.ppo import Ppo, clipped_value_loss, compute_gae
 from kindling.trainer.loop import Loop
@@ -124,7 +124,7 @@ def test_micro_batch_size_does_not_change_the_gradient(stage, spaces, monkeypatc
 
     def noting(loop, *arguments):
         sums = accumulate(loop, *arguments)
-        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.transformer.parameters()]))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.backbone.parameters()]))
         return sums
 
     monkeypatch.setattr(Loop, "accumulate", noting)

@@ -17,9 +17,9 @@ import pytest
 import torch
 from gguf import GGUFWriter
 
-from kindling.device.errors import UserError
+from kindling.base.errors import UserError
+from kindling.formats import replacement
 from kindling.model import load
-from kindling.model.io import replacement
 from kindling.trainer.loop import Loop
 from kindling.trainer.run.deletion import delete_run
 from support import attempt, interrupted, kindling, program, read_run, refusal, snapshot, spawn, write_rows
@@ -68,7 +68,7 @@ def published_gguf(path, *add_keys):
 
 def identity(folder):
     """Load a model, and return what tells it from another: its weights and its record."""
-    weights = load(folder).transformer.state_dict().values()
+    weights = load(folder).backbone.state_dict().values()
     return float(sum(weight.double().sum() for weight in weights)), json.dumps(read_run(Path(folder))["lineage"])
 
 
@@ -437,7 +437,7 @@ def test_an_export_that_is_stopped_while_it_verifies_leaves_nothing(own_copy, mo
             started.append(self)
 
     monkeypatch.setattr(subprocess, "Popen", Watched)
-    monkeypatch.setattr("kindling.app.export.compare", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("kindling.app.commands.export.compare", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert attempt("export", verify=1).status == 128 + signal.SIGTERM
     assert [process.poll() is not None for process in started] == [True]
     assert [path.name for path in OUT.iterdir()] == ["full_sft"]
@@ -491,7 +491,7 @@ def test_grpo_without_a_kl_penalty_survives_the_loss_of_its_reference(own_copy, 
     lose_at_step(monkeypatch, own_copy, 2)
     assert "no longer logged" in kindling("grpo", **flags).err
     assert "no longer logged" in kindling("grpo", save_weight="stopped", from_resume=1).err
-    weights = [load(name).transformer.state_dict() for name in ("whole", "grpo", "stopped")]
+    weights = [load(name).backbone.state_dict() for name in ("whole", "grpo", "stopped")]
     torch.testing.assert_close(weights[1:], weights[:1] * 2, atol=0, rtol=0)
 
 

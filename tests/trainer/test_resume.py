@@ -150,7 +150,7 @@ def test_a_model_loads_from_its_folder_alone_and_refuses_another_tokenizer(files
     shape = {"num_hidden_layers": 3, "hidden_size": 96, "vocab_size": 333}
     kindling("pretrain", data_path=files / "text.jsonl", **shape, max_steps=1)
     folder = (tmp_path / "out/pretrain").rename(tmp_path / "moved")
-    assert shape.items() <= vars(load(folder).transformer.config).items()
+    assert shape.items() <= vars(load(folder).backbone.config).items()
     tuning = {"data_path": files / "chats.jsonl", "from_weight": folder}
     assert "another tokenizer" in refusal("sft", **tuning, tokenizer=files / "tokenizer")
     assert "--hidden_size asks for" in refusal("sft", **tuning, hidden_size=64)

@@ -6,19 +6,20 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kindling.base.errors import UserError
 from kindling.chat.conversation import Assistant
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Problem
-from kindling.device.errors import UserError
+from kindling.device.kernels.cross_entropy import IGNORED
+from kindling.device.kernels.linear import Embedding
 from kindling.eval.reward_model import RewardModel
 from kindling.eval.scores import score_replies
 from kindling.model import Sampling, load
 from kindling.model.forward import completion_log_probs, forward_in_batches
-from kindling.model.inference.generation import Decoder
+from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import token_log_probs
-from kindling.model.linear import Embedding
-from kindling.model.loss import IGNORED
-from kindling.model.text.renderer import Renderer
+from kindling.model.loading import save
+from kindling.text.renderer import Renderer
 from kindling.trainer.algorithm import StepFailed
 from kindling.trainer.rl.rewards import choose_rewards, is_correct, is_well_formed
 from kindling.trainer.rl.rollout import Episode, RolloutRequest, sample_episodes, to_prefix_group
@@ -32,7 +33,7 @@ def sample(model, questions, samples, sampling=FREELY, tools=(), rows=64, **opti
     requests = [
         RolloutRequest(Problem(exchange(text), ["42"]), assistant, number) for number, text in enumerate(questions)
     ]
-    return sample_episodes(Decoder(model, rows, record_log_probs=True), Renderer(model.tokenizer), requests, samples)
+    return sample_episodes(Scheduler(model, rows, record_log_probs=True), Renderer(model.tokenizer), requests, samples)
 
 
 def episode(reply, finished=True, answer="12", before=()):
@@ -59,7 +60,7 @@ def test_the_samplers_log_probability_has_the_temperature_in_it():
 
 def test_a_group_does_not_share_its_first_token():
     model = random_model()
-    model.transformer.embed_tokens.weight.data.zero_()  # Every token is then as likely as any other.
+    model.backbone.embed_tokens.weight.data.zero_()  # Every token is then as likely as any other.
     (group,) = sample(model, ["Hi"], 64)
     assert len({episode.completion_ids[0] for episode in group}) > 50
     assert group[0].log_probs[0] == pytest.approx(-math.log(len(model.tokenizer)))
@@ -191,7 +192,7 @@ def test_two_files_may_have_a_function_of_one_name(tmp_path):
 
 
 def test_a_reward_model_that_fails_is_named_with_its_episode(tmp_path, monkeypatch):
-    random_model(task="reward").save(tmp_path / "judge")
+    save(random_model(task="reward"), tmp_path / "judge")
     monkeypatch.setattr(
         RewardModel, "score", lambda _, replies, runtime: [1 / (reply != "Seven") for _, reply in replies]
     )
@@ -204,7 +205,7 @@ def test_a_reward_model_scores_a_reply_the_same_alone_in_a_batch_and_in_transfor
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     judge = random_model(task="reward")
-    judge.save(tmp_path)
+    save(judge, tmp_path)
     replies = [(exchange("Hi"), text) for text in ("", "Yes", "Yes", "Yes, and much more")] + [(exchange("Why?"), "No")]
     together = score_replies(judge, replies)
     assert together == pytest.approx([score_replies(judge, [reply])[0] for reply in replies], abs=1e-5)

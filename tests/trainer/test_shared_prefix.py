@@ -33,7 +33,7 @@ def algorithm_for(model, path, **flags):
 
 def epoch(algorithm, micro_batch_size=99):
     """The gradient of all the data, its number of labels, and the tokens that went through the model."""
-    transformer, rows = algorithm.model.transformer, range(len(algorithm.data.train))
+    transformer, rows = algorithm.model.backbone, range(len(algorithm.data.train))
     transformer.zero_grad()
     batches = [algorithm.collate(rows[start : start + micro_batch_size]) for start in rows[::micro_batch_size]]
     count = sum(batch.count for batch in batches)

@@ -131,7 +131,7 @@ def test_micro_batch_size_does_not_change_the_gradient(flags, monkeypatch):
 
     def noting(loop, *arguments):
         sums = accumulate(loop, *arguments)
-        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.transformer.parameters()]))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in loop.model.backbone.parameters()]))
         return sums
 
     monkeypatch.setattr(Loop, "accumulate", noting)

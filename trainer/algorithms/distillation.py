@@ -10,20 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...base.errors import UserError
+from ...base.settings import setting
 from ...dataset.files.stage_detection import detect_stage
 from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...device.settings import setting
+from ...device.kernels.cross_entropy import IGNORED, in_chunks
+from ...formats.adapter import fingerprint
+from ...formats.lineage import Lineage
+from ...formats.lookup import open_model
+from ...formats.minimind import find_pth
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import labeled_states
-from ...model.io.adapter_folder import fingerprint
-from ...model.io.folder import LanguageModel
-from ...model.io.lineage import Lineage
-from ...model.io.lookup import open_model
-from ...model.io.minimind import find_pth
-from ...model.loss import IGNORED, in_chunks
-from ...model.text.tokenizer import Tokenizer
+from ...model.language_model import LanguageModel
+from ...model.loading import load_saved
+from ...text.tokenizer import Tokenizer
 from ..algorithm import Stage
 from ..data import MemoryNeeds, PackedData
 from ..settings import ModelSettings, OutputSettings, TrainSettings
@@ -89,7 +90,7 @@ class Distillation(NextTokenPrediction):
     def __init__(self, settings: DistillSettings, data: DistillationData, model: LanguageModel, world: World) -> None:
         super().__init__(settings, data, model, world)
         self.settings = settings
-        self.teacher = data.teacher.load(model.runtime)
+        self.teacher = load_saved(data.teacher, model.runtime)
 
     def token_loss(self, hidden: Tensor, tokens: DeviceBatch) -> Tensor:
         with torch.no_grad():
@@ -99,8 +100,8 @@ class Distillation(NextTokenPrediction):
 
     def _losses(self, hidden: Tensor, teacher_hidden: Tensor, labels: Tensor) -> Tensor:
         settings = self.settings
-        logits = self.model.transformer.logits(hidden)
-        teacher_logits = self.teacher.transformer.logits(teacher_hidden).detach()
+        logits = self.model.backbone.logits(hidden)
+        teacher_logits = self.teacher.backbone.logits(teacher_hidden).detach()
         vocab_size = len(self.model.tokenizer)  # Either embedding table may have spare rows.
         soft_loss = distillation_loss(
             logits[:, :vocab_size], teacher_logits[:, :vocab_size], settings.temperature, settings.kl == "reverse"

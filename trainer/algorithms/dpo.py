@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...base.errors import UserError
+from ...base.settings import setting
 from ...dataset.starter import starter_pairs
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...device.settings import setting
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import completion_log_probs, forward_in_batches
-from ...model.io.folder import LanguageModel
-from ...model.text.tokenizer import Tokenizer
+from ...model.language_model import LanguageModel
+from ...text.tokenizer import Tokenizer
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
 from ..data import MemoryNeeds, RecordData
 from ..monitoring.progress import sample_reply

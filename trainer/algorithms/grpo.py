@@ -16,14 +16,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...base.errors import UserError
+from ...base.settings import setting
 from ...dataset.starter import exams, starter_eval_set, starter_readings
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...device.settings import setting
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import labeled_states
-from ...model.io.folder import LanguageModel
-from ...model.text.tokenizer import Tokenizer
+from ...model.language_model import LanguageModel
+from ...text.tokenizer import Tokenizer
 from ..algorithm import Loss, MicroBatch, Stage, Step, StepData
 from ..reference import ReferenceLost
 from ..rl.environment import Environment

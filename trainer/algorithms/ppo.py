@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ...base.settings import setting
 from ...dataset.starter import exams, starter_eval_set, starter_readings
 from ...device.distributed.world import World
-from ...device.settings import setting
+from ...device.kernels.cross_entropy import IGNORED
 from ...model.batching.batch import DeviceBatch
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_states
-from ...model.io.folder import LanguageModel
-from ...model.loss import IGNORED
+from ...model.language_model import LanguageModel
 from ..algorithm import Loss, MicroBatch, Stage, Step, StepData, ValueHead
 from ..rl.environment import Environment
 from ..rl.metrics import MeanMetrics
@@ -118,7 +118,7 @@ class Ppo(OnPolicy[Experience, PpoBatch]):
     def __init__(self, settings: PpoSettings, environment: Environment, model: LanguageModel, world: World) -> None:
         super().__init__(settings, environment, model, world)
         self.settings = settings
-        width = model.transformer.config.hidden_size
+        width = model.backbone.config.hidden_size
         self.critic = new_critic(width, settings.optimization.seed).to(model.runtime.device)
         self.value_head = ValueHead(self.critic, settings.critic_learning_rate)
 

@@ -13,13 +13,13 @@ from functools import partial
 
 import numpy as np
 
+from ...base.errors import UserError
+from ...base.settings import setting
 from ...dataset.order import shuffled
 from ...dataset.packing import TextRows
 from ...dataset.starter import starter_text
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...device.settings import setting
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import MicroBatch, Stage, Step, StepData
 from ..data import PackedData
 from ..settings import ModelSettings, OutputSettings, RepetitionSettings, TrainSettings

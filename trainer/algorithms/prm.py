@@ -12,17 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...base.errors import UserError
 from ...dataset.labeled import step_labels, steps_group
 from ...dataset.starter import starter_solutions
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
-from ...device.errors import UserError
 from ...eval.comparing.trivial import CONSTANT
 from ...eval.statistics import ratio, roc_auc, wins
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
-from ...model.io.folder import LanguageModel
-from ...model.text.tokenizer import Tokenizer
+from ...model.language_model import LanguageModel
+from ...text.tokenizer import Tokenizer
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
 from ..data import RecordData
 from ..settings import OutputSettings, TrainSettings

@@ -16,8 +16,8 @@ from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
-from ...model.io.folder import LanguageModel
-from ...model.text.renderer import Renderer
+from ...model.language_model import LanguageModel
+from ...text.renderer import Renderer
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
 from ..data import RecordData
 from ..settings import OutputSettings, TrainSettings

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ...base.settings import setting
 from ...dataset.packing import ChatRows
 from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
-from ...device.settings import setting
 from ...eval.general_text import general_bits_per_byte
 from ...eval.likelihood import likelihood_metrics, record_totals
 from ...eval.statistics import Score, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.experts import balance_loss
 from ...model.forward import labeled_states, next_token_loss
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
 from ..data import ChatData, PackedData
 from ..monitoring.answers import held_out_answers
@@ -66,7 +66,7 @@ class NextTokenPrediction(Algorithm[int, MicroBatch]):
         hidden, routing = labeled_states(self.model, tokens)  # hidden: [labels, width]
         loss = self.token_loss(hidden, tokens)
         if routing is not None:  # A mixture of experts also pays for loading its experts unevenly.
-            imbalance = balance_loss(routing, tokens.attention_mask, self.model.transformer.config.num_experts_per_tok)
+            imbalance = balance_loss(routing, tokens.attention_mask, self.model.backbone.config.num_experts_per_tok)
             loss = loss + self.balance_weight * (imbalance * tokens.labels_per_row).sum()
         return Loss(loss)
 

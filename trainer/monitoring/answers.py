@@ -17,7 +17,7 @@ from ...eval.statistics import Score
 from ...model.batching.batch import DeviceBatch
 from ...model.batching.shared_prefix import LabeledCompletion, next_token_group
 from ...model.forward import forward_in_batches, labeled_states
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..data import ChatData
 from .exact_answers import split_last_reply
 from .progress import prompt_ending
@@ -91,8 +91,8 @@ def missed_questions(model: LanguageModel, data: ChatData) -> list[str]:
 def _count_wrong_tokens(model: LanguageModel, batch: DeviceBatch) -> Tensor:
     """Return, for each completion, how many of its labels are not the likeliest token."""
     assert batch.completion_indices is not None
-    hidden = labeled_states(model, batch).hidden.split(model.runtime.logits_chunk(len(model.transformer.head)))
-    likeliest = torch.cat([model.transformer.logits(chunk)[:, : len(model.tokenizer)].argmax(-1) for chunk in hidden])
+    hidden = labeled_states(model, batch).hidden.split(model.runtime.logits_chunk(len(model.backbone.head)))
+    likeliest = torch.cat([model.backbone.logits(chunk)[:, : len(model.tokenizer)].argmax(-1) for chunk in hidden])
     is_wrong = (likeliest != batch.labels).float()[: batch.num_labels]
     return is_wrong.new_zeros(batch.num_completions).index_add(
         0, batch.completion_indices[: batch.num_labels], is_wrong

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from ...dataset.fingerprints import hash_text
 from ...eval.match import greedy_replies
 from ...eval.statistics import Score
-from ...model.io.folder import LanguageModel
-from ...model.text.renderer import Renderer
+from ...model.language_model import LanguageModel
+from ...text.renderer import Renderer
 from ..data import ChatData, TrainingData
 from .answers import missed_questions
 

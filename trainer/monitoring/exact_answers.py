@@ -3,7 +3,7 @@
 from ...dataset.packing import Part
 from ...dataset.tokenizing import TokenizedRecord
 from ...eval.match import answer_kind
-from ...model.text.tokenizer import Tokenizer
+from ...text.tokenizer import Tokenizer
 
 MAX_TRAINING_ANSWERS = 2000  # A sample of this size tells what kind of answers the data has.
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
+from ...base.interrupt import Interrupted, StopSignals
 from ..algorithm import StepFailed
 from ..optimizer import Optimizer
 from ..planning.schedule import Cooldown, learning_rate_factor
 from ..reference import ReferenceLost
 from ..run.checkpoint import save_checkpoint
 from ..settings import TrainSettings
-from .interrupt import Interrupted, StopSignals
 from .progress import ProgressDisplay
 from .trackers import Tracker, open_trackers
 from .validation import Validator

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ...model.inference.generation import generate
 from ...model.inference.sampling import Sampling
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..run.checkpoint import TrainerState
 
 log = logging.getLogger(__name__)

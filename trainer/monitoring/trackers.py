@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ...base.extras import import_extra
 from ...device.distributed.world import World
-from ...device.extras import import_extra
 from ..settings import MonitorSettings, TrainSettings
 
 Tracker = Callable[[dict[str, float]], None]

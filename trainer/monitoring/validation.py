@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ...device.distributed.world import World
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, Evaluation
 from ..data import TrainingData
 from ..planning.plan import Plan
@@ -46,7 +46,7 @@ class Validator:
         self.best = world.broadcast(read_best(run_log.path) if world.is_main else None)
 
     def evaluate(self) -> Evaluation:
-        self.model.transformer.eval()
+        self.model.backbone.eval()
         evaluation = self.algorithm.evaluate(self.state.micro_batch_size(self.plan.batch_size))
         evaluation = evaluation._replace(metrics=self.world.broadcast(evaluation.metrics))
         if not all(map(math.isfinite, evaluation.metrics.values())):
@@ -101,7 +101,7 @@ class Validator:
 
     @property
     def _shows_replies(self) -> bool:
-        return self._can_generate and self.run["tunes_chat_model"] and self.model.transformer.config.task == "text"
+        return self._can_generate and self.run["tunes_chat_model"] and self.model.backbone.config.task == "text"
 
     def _keep_if_best(self, validation: Validation, save: bool) -> None:
         """Also count the validations since the last improvement."""

@@ -4,11 +4,11 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...device.text import quoted
+from ...base.wording import quoted
 from ...eval.comparing.difference import Difference, Outcome, compare
 from ...eval.comparing.trivial import BLIND
-from ...model.io.replacement import BEST
-from ...model.text.messages import excerpt
+from ...formats.replacement import BEST
+from ...text.messages import excerpt
 from ..run.best import Validation
 from ..run.record import Run
 from .progress import METRIC_NAMES

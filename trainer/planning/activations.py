@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...model.frozen import FrozenLinear
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 
 
 def saved_bytes_per_token(model: LanguageModel, length: int) -> float:
     """Run one row, and count each saved tensor instead of keeping it. Weights and their cast copies are left out."""
-    backbone = model.transformer
-    frozen = (module.stored for module in backbone.modules() if isinstance(module, FrozenLinear))
-    weight_sizes = {weight.numel() for weight in (*backbone.parameters(), *frozen)}
+    backbone = model.backbone
+    weight_sizes = {weight.numel() for weight in backbone.tensors()}
     seen = WeakIdKeyDictionary()
     total = 0
 

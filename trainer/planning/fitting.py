@@ -4,13 +4,13 @@ import importlib
 import logging
 from dataclasses import replace
 
+from ...base.errors import UserError
+from ...base.wording import plural
 from ...device.distributed.world import World
-from ...device.errors import UserError
 from ...device.memory import held_memory, usable_memory
 from ...device.runtime import Runtime
-from ...device.text import plural
-from ...model.hf.config import Config, HfConfig
-from ...model.io.folder import LanguageModel
+from ...formats.config import Config
+from ...model.language_model import LanguageModel
 from ..data import TrainingData
 from ..run.checkpoint import TrainerState
 from ..settings import TrainSettings
@@ -44,8 +44,8 @@ def memory_estimator(
 
 
 def with_measured_activations(estimator: MemoryEstimator, model: LanguageModel) -> MemoryEstimator:
-    """The estimator's formula is for Kindling's transformer. Any other model is measured."""
-    if not isinstance(model.transformer.config, HfConfig):
+    """Measure the activations of a model that the estimator has no formula for."""
+    if model.backbone.config.has_memory_formula:
         return estimator
     length = min(estimator.needs.rollout_length or estimator.row_length, model.context)
     return replace(estimator, saved_per_token=saved_bytes_per_token(model, length))
@@ -90,7 +90,7 @@ def fit_to_memory(
     # torch's optimizers import this, and it is a quarter of a small run's memory.
     importlib.import_module("torch._dynamo")
     estimator = with_measured_activations(
-        memory_estimator(settings, model.transformer.config, model.runtime, data, world.size), model
+        memory_estimator(settings, model.backbone.config, model.runtime, data, world.size), model
     )
     requested = settings.performance.gradient_checkpointing
     checkpointing = True if requested is None and state.gradient_checkpointing else requested

@@ -8,11 +8,10 @@ import torch
 
 from ...dataset.packing import TextRows
 from ...device.distributed.world import World
-from ...model.cooccurrence import cooccurrence_embeddings, set_embeddings
-from ...model.io.folder import LanguageModel
-from ...model.transformer import Transformer
+from ...model.language_model import LanguageModel
 from ..data import PackedData, TrainingData
 from ..settings import TrainSettings
+from .cooccurrence import cooccurrence_embeddings, set_embeddings
 from .repetition import REGULARIZED_EPOCHS
 
 log = logging.getLogger(__name__)
@@ -33,9 +32,8 @@ def choose_embedding_init(settings: TrainSettings, data_tokens: int, epochs: flo
 
 def init_from_cooccurrence(model: LanguageModel, data: TrainingData, seed: int, world: World) -> None:
     """Replace the embeddings, which are also the LM head. Only training text is counted, and no held-out text."""
-    transformer = model.transformer
-    assert isinstance(transformer, Transformer) and isinstance(data, PackedData) and isinstance(data.train, TextRows)
-    vocab_size, width = transformer.head.shape
+    assert isinstance(data, PackedData) and isinstance(data.train, TextRows)
+    vocab_size, width = model.backbone.head.shape
     table = None
     if world.is_main:  # Another machine could round differently, so the other ranks take this one's table.
         text = data.train
@@ -46,4 +44,4 @@ def init_from_cooccurrence(model: LanguageModel, data: TrainingData, seed: int, 
         table = cooccurrence_embeddings(input_ids, vocab_size, width, seed)
     table = world.broadcast(table)
     assert table is not None
-    set_embeddings(transformer, table)
+    set_embeddings(model.backbone, table)

@@ -8,8 +8,8 @@ from ...device.kernels.attention import RECOMPUTED_TILE, has_fused_attention
 from ...device.memory import total_memory
 from ...device.precision import DTYPES
 from ...device.runtime import Runtime
-from ...model.hf.config import Config, HfConfig
-from ...model.inference.cache import cache_bytes
+from ...formats.config import Config
+from ...model.kv_cache import cache_bytes
 from ..data import MemoryNeeds
 
 USABLE_SHARE = 0.9  # The share of the free memory that is planned for. Allocators leave gaps.
@@ -93,9 +93,7 @@ class MemoryEstimator:
             return int(4 * (embeddings + blocks / self.num_shards))
         adapter = 4 * self._adapter_parameters
         if self.base_dtype == "nf4":  # Embeddings and experts stay in half precision.
-            experts = blocks if self.config.num_experts else 0
-            if isinstance(self.config, HfConfig):
-                experts = self.config.expert_parameters
+            experts = self.config.structure.expert_parameters
             return int(2 * (embeddings + experts) + NF4_BYTES * (blocks - experts) + adapter)
         dtype = DTYPES[self.base_dtype] if self.base_dtype else self.runtime.dtype
         return dtype.itemsize * (embeddings + blocks) + adapter
@@ -171,13 +169,13 @@ class MemoryEstimator:
     @property
     def _parameters(self) -> tuple[int, int]:
         """The number of parameters in the embeddings and the head, and the number in the blocks."""
-        blocks = self.config.block_parameters
+        blocks = self.config.structure.block_parameters
         return self.config.parameters() - blocks, blocks
 
     @property
     def _adapter_parameters(self) -> int:
         """The size of an adapter on every matrix: the rank times the sum of their input and output widths."""
-        return self.lora_rank * self.config.adapter_width
+        return self.lora_rank * sum(map(sum, self.config.structure.linear_layers.values()))
 
 
 def describe_estimate(estimate: dict[str, int]) -> str:

@@ -7,7 +7,7 @@ import logging
 import math
 from typing import Any
 
-from ...model.io.folder import SavedModel
+from ...formats.saved_model import SavedModel
 from ..algorithm import S
 from ..data import ChatData, TrainingData
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import Stage
 from ..optimizer import OptimizerConfig
 from ..settings import TrainSettings
@@ -37,7 +37,7 @@ def choose_optimizer(
 
 def _base_learning_rate(model: LanguageModel, optimizer: str, from_scratch: bool) -> float:
     """Return the learning rate for next-token prediction. It is lower for wider models and for trained ones."""
-    width = model.transformer.config.hidden_size
+    width = model.backbone.config.hidden_size
     if model.lora:  # An adapter needs several times the learning rate of the weights that it stands in for.
         return min(0.01, 0.3 / width)
     if model.lineage.origin:

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...device.errors import UserError
+from ...base.errors import UserError
+from ...base.wording import plural
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
-from ...device.text import plural
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import S, Stage
 from ..data import ChatData, DataSize, TrainingData
 from ..optimizer import OptimizerConfig
@@ -76,7 +76,7 @@ def make_plan(
     asked = settings.optimization
     data = training_data.size
     is_new_run = rows_per_step is None
-    tokens_per_second = world_size * estimated_speed(model.transformer.config, model.runtime)
+    tokens_per_second = world_size * estimated_speed(model.backbone.config, model.runtime)
     if asked.minutes and is_new_run:
         tokens_per_second = world_size * measured_speed(model, settings, data.row_length)
     epoch_cap = _epoch_cap(stage, settings)
@@ -159,7 +159,7 @@ def decided_settings(settings: S, data: TrainingData, model: LanguageModel, plan
     if plan.val_samples:
         choices["val_samples"] = plan.val_samples
     if settings.model.is_new and not has_size(settings.model):
-        choices["preset"] = preset_name(model.transformer.config)
+        choices["preset"] = preset_name(model.backbone.config)
     if model.lora:
         adapter, _ = model.lora
         choices |= {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha, "lora_dropout": adapter.dropout}

@@ -5,8 +5,9 @@ From a hidden size of 256 up, Kindling's own presets use multiples of 256, becau
 
 from dataclasses import replace
 
-from ...device.errors import UserError
-from ...model.config import Family, ModelConfig
+from ...base.errors import UserError
+from ...formats.config import ModelConfig
+from ...formats.gguf.family import Family
 
 VOCAB_SIZE = 6400
 

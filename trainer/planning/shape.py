@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from ...device.errors import UserError
-from ...model.config import ModelConfig
-from ...model.hf.config import Config
+from ...base.errors import UserError
+from ...formats.config import Config, ModelConfig
 from ..settings import ModelSettings, TrainSettings
 from .presets import PRESETS, with_experts, with_width
 

@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from ...device.runtime import Runtime
-from ...model.config import ModelConfig
-from ...model.io.folder import LanguageModel
+from ...formats.config import ModelConfig
+from ...model.language_model import LanguageModel
 from ...model.transformer import new_model
 from ..algorithm import Stage
 from ..data import TrainingData

@@ -6,9 +6,9 @@ import time
 import torch
 
 from ...device.runtime import Runtime
+from ...formats.config import Config
 from ...model.forward import next_token_loss
-from ...model.hf.config import Config
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..settings import TrainSettings
 from .fitting import available_memory, with_measured_activations
 from .memory import MemoryEstimator, MicroBatching
@@ -30,7 +30,7 @@ def estimated_speed(config: Config, runtime: Runtime) -> float:
 
 def measured_speed(model: LanguageModel, settings: TrainSettings, row_length: int) -> float:
     """Return the tokens per second, measured with the largest micro-batch that fits in memory."""
-    config = model.transformer.config
+    config = model.backbone.config
     performance = settings.performance
     if performance.shard:  # The model is not sharded yet, and a pass may not fit until it is.
         return estimated_speed(config, model.runtime)
@@ -55,7 +55,7 @@ def tokens_per_second(
     model: LanguageModel, batching: MicroBatching, row_length: int, seconds: float = MEASURING_SECONDS
 ) -> float:
     """Time forward and backward passes for about `seconds`. They change no weight."""
-    transformer = model.transformer
+    transformer = model.backbone
     runtime = model.runtime
     vocab_size = transformer.config.vocab_size
     input_ids = runtime.put(torch.arange(batching.size * row_length).view(batching.size, -1) % vocab_size)

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from ...base.errors import UserError
 from ...chat.tools import BUILT_IN_TOOLS, Toolbox, calculate_math, load_tools_file
 from ...dataset.layouts.row import SkipRecord
 from ...dataset.prompts import read_prompts
 from ...dataset.records import Problem
-from ...device.errors import UserError
 from ...eval.comparing.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...eval.match import is_match, match_problem
 from ...eval.reward_model import RewardModel
-from ...model.io.lineage import Lineage
-from ...model.text.renderer import Renderer
-from ...model.text.tokenizer import Tokenizer
+from ...formats.lineage import Lineage
+from ...text.renderer import Renderer
+from ...text.tokenizer import Tokenizer
 from ..data import DataSize, HeldOutSize, MemoryNeeds, TrainingData
 from ..reference import find_starting_model
 from .rewards import choose_rewards

@@ -15,9 +15,9 @@ from ...device.distributed.world import World
 from ...eval.statistics import proportion, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
-from ...model.inference.generation import Decoder
+from ...model.inference.generation import Scheduler
 from ...model.inference.sampling import Sampling
-from ...model.io.folder import LanguageModel
+from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, B, E, Evaluation, Step, StepFailed
 from ..planning.fitting import memory_estimator
 from ..reference import ReferenceLost
@@ -50,9 +50,9 @@ class OnPolicy(Algorithm[E, B]):
         self.model = model
         self.world = world
         self.signal = SignalWatcher(environment.checks_answers, world)  # It only warns, when all rewards stay equal.
-        # The decoder is kept for the whole run, with its KV cache and its CUDA graphs.
-        estimator = memory_estimator(settings, model.transformer.config, model.runtime, environment, world.size)
-        self.decoder = Decoder(model, estimator.rollout_batch_size, record_log_probs=True)
+        # The scheduler is kept for the whole run, with its KV cache and its CUDA graphs.
+        estimator = memory_estimator(settings, model.backbone.config, model.runtime, environment, world.size)
+        self.scheduler = Scheduler(model, estimator.rollout_batch_size, record_log_probs=True)
 
     def collect_rollouts(self, step: Step, metrics: MeanMetrics) -> list[ScoredGroup]:
         """Sample and score a group of episodes for each of this rank's prompts. Add their statistics to `metrics`."""
@@ -146,9 +146,9 @@ class OnPolicy(Algorithm[E, B]):
                 thinking = Random(f"{self.seed}/{sample_id}/think").random() < rollout.thinking_ratio
             assistant = Assistant(self.model, sampling, self.environment.toolbox(problem), thinking, rollout.max_turns)
             requests.append(RolloutRequest(problem, assistant, sample_id))
-        self.model.transformer.eval()
-        self.decoder.runner.update_weights()  # It trains nothing: the decoder's copies catch up with the policy.
-        return sample_episodes(self.decoder, self.environment.renderer, requests, group_size)
+        self.model.backbone.eval()
+        self.scheduler.runner.sync_weights()  # It trains nothing: the scheduler's copies catch up with the policy.
+        return sample_episodes(self.scheduler, self.environment.renderer, requests, group_size)
 
     def _score(self, episodes: list[Episode]) -> Scores:
         """Compute the rewards. One that fails on any rank stops them all, so that they can save together."""

@@ -9,13 +9,13 @@ from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
+from ...base.errors import UserError
 from ...chat.python_file import run_python_file
-from ...device.errors import UserError
 from ...device.runtime import Runtime
 from ...eval.answers import matches_answers
 from ...eval.match import MatchProblem, field_f1, is_match
 from ...eval.reward_model import RewardModel
-from ...model.text.reply_format import CALL_FORMATS, VISIBLE_MARKS
+from ...text.reply_format import CALL_FORMATS, VISIBLE_MARKS
 from ..algorithm import StepFailed
 from .rollout import Episode
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...chat.conversation import Answer, Assistant, finish_all
 from ...dataset.records import Problem
+from ...device.kernels.cross_entropy import IGNORED
 from ...model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
-from ...model.inference.generation import Decoder
-from ...model.loss import IGNORED
-from ...model.text.messages import Message
-from ...model.text.renderer import Renderer
+from ...model.inference.generation import Scheduler
+from ...text.messages import Message
+from ...text.renderer import Renderer
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,17 @@ class RolloutRequest(NamedTuple):
 
 
 def sample_episodes(
-    decoder: Decoder, renderer: Renderer, requests: Sequence[RolloutRequest], group_size: int
+    scheduler: Scheduler, renderer: Renderer, requests: Sequence[RolloutRequest], group_size: int
 ) -> list[list[Episode]]:
     """Return a group of episodes for each request. All are decoded in one batch, and each prompt is read once."""
     groups = []
     for problem, assistant, sample_id in requests:
         prompt_ids = renderer.prompt(problem.prompt, assistant.toolbox.schemas, assistant.thinking)
         streams = range(sample_id * group_size, (sample_id + 1) * group_size)  # Each episode has its own random stream.
-        groups.append([Answer(assistant, decoder, renderer, problem.prompt, stream, prompt_ids) for stream in streams])
-    finish_all(decoder, [answer for group in groups for answer in group])
+        groups.append(
+            [Answer(assistant, scheduler, renderer, problem.prompt, stream, prompt_ids) for stream in streams]
+        )
+    finish_all(scheduler, [answer for group in groups for answer in group])
     return [
         [_to_episode(request.problem, answer) for answer in group]
         for request, group in zip(requests, groups, strict=True)

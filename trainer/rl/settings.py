@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ...device.errors import UserError
-from ...device.settings import Settings, setting
+from ...base.errors import UserError
+from ...base.settings import Settings, setting
 from ..settings import MonitorSettings, TrainSettings
 
 

@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...base.files import RUN_FILE, atomic_write, remove, write_json
 from ...device.distributed.sharding import gather_to_main
 from ...device.distributed.world import World
-from ...model.io.folder import LanguageModel
-from ...model.io.lineage import RUN_FILE, read_run
-from ...model.io.replacement import BEST, commit_replacement, staging_folder
-from ...model.io.storage import atomic_write, remove, write_json
+from ...formats.lineage import read_run
+from ...formats.replacement import BEST, commit_replacement, staging_folder
+from ...model.language_model import LanguageModel
+from ...model.loading import save
 from .checkpoint import TrainerState
 from .record import Run, with_finished_stage
 
@@ -49,7 +50,7 @@ def save_best(
     folder: Path, model: LanguageModel, state: TrainerState, run: Run, validation: Validation, world: World
 ) -> None:
     """Save the current weights as the best. Every rank must call this together."""
-    weights = gather_to_main(model.transformer.state_dict(), world)
+    weights = gather_to_main(model.backbone.state_dict(), world)
     if not world.is_main:
         return
     record = run | {"status": "best", "position": state.to_json(), "after": validation.metrics}
@@ -59,7 +60,7 @@ def save_best(
     is_first = read_run(target) is None
     remove(staging_folder(target))
     with atomic_write(target if is_first else staging_folder(target)) as temporary:
-        model.save(temporary, weights)
+        save(model, temporary, weights)
         write_json(temporary / RUN_FILE, record)
     if not is_first:
         commit_replacement(target)

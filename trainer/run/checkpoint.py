@@ -4,12 +4,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, atomic_write, read_json, remove, write_json
 from ...device.distributed.sharding import gather_to_main, total_norm
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...model.io.folder import LanguageModel
-from ...model.io.lineage import RUN_FILE
-from ...model.io.storage import atomic_write, read_json, read_tensors, remove, write_json, write_tensors
+from ...formats.weights import read_tensors, write_tensors
+from ...model.language_model import LanguageModel
+from ...model.loading import save
 from ..optimizer import VALUE_HEAD_NAME, Optimizer
 from ..planning.schedule import Cooldown
 
@@ -72,7 +73,7 @@ def save_checkpoint(
     """Write a checkpoint, and only then remove the previous one. Every rank must call this together."""
     if not total_norm(optimizer.weights.values(), world).isfinite():
         raise Diverged(state.step)
-    weights = gather_to_main(model.transformer.state_dict(), world)
+    weights = gather_to_main(model.backbone.state_dict(), world)
     optimizer_state = gather_to_main(optimizer.state_dict(), world)
     average = gather_to_main(optimizer.average.state_dict(), world) if optimizer.average else None
     rng_states = {
@@ -84,7 +85,7 @@ def save_checkpoint(
     if not world.is_main or target.exists():
         return
     with atomic_write(target) as temporary:
-        model.save(temporary, weights)
+        save(model, temporary, weights)
         write_tensors(temporary / OPTIMIZER_FILE, optimizer_state)
         if optimizer.value_head:
             write_tensors(temporary / VALUE_HEAD_FILE, optimizer.value_head.module.state_dict())

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ...base.errors import UserError
+from ...base.files import atomic_write
 from ...dataset.files.reader import Reader
 from ...dataset.files.stage_detection import detect_stage
 from ...dataset.records import Choice, Conversation, Dialogue, Passage, tools_of
-from ...device.errors import UserError
-from ...model.io.replacement import BEST
-from ...model.io.storage import atomic_write
-from ...model.text.messages import Message
+from ...formats.replacement import BEST
+from ...text.messages import Message
 from ..settings import TrainSettings
 
 SAMPLE_FILE = "data_sample.jsonl"

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ...device.errors import UserError
-from ...model.io.lineage import RUN_FILE, read_run
-from ...model.io.replacement import CONFIG_FILES, own_entries, staging_folder
-from ...model.io.storage import remove
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, remove
+from ...formats.lineage import read_run
+from ...formats.replacement import CONFIG_FILES, own_entries, staging_folder
 from .dependents import describe_dependent
 from .locks import exclusive
 

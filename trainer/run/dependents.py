@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...device.errors import UserError
-from ...device.text import quoted
-from ...model.io.adapter_folder import ADAPTER_CONFIG, read_base
-from ...model.io.lineage import RUN_FILE, read_run
-from ...model.io.replacement import own_entries, staging_folder
-from ...model.io.storage import read_json, write_json
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, read_json, write_json
+from ...base.wording import quoted
+from ...formats.adapter_folder import ADAPTER_CONFIG, read_base
+from ...formats.lineage import read_run
+from ...formats.replacement import own_entries, staging_folder
 from .locks import is_locked
 
 STAGES_WITH_A_REFERENCE = ("dpo", "grpo", "ppo", "agent")

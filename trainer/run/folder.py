@@ -13,10 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ...device.errors import UserError
-from ...model.io.lineage import RUN_FILE, read_run
-from ...model.io.replacement import BEST, commit_replacement, is_being_replaced, own_entries, staging_folder
-from ...model.io.storage import TEMP_PREFIX, atomic_write, read_jsonl, remove, write_json
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, TEMP_PREFIX, atomic_write, read_jsonl, remove, write_json
+from ...formats.lineage import read_run
+from ...formats.replacement import BEST, commit_replacement, is_being_replaced, own_entries, staging_folder
 from ..settings import OutputSettings
 from .dependents import dependents, describe_dependent, is_replaced_with, note_sources
 from .locks import exclusive

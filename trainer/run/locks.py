@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ...device.errors import UserError
-from ...model.io.replacement import STAGING_SUFFIX
+from ...base.errors import UserError
+from ...formats.replacement import STAGING_SUFFIX
 
 WAIT_SECONDS = 0.2  # `is_locked` holds a free lock for a moment, which must not turn a run away.
 

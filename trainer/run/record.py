@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...device.extras import installed_version
+from ...base.extras import installed_version
+from ...base.settings import Settings
 from ...device.precision import dtype_name
-from ...device.settings import Settings
-from ...model.io.folder import LanguageModel
-from ...model.io.lineage import FORMAT_VERSION, Lineage
+from ...formats.lineage import FORMAT_VERSION, Lineage
+from ...model.language_model import LanguageModel
 from ..data import TrainingData
 
 Run = dict[str, Any]  # The contents of run.json.

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Generic
 
+from ...base.errors import UserError
 from ...dataset.cache import Cache
 from ...dataset.files.paths import find_files
 from ...device.distributed.world import World
-from ...device.errors import UserError
-from ...model.io.lineage import read_run, require_keys
-from ...model.io.lookup import open_model
-from ...model.io.replacement import BEST
-from ...model.text.messages import excerpt
+from ...formats.lineage import read_run, require_keys
+from ...formats.lookup import open_model
+from ...formats.replacement import BEST
+from ...text.messages import excerpt
 from ..algorithm import S, Stage
 from ..data import TrainingData
 from ..monitoring.trackers import check_trackers

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ...device.errors import UserError
-from ...device.settings import Settings
-from ...model.io.lineage import read_run
-from ...model.io.lookup import PUBLIC_MODEL, missing_model
+from ...base.errors import UserError
+from ...base.settings import Settings
+from ...formats.lineage import read_run
+from ...formats.lookup import PUBLIC_MODEL, missing_model
 from ..algorithm import S, Stage
 from ..algorithms.pretrain import PRETRAIN
 from ..algorithms.sft import SFT

@@ -3,12 +3,13 @@
 import logging
 from pathlib import Path
 
+from ...base.files import temporary_path
+from ...base.wording import plural
 from ...device.distributed.sharding import gather_to_main
 from ...device.memory import peak_memory
-from ...device.text import plural
-from ...model.io.lineage import read_run
-from ...model.io.replacement import BEST
-from ...model.io.storage import temporary_path
+from ...formats.lineage import read_run
+from ...formats.replacement import BEST
+from ...model.loading import save
 from ..monitoring.progress import format_metrics
 from ..monitoring.validation import Validator
 from ..monitoring.verdict import describe_side_effects, next_command, verdict
@@ -23,10 +24,10 @@ def save_model(validator: Validator) -> Run:
     """Save the weights that the plan keeps, and return the final run.json. Every rank must call this together."""
     model, state, run, best = validator.model, validator.state, validator.run, validator.best
     folder = validator.run_log.path
-    weights = gather_to_main(model.transformer.state_dict(), validator.world)
+    weights = gather_to_main(model.backbone.state_dict(), validator.world)
     if not validator.world.is_main:
         return run
-    model.save(folder, weights)
+    save(model, folder, weights)
     run |= {"status": "finished", "position": state.to_json(), "peak_memory": peak_memory(model.runtime.device)}
     run |= {"ended_early": _why_it_ended_early(validator), "saved_step": state.step}
     saved_tokens = state.tokens

@@ -4,14 +4,14 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+from ...base.errors import UserError
 from ...dataset.files.stage_detection import detect_stage
 from ...dataset.records import messages_of
-from ...device.errors import UserError
-from ...model.io.folder import SavedModel
-from ...model.io.lookup import open_model
-from ...model.io.minimind import find_pth
-from ...model.io.replacement import staging_folder
-from ...model.text.messages import excerpt
+from ...formats.lookup import open_model
+from ...formats.minimind import find_pth
+from ...formats.replacement import staging_folder
+from ...formats.saved_model import SavedModel
+from ...text.messages import excerpt
 from ..algorithm import S, Stage
 from ..settings import TrainSettings
 from .data_sample import dialogues

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 import gradio as gr
 
-from ....device.text import plural
+from ....base.wording import plural
 from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area, then
 from .controls import Controls, chat_window
 from .transcript import Turn

@@ -9,10 +9,10 @@ from typing import Any
 
 import gradio as gr
 
+from ....base.errors import UserError
+from ....base.wording import plural
 from ....chat.conversation import Event
 from ....chat.documents import Documents
-from ....device.errors import UserError
-from ....device.text import plural
 from ...loading import DocumentSettings
 from ..uploads import keep_upload, upload_path
 from ..widgets import Inputs, Updates, note, on, reporting_to, text_area

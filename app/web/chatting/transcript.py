@@ -10,13 +10,13 @@ from typing import Any, Literal, cast
 import gradio as gr
 from markdown_it import MarkdownIt
 
+from ....base.errors import UserError
+from ....base.wording import plural
 from ....chat.conversation import Assistant, Event
 from ....chat.documents import passage_prompt
-from ....device.errors import UserError
-from ....device.text import plural
 from ....model.inference.context import document_prompt
 from ....model.inference.generation import stream
-from ....model.text.messages import Message, with_default_system
+from ....text.messages import Message, with_default_system
 
 MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 PANEL_TITLES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....eval.comparing.difference import RELATIONS, compare
-from ....model.text.messages import with_default_system
+from ....text.messages import with_default_system
 from .transcript import Turn
 
 PAIRS_FILE = "preferences.jsonl"

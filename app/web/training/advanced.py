@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import gradio as gr
 
-from ....device.settings import Flag
+from ....base.settings import Flag
 from ...cli.flags import shown_default
 from ..widgets import Inputs, Updates
 from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal

@@ -2,9 +2,9 @@
 
 from ....device.memory import total_memory
 from ....device.runtime import Runtime
-from ....model.io.lookup import PUBLIC_MODEL
+from ....formats.lookup import PUBLIC_MODEL
 from ....trainer.planning.memory import MemoryEstimator
-from ...doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH
+from ...commands.doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH
 
 # Each public model, smallest first, with the key of its shape or of one about as large.
 PUBLIC_MODELS = {

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ....base.errors import UserError
+from ....base.settings import Flag, Settings
 from ....dataset.files.reader import Reader
 from ....dataset.files.stage_detection import detect_stage
 from ....dataset.settings import DataSettings
-from ....device.errors import UserError
-from ....device.settings import Flag, Settings
 from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
 from ...cli.commands import COMMANDS, find_command
 from ...cli.flags import parse

@@ -4,15 +4,15 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from ....base.errors import UserError
 from ....dataset.files.containers import RowStream, open_container
 from ....dataset.files.row_parser import RowParser
 from ....dataset.files.stats import ReadStats
 from ....dataset.settings import DataSettings
-from ....device.errors import UserError
 from ...cli.commands import COMMANDS
 from ...cli.flags import parse
-from ...data_view import LEGENDS, Span, sample_records, summarize_corpus
-from ...inspection import InspectSettings, open_corpus
+from ...commands.inspection import InspectSettings, open_corpus
+from ...commands.inspection.view import LEGENDS, Span, sample_records, summarize_corpus
 from ..widgets import fragment
 from .goals import Goal, command_line
 

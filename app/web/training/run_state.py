@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....device.errors import UserError
-from ....model.io.lineage import RUN_FILE
-from ....model.io.replacement import STAGING_SUFFIX
+from ....base.errors import UserError
+from ....base.files import RUN_FILE
+from ....formats.replacement import STAGING_SUFFIX
 from ....trainer.run.locks import is_locked
+from ...commands.runs import read_training_run
 from ...jobs.job import Job, list_jobs
-from ...runs import read_training_run
 from ..catalog import Catalog
 from ..widgets import fragment, job_status
 from .goals import command_line

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import gradio as gr
 
-from ....device.errors import UserError
+from ....base.errors import UserError
+from ...commands.report import render_runs
 from ...jobs.job import submit
-from ...report import render_runs
 from ..catalog import Catalog
 from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
 from .run_state import ListedRun, list_runs

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import gradio as gr
 
-from ....device.errors import UserError
+from ....base.errors import UserError
+from ....base.files import RUN_FILE
+from ....base.wording import quoted
 from ....device.runtime import Runtime
-from ....device.text import quoted
-from ....model.io.lineage import RUN_FILE
 from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
-from ...inspection import InspectSettings
+from ...commands.inspection import InspectSettings
 from ...jobs.job import find_job, list_jobs, submit
 from ..catalog import EXPORTS, UPLOADS, Catalog
 from ..uploads import keep_upload, upload_path

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ....device.errors import UserError
+from ....base.errors import UserError
 from ..charsets import BLOCK_SIZE
 from .json_rows import DECODER
 

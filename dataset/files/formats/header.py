@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from ....device.text import plural
+from ....base.wording import plural
 from ...layouts.fields import BadField, normalize_name
 
 MAX_HEADER_ROW = 30

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ....device.errors import UserError
-from ....device.text import plural
+from ....base.errors import UserError
+from ....base.wording import plural
 from ...layouts.row import SkipRecord
 from ..documents.archives import DAMAGED_ARCHIVE, DAMAGED_CONTENT
 from .header import Header, cells_by_name, is_data_row

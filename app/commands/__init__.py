@@ -1,0 +1,1 @@
+"""One file or folder for each command that does not train."""

@@ -1,0 +1,159 @@
+"""`kindling chat`. Replies go to standard output. Reasoning, tool calls and notices go to standard error."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ...base.errors import UserError
+from ...base.settings import Settings, setting
+from ...chat.conversation import Event
+from ...chat.documents import Documents
+from ...chat.json_schema import Schema, read_schema
+from ...chat.structured import reply_structure, text_grammar
+from ...device.settings import DeviceSettings
+from ...model.inference.completion import TokenOptions
+from ...model.inference.context import document_prompt
+from ...model.inference.generation import stream
+from ...model.language_model import LanguageModel
+from ...text.messages import Message, excerpt, with_default_system
+from ...text.renderer import Renderer
+from ..cli.console import printable
+from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
+
+log = logging.getLogger(__name__)
+
+EVENT_PREFIXES = {
+    "reasoning": "(thinking) ",
+    "call": "(tool call) ",
+    "result": "(tool result) ",
+    "notice": "(note) ",
+    "sources": "(sources) ",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(Settings):
+    prompt: str | None = setting(None, "answer this prompt and exit; without it the chat is interactive")
+    json_schema: str | None = setting(None, "a file with a JSON Schema, which every reply then follows")
+    model: SourceSettings = SourceSettings()
+    prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
+    assistant: AssistantSettings = AssistantSettings()
+    search: DocumentSettings = DocumentSettings()
+    hardware: DeviceSettings = DeviceSettings()
+
+
+def chat(settings: ChatSettings) -> None:
+    schema = None if settings.json_schema is None else read_schema(settings.json_schema)
+    settings = replace(settings, model=settings.model.or_newest())
+    model = settings.prefix_cache.attach(settings.model.load(settings.hardware.runtime()))
+    history: list[Message] = []
+    respond = responder(model, settings, history, schema)
+    if settings.prompt is not None:
+        respond(settings.prompt)
+        return
+    log.info(f"{settings.model.load_from}: {model.backbone.config}, on {model.runtime}")
+    log.info("/reset clears the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D quits.")
+    for line in _input_lines():
+        if line == "/reset":
+            history.clear()
+            log.info("The conversation is cleared.")
+            continue
+        try:
+            respond(line)
+        except UserError as error:
+            log.warning(str(error))
+        except KeyboardInterrupt:
+            log.info("\nStopped. The question and its reply are left out of the conversation.")
+
+
+def responder(
+    model: LanguageModel, settings: ChatSettings, history: list[Message], schema: Schema | None = None
+) -> Callable[[str], None]:
+    """Return a function that prints the model's reply to a text. A chat model also adds both to `history`."""
+    settings.search.require_chat(model)
+    return (
+        _chat_responder(model, settings.assistant, history, schema, settings.search.open(settings.model.save_dir))
+        if model.lineage.chats
+        else _completion_responder(model, settings, schema)
+    )
+
+
+def _chat_responder(
+    model: LanguageModel,
+    settings: AssistantSettings,
+    history: list[Message],
+    schema: Schema | None,
+    documents: Documents | None,
+) -> Callable[[str], None]:
+    toolbox = settings.toolbox(model)
+    chosen = reply_structure(Renderer(model.tokenizer), schema, toolbox.schemas)
+    assistant = replace(settings.assistant(model, toolbox, chosen, chosen), documents=documents)
+    system = model.lineage.choose_system(settings.system)
+    if system and settings.system is None:
+        log.info(f"Using the model's system prompt: {excerpt(system)}")
+
+    def respond(text: str) -> None:
+        question: Message = {"role": "user", "content": text}
+        answer = assistant.stream(with_default_system([*history, question], system))
+        _print_events(answer)
+        history.extend([question, *answer.messages])
+
+    return respond
+
+
+def _completion_responder(model: LanguageModel, settings: ChatSettings, schema: Schema | None) -> Callable[[str], None]:
+    not_a_chat_model = f"{settings.model.load_from} has not been tuned to chat"
+    for name in ("system", "open_thinking", "tools", "tools_file"):
+        if getattr(settings.assistant, name):
+            raise UserError(f"{not_a_chat_model}, so --{name} cannot apply. Run `kindling sft` on it first.")
+    log.info(f"{not_a_chat_model}, so it continues your text.")
+    options = TokenOptions(text_grammar(model.tokenizer, schema))
+
+    def events(text: str) -> Iterator[Event]:
+        for completion in stream(model, document_prompt(model, text), settings.assistant.sampling, options):
+            yield Event("content", completion.latest)
+            if options.grammar and completion.finish == "length":
+                yield Event("notice", "The reply was cut off inside its JSON. Raise --max_new_tokens.")
+
+    return lambda text: _print_events(events(text))
+
+
+def _print_events(events: Iterable[Event]) -> None:
+    """Print a reply as it streams. Consecutive pieces of content or of reasoning continue the same line."""
+    previous_kind: str | None = None
+    for kind, text in events:
+        if kind == previous_kind and kind in ("content", "reasoning"):
+            _write(kind, text)
+        else:
+            if previous_kind:
+                _write(previous_kind, "\n")
+            _write(kind, EVENT_PREFIXES.get(kind, "") + text)
+        previous_kind = kind
+    _write(previous_kind or "content", "\n")
+
+
+def _write(kind: str, text: str) -> None:
+    file = sys.stdout if kind == "content" else sys.stderr
+    if file.isatty():
+        text = printable(text)
+        if kind != "content":
+            text = f"\x1b[2m{text}\x1b[0m"  # These ANSI codes dim the text.
+    print(text, end="", file=file, flush=True)
+
+
+def _input_lines() -> Iterator[str]:
+    """Yield the user's non-empty lines until they quit."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):  # Windows has line editing of its own.
+            import readline  # noqa: F401
+    while True:
+        try:
+            line = input("\n> " if sys.stdin.isatty() else "").strip()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line

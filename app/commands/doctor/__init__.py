@@ -1,0 +1,119 @@
+"""`kindling doctor` says what the device is, whether it computes correctly, how fast it is, and what fits on it."""
+
+import json
+import logging
+import platform
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ....base.extras import installed_version
+from ....base.settings import Settings, setting
+from ....device.installation import unusable_gpus
+from ....device.memory import free_memory, total_memory
+from ....device.precision import DTYPES, dtype_name, dtype_obstacle
+from ....device.proof.fast_path import keep_proofs_in, ledger
+from ....device.runtime import Runtime
+from ....device.settings import DeviceSettings
+from ....trainer.planning.memory import gigabytes
+from ....trainer.planning.presets import PRESETS, with_experts
+from ...cli.console import printable
+from .capacity import PUBLIC_SHAPES, SPEED_PRESET, training_speed, what_fits
+from .checks import attempt, check_8_bits, check_compiling, run_checks
+from .diagnosis import Diagnosis, describe_capabilities
+from .rehearsal import rehearse
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    json: bool = setting(False, "print JSON instead of text")
+    compile: bool = setting(True, "also try torch.compile, which can take a minute")
+    save_dir: str = setting("out", "the folder in whose cache the proofs of fast paths are kept")
+    hardware: DeviceSettings = DeviceSettings()
+
+
+def doctor(settings: DoctorSettings) -> None:
+    """Check every precision, or only the one that --dtype names. The exit status is 1 if a check fails."""
+    keep_proofs_in(settings.save_dir, afresh=True)
+    runtime = settings.hardware.runtime(PRESETS[SPEED_PRESET].hidden_size)
+    diagnosis = Diagnosis(_machine(runtime), describe_capabilities(runtime.capabilities), unusable_gpus())
+    for name in DTYPES if settings.hardware.dtype == "auto" else [settings.hardware.dtype]:
+        if obstacle := dtype_obstacle(DTYPES[name], runtime.capabilities, training=True):
+            diagnosis.skipped[name] = obstacle
+        else:
+            log.info(f"Checking {name}")
+            _check_precision(diagnosis, Runtime(runtime.device, DTYPES[name]))
+    _check_lora(diagnosis, runtime)
+    diagnosis.checks["8-bit weights"] = dict(
+        [attempt("sampling", partial(check_8_bits, PRESETS[SPEED_PRESET], runtime))]
+    )
+    if settings.compile:
+        _check_compiling(diagnosis, runtime)
+
+    log.info("Taking a few steps of every algorithm")
+    with tempfile.TemporaryDirectory() as folder:
+        diagnosis.checks[f"training in {dtype_name(runtime.dtype)}"] = dict(rehearse(runtime, Path(folder)))
+    diagnosis.fits = what_fits(runtime, free_memory(runtime.device))
+    diagnosis.fast_paths = [proof._asdict() for proof in ledger(runtime.device).proofs.values()]
+
+    if settings.json:
+        print(json.dumps(asdict(diagnosis) | {"faults": diagnosis.faults}, indent=2))
+    else:
+        print(printable(str(diagnosis)))
+    if diagnosis.faults:
+        sys.exit(1)
+
+
+def _check_precision(diagnosis: Diagnosis, runtime: Runtime) -> None:
+    """Check a dense model and a mixture of experts. If both pass, measure the training speed."""
+    name = dtype_name(runtime.dtype)
+    config = PRESETS[SPEED_PRESET]
+    dense = dict(run_checks(config, runtime))
+    experts = dict(run_checks(with_experts(config, 4, 2), runtime))
+    if not any([*dense.values(), *experts.values()]):
+        dense |= dict([attempt("a larger model", partial(_measure_speed, diagnosis, runtime))])
+    diagnosis.checks |= {name: dense, f"{name}, experts": experts}
+
+
+def _check_lora(diagnosis: Diagnosis, runtime: Runtime) -> None:
+    """Check the shapes of the public model that the README fine-tunes, on a half-precision base and a 4-bit one."""
+    half = "bfloat16" if runtime.dtype == torch.float32 else dtype_name(runtime.dtype)
+    for base_dtype in (half, "nf4"):
+        group = f"LoRA, {base_dtype} base"
+        if base_dtype == "nf4" and installed_version("bitsandbytes") == "not installed":
+            diagnosis.skipped[group] = "bitsandbytes is not installed"
+        elif base_dtype in DTYPES and DTYPES[base_dtype] not in runtime.capabilities.dtypes:
+            diagnosis.skipped[group] = f"this card cannot compute in {base_dtype}"
+        else:
+            log.info(f"Checking {group}")
+            diagnosis.checks[group] = dict(run_checks(PUBLIC_SHAPES["135M"], runtime, base_dtype))
+
+
+def _check_compiling(diagnosis: Diagnosis, runtime: Runtime) -> None:
+    if obstacle := runtime.capabilities.compile_obstacle:
+        diagnosis.skipped["torch.compile"] = obstacle
+        return
+    log.info("Compiling a small model")
+    config = replace(PRESETS[SPEED_PRESET], vocab_size=512)
+    diagnosis.checks["torch.compile"] = dict([attempt("gradients", partial(check_compiling, config, runtime))])
+
+
+def _measure_speed(diagnosis: Diagnosis, runtime: Runtime) -> None:
+    diagnosis.tokens_per_second[dtype_name(runtime.dtype)] = round(training_speed(runtime))
+
+
+def _machine(runtime: Runtime) -> dict[str, str]:
+    return {
+        "device": str(runtime),
+        "driver": runtime.driver,
+        "memory": f"{gigabytes(free_memory(runtime.device))} free of {gigabytes(total_memory(runtime.device))}",
+        "torch": str(torch.__version__),
+        "system": f"{platform.platform()}, Python {platform.python_version()}",
+        "kindling": installed_version("kindling-lm"),
+    }

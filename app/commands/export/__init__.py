@@ -1,0 +1,324 @@
+"""The `kindling export` command. It writes a complete and checked export, or nothing."""
+
+import glob
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from ....base.errors import UserError
+from ....base.files import atomic_write, remove, remove_leftovers, temporary_path
+from ....base.settings import Settings, setting
+from ....base.wording import plural, shell_line
+from ....formats.export.defaults import GRAMMAR_START, exported_tokenizer, label_grammar
+from ....formats.export.transformers_folder import write_folder
+from ....formats.gguf.support import gguf_context, gguf_obstacle
+from ....formats.lineage import read_run
+from ....formats.replacement import commit_replacement, staging_folder
+from ....formats.saved_model import SavedModel
+from ....formats.upload import FOLDER_PATTERNS, Repository
+from ....model.inference.sampling import Sampling
+from ....trainer.run.data_sample import read_data_sample
+from ....trainer.run.dependents import describe_dependent
+from ...loading import SourceSettings
+from .answers import check_answers
+from .llama_cpp import find_program, llama_server, quantize
+from .verify import Comparison, compare, server_context
+
+log = logging.getLogger(__name__)
+
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+K_QUANTS = ("q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k")
+MAX_FLOAT_KL = 0.02  # Rounding error stays far below this, and a misplaced tensor goes far above it.
+WARNING_KL = 0.25  # Quantization that costs more than this gets a warning.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Settings):
+    TITLE = "Export"
+
+    format: str | None = setting(
+        None,
+        "the format to write; gguf by default, or transformers if --output names a folder",
+        choices=("gguf", "transformers"),
+    )
+    quant: str | None = setting(
+        None,
+        "the precision of the weights; by default q8_0 for gguf, and for transformers the model's own dtype "
+        "(f32 with an adapter); the k-quants need llama.cpp",
+        choices=(*FLOATS, "q8_0", "q4_0", *K_QUANTS),
+    )
+    output: str | None = setting(
+        None, "the file or folder to write; by default it is named after the model, in --save_dir"
+    )
+    merge: bool = setting(True, "merge a LoRA adapter into its base; 0 writes the adapter separately")
+    verify: bool | None = setting(
+        None, "run the GGUF file in llama.cpp and compare it with the model; on by default if llama.cpp is on PATH"
+    )
+    system: str | None = setting(
+        None, 'the system prompt to export with; by default the one that the model was trained with; "" for none'
+    )
+    temperature: float | None = setting(
+        None,
+        f"the export's default temperature; {Sampling.temperature}, or 0 for a model that gives exact answers",
+        least=0,
+    )
+    overwrite: bool = setting(False, "replace an existing export")
+    push_to_hub: str | None = setting(None, "also upload the export to this Hugging Face repository, as owner/name")
+    private: bool = setting(True, "with --push_to_hub: keep the repository private; 0 publishes it")
+    model: SourceSettings = SourceSettings()
+
+    @property
+    def as_folder(self) -> bool:
+        """Whether to write a transformers folder, as opposed to a GGUF file."""
+        if self.format:
+            return self.format == "transformers"
+        if not self.output or self.output.lower().endswith(".gguf"):
+            return False
+        return self.quant in (None, *FLOATS)
+
+    def target(self, quant: str) -> Path:
+        """Return the path to write, which is --output or a name made from the model and `quant`."""
+        suffix = "" if self.as_folder else ".gguf"
+        default = self.model.root / f"{self.model.name.rpartition('/')[2]}-{quant}{suffix}"
+        return Path(self.output or default).expanduser()
+
+    def sampling(self, saved: SavedModel) -> Sampling:
+        """Return the sampling settings that the export carries."""
+        given = {} if self.temperature is None else {"temperature": self.temperature}
+        return Sampling.from_flat(given).for_model(saved.lineage)
+
+    def check_flags(self) -> None:
+        """Raise `UserError` if the flags conflict, or need a llama.cpp program that is not installed."""
+        if "private" in self.given() and self.push_to_hub is None:
+            raise UserError("--private is for --push_to_hub. Give that too, or leave --private out.")
+        if self.model.quantize:
+            raise UserError("--quantize is for running a model. To export it in 8 bits, give --quant q8_0.")
+        if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
+            flag = "--verify" if self.verify else f"--quant {self.quant}"
+            raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
+        if self.verify:
+            find_program("llama-server", "--verify")
+        if self.quant in K_QUANTS:
+            find_program("llama-quantize", f"--quant {self.quant}")
+
+
+def export(settings: ExportSettings) -> Path:
+    """Export the model, and return the file or folder that was written."""
+    settings.check_flags()
+    saved = settings.model.open_with_system(settings.system)
+    if not settings.as_folder or settings.temperature is not None:
+        saved.require("text")
+    if not settings.as_folder and (obstacle := gguf_obstacle(saved.config, saved.tokenizer)):
+        raise UserError(f"This model cannot become a GGUF file: {obstacle}. Export with --format transformers instead.")
+    if settings.temperature is not None:
+        saved = replace(saved, lineage=replace(saved.lineage, greedy=settings.temperature == 0))
+    if control := next((token for token in saved.tokenizer.control if token in (saved.lineage.system or "")), None):
+        log.warning(f"The system prompt has {control}. It is text here, but a control token in Ollama and elsewhere.")
+    if not settings.merge and not saved.adapter:
+        raise UserError(f"{settings.model.load_from} has no adapter to write separately. Leave --merge out.")
+    quant = settings.quant or (_default_float_type(saved) if settings.as_folder else "q8_0")
+    if settings.merge:
+        saved = saved.merged()
+    name = settings.model.name.rpartition("/")[2]
+    output = settings.target(quant)
+    repository = None
+    if settings.push_to_hub is not None:
+        replaces = (
+            FOLDER_PATTERNS if settings.as_folder else [glob.escape(path.name) for path in _gguf_paths(saved, output)]
+        )
+        repository = Repository(settings.push_to_hub, settings.private, settings.overwrite, replaces)
+        repository.check()  # A wrong name or token is reported before the export's minutes are spent.
+    write = _export_folder if settings.as_folder else _export_gguf
+    with _one_at_a_time(output.resolve().parent if settings.as_folder else output.parent):
+        files = write(settings, saved, name, quant, output)
+    if repository:
+        _push(repository, files, output)
+    return output
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Let the exports into a folder take turns, since each chooses names and clears drafts by what it finds there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".exporting.lock")
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another export into {folder} to finish.")
+        held = lock.acquire()
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(PermissionError):  # On Windows an open file stays, and the lock's release removes it.
+                Path(lock.lock_file).unlink(missing_ok=True)
+
+
+def _push(repository: Repository, files: list[Path], output: Path) -> None:
+    try:
+        address = repository.upload(files)
+    except UserError as error:
+        raise UserError(f"{error} The export is in {output}, and a second try needs --overwrite.") from None
+    log.info(f"Uploaded to {address}, which is {'private' if repository.private else 'public'}.")
+
+
+def _default_float_type(saved: SavedModel) -> str:
+    """Return the type that the weights are stored in, or f32 for a model with an adapter."""
+    if saved.adapter:
+        return "f32"  # In the base model's half precision, the adapter's small changes would be rounded away.
+    stored_dtype = next(iter(saved.weights.values())).dtype
+    return next((name for name, dtype in FLOATS.items() if dtype == stored_dtype), "f32")
+
+
+def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> list[Path]:
+    """Write a transformers folder, and return its files. The user's own files in an earlier export are kept."""
+    output = output.resolve()
+    run = read_run(output)
+    is_empty = not output.is_file() and not any(output.glob("[!.]*"))
+    if output in (saved.path.resolve(), Path(saved.base.name)) or (run and run["stage"] != "export"):
+        raise UserError(f"{output} holds the model itself, or a training run. Choose another --output.")
+    if not is_empty and not run:
+        raise _not_an_export(output)
+    if not is_empty and not settings.overwrite:
+        raise _already_exists(output)
+    for save_dir in () if is_empty else (settings.model.root, output.parent):
+        if dependent := describe_dependent(output, save_dir):
+            raise UserError(f"{dependent}, or choose another --output.")
+
+    staging = staging_folder(output)
+    if staging.exists() and (read_run(staging) or {}).get("stage") != "export":
+        raise UserError(f"{staging} is in the way. Move it, or choose another --output.")
+    remove(staging)
+    remove_leftovers(staging)
+    with atomic_write(staging) as temporary:
+        write_folder(temporary, saved, name, FLOATS[quant], settings.sampling(saved).flat())
+    files = [output / path.name for path in staging.iterdir()]
+    commit_replacement(output)
+    log.info(f"Saved {output}, in {quant}")
+    return files
+
+
+def _gguf_paths(saved: SavedModel, output: Path) -> list[Path]:
+    """Return the model's GGUF file, and then its unmerged adapter's if it has one."""
+    return [output.with_name(f"{output.stem}-base.gguf"), output] if saved.adapter else [output]
+
+
+def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: str, output: Path) -> list[Path]:
+    """Write and return a GGUF file and its Modelfile. An unmerged adapter goes to `output`, and its base beside it."""
+    from ....formats.export import ollama
+    from ....formats.gguf import writer
+
+    if output.is_dir() or not output.name.isprintable() or '"' in output.name:
+        raise UserError(
+            f"--output {output} must name a file, such as model.gguf, without quotes or control characters."
+        )
+    model_path = _gguf_paths(saved, output)[0]
+    adapter_path = output if saved.adapter else None
+    modelfile_path = ollama.modelfile_path(output)
+    sampling = settings.sampling(saved).flat()
+    context, reason = gguf_context(saved.config)
+    if reason:
+        log.warning(f"The file's context is limited to {context:,} tokens, because {reason}.")
+    limited = replace(saved, config=replace(saved.config, max_position_embeddings=context))
+    modelfile = ollama.modelfile(limited, model_path, adapter_path, sampling).encode()
+
+    protected = [model_path, output]
+    # An identical Modelfile is no obstacle: it is left behind when its GGUF file is moved away.
+    if not (modelfile_path.is_file() and modelfile_path.read_bytes() == modelfile):
+        protected.append(modelfile_path)
+    for path in protected:
+        if path.exists() and not (ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)):
+            raise _not_an_export(path)
+        if path.exists() and not settings.overwrite:
+            raise _already_exists(path)
+        if path.exists() and path.resolve() == Path(saved.base.name).resolve():
+            raise UserError(f"{path} holds the model itself. Choose another --output.")
+        if path.exists() and (dependent := describe_dependent(path, settings.model.root)):
+            raise UserError(f"{dependent}, or choose another --output.")
+    grammar_path = output.with_name(output.name.removesuffix(".gguf") + ".gbnf") if saved.lineage.labels else None
+    if grammar_path and grammar_path.exists() and not grammar_path.read_bytes().startswith(GRAMMAR_START.encode()):
+        raise _not_an_export(grammar_path)
+    files = [*_gguf_paths(saved, output), modelfile_path, *filter(None, [grammar_path])]
+    for path in files:
+        remove_leftovers(path)
+
+    leaving = replace(saved, tokenizer=exported_tokenizer(saved, for_llama_cpp=True))
+    with ExitStack() as stack:  # No file gets its final name until all are written and verified.
+        stack.enter_context(atomic_write(modelfile_path)).write_bytes(modelfile)
+        if grammar_path:
+            stack.enter_context(atomic_write(grammar_path)).write_bytes(label_grammar(saved).encode())
+        temporary_model = stack.enter_context(atomic_write(model_path))
+        if quant in K_QUANTS:
+            with temporary_path(model_path) as f16_model:
+                writer.write_model(f16_model, leaving, name, "f16", sampling)
+                fallbacks = quantize(f16_model, temporary_model, quant)
+            if fallbacks:
+                log.warning(
+                    f"{plural(fallbacks, 'tensor')} will use a wider type, "
+                    f"because {quant} needs a row length that is a multiple of 256."
+                )
+        else:
+            writer.write_model(temporary_model, leaving, name, quant, sampling)
+
+        temporary_adapter = None
+        if saved.adapter:
+            temporary_adapter = stack.enter_context(atomic_write(output))
+            writer.write_adapter(temporary_adapter, saved.adapter, saved.config, name)
+
+        if settings.verify is None and not shutil.which("llama-server"):
+            log.info("Not verified: llama.cpp is not on PATH.")
+        elif settings.verify is None or settings.verify:
+            with llama_server(temporary_model, temporary_adapter, server_context(saved)) as server:
+                _check_comparison(compare(saved, server), quant)
+                check_answers(saved, server, read_data_sample(saved.path) if saved.lineage.chats else [])
+
+    advice = _how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
+    log.info(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. {advice}")
+    return files
+
+
+def _how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfile: Path, chats: bool) -> str:
+    command = ["llama-cli" if chats else "llama-completion", "-m", str(model)]
+    command += ["--lora", str(adapter)] if adapter else []
+    command += ["--grammar-file", str(grammar)] if grammar else []
+    command += [] if chats else ["-n", "200", "-p", "Once upon a time"]
+    llama_cpp = f"Run it with llama.cpp:\n  {shell_line(*command)}\n"
+    if adapter:
+        return llama_cpp + "Ollama loads no adapters from release 0.34.1 on. For Ollama, export without --merge 0."
+    name = re.sub(r"[^a-z0-9]", "-", model.stem.lower()).strip("-") or "kindling"
+    return (
+        llama_cpp + f"Or with Ollama:\n  {shell_line('ollama', 'create', name, '-f', modelfile)}\n  ollama run {name}"
+    )
+
+
+def _check_comparison(comparison: Comparison, quant: str) -> None:
+    """Report how well llama.cpp agrees with the model. Raise `UserError` if the exported file is wrong."""
+    remedy = "Nothing was written. To write it anyway, add --verify 0."
+    if comparison.mismatched_texts:
+        raise UserError(f"llama.cpp gives other token ids for {comparison.mismatched_texts[0][:60]!r}. {remedy}")
+    summary = (
+        f"the same top token at {comparison.top1_matches} of {plural(comparison.num_positions, 'position')}; "
+        f"KL from float32 {comparison.kl:.6f} nats per token"
+    )
+    if quant in FLOATS and not comparison.kl <= MAX_FLOAT_KL:  # Written this way, NaN fails too.
+        raise UserError(f"llama.cpp computes something else from this file: {summary}. {remedy}")
+    log.info(f"Verified in llama.cpp: the same token ids for all {comparison.num_texts} test texts; {summary}")
+    if not comparison.same_prompt:
+        log.warning("llama.cpp turns a conversation into other token ids than training did, so its replies may differ.")
+    if comparison.kl > WARNING_KL:
+        log.warning(f"This model loses a lot of accuracy at {quant}. Small models do better at q8_0 or f16.")
+
+
+def _already_exists(path: Path) -> UserError:
+    return UserError(f"{path} already exists. Choose another --output, or replace it with --overwrite.")
+
+
+def _not_an_export(path: Path) -> UserError:
+    return UserError(f"{path} already exists, and Kindling did not export it. Move it, or choose another --output.")

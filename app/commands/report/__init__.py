@@ -1,0 +1,139 @@
+"""`kindling report` writes a self-contained HTML page, without scripts, that shows one run or compares several."""
+
+import logging
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ....base.errors import UserError
+from ....base.files import atomic_write, read_jsonl
+from ....base.settings import Settings, setting
+from ....base.wording import plural
+from ....eval.comparing.difference import compare
+from ....trainer.monitoring.progress import METRIC_NAMES
+from ....trainer.monitoring.verdict import describe_side_effects, saved_validation, verdict
+from ....trainer.run.folder import METRICS, SAMPLES
+from ..runs import find_runs, read_training_run, summarize, validations
+from .curves import History, draw_comparison, draw_curves, run_color
+
+log = logging.getLogger(__name__)
+
+# A file with this tag is an earlier report, which may be replaced without --overwrite.
+SIGNATURE = '<meta name="generator" content="Kindling report">'
+TEMPLATE = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+    resources.files(__package__).joinpath("report.jinja").read_text(encoding="utf-8")
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    run: tuple[str, ...] = setting(
+        (), "the runs to show and compare, by name or folder; all of --save_dir by default", positional=True
+    )
+    save_dir: str = setting("out", "the folder that holds the runs")
+    output: str | None = setting(None, "the file to write; by default report.html in the folder being reported on")
+    overwrite: bool = setting(False, "replace that file even if it is not an earlier report")
+
+
+def report(settings: ReportSettings) -> None:
+    root = Path(settings.save_dir).expanduser()
+    named = [root / name if (root / name).is_dir() else Path(name).expanduser() for name in settings.run] or [root]
+    runs: list[Path] = []
+    for folder in named:
+        if not find_runs(folder):
+            raise UserError(f"There is no training run in {folder}. Name another folder, or run `kindling quickstart`.")
+        runs += reversed(find_runs(folder))
+    default_folder = named[0] if len(named) == 1 else root if root.is_dir() else Path()
+    output = Path(settings.output or default_folder / "report.html").expanduser()
+    if not _may_write(output, settings.overwrite):
+        raise UserError(f"{output} already exists. Choose another --output, or replace a file with --overwrite.")
+    with atomic_write(output) as temporary:
+        temporary.write_text(render_runs(runs, whole_page=True, compare=len(named) > 1), encoding="utf-8")
+    log.info(f"Saved {output}")
+
+
+def _may_write(output: Path, overwrite: bool) -> bool:
+    if output.is_dir():
+        return False
+    return overwrite or not output.exists() or SIGNATURE.encode() in output.read_bytes()
+
+
+def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = False) -> str:
+    """Return the runs' report as an HTML fragment, or as a whole page. With `compare`, their curves are overlaid."""
+    runs = [_template_values(folder) for folder in folders]
+    rows = [(run_color(index), summarize(folder).cells()) for index, folder in enumerate(folders)]
+    return TEMPLATE.render(
+        runs=runs,
+        rows=rows if len(rows) > 1 else [],
+        overlaid=draw_comparison([run["history"] for run in runs]) if compare else {},
+        same_data=len({_validation_data(read_training_run(folder)) for folder in folders}) == 1,
+        differences=_differences(folders) if compare else [],
+        whole_page=whole_page,
+        signature=SIGNATURE,
+    )
+
+
+def _differences(folders: list[Path]) -> list[str]:
+    """Compare each run's saved model with the first one that was scored on the same records, in the same way."""
+    firsts: dict[str, tuple[str, list[float]]] = {}
+    sentences = []
+    for folder in folders:
+        run = read_training_run(folder)
+        if "saved_step" not in run or "measure" not in run.get("evidence", {}):
+            continue
+        measure, records, counts = (run["evidence"][key] for key in ("measure", "records", "counts"))
+        name, totals = folder.resolve().name, saved_validation(run).evidence["totals"]
+        first, first_totals = firsts.setdefault(repr((measure, records, counts)), (name, totals))
+        if first_totals is not totals:
+            held_out = run["held_out"]
+            difference = compare(measure, first_totals, totals, counts, held_out["count"])
+            sentence = difference.describe(name, first, METRIC_NAMES.get(measure, measure))
+            sentences.append(f"{sentence} {difference.describe_shortage(held_out['count'], held_out['unit'])}")
+    return sentences
+
+
+def _validation_data(run: dict[str, Any]) -> tuple[object, ...]:
+    """Return what decides a run's held-out data. The rest of its fingerprint names other models."""
+    split = (run["settings"].get(name) for name in ("val_fraction", "data_version"))
+    return run.get("data", {}).get("fingerprint", "").partition(" ")[0], *split
+
+
+def _template_values(folder: Path) -> dict[str, Any]:
+    run = read_training_run(folder)
+    metrics = read_jsonl(folder / METRICS)
+    before = run.get("before", {})
+    after = run.get("after") or (validations(run, metrics)[-1].metrics if before else {})
+    history = History(metrics, before, summarize(folder).best_step)
+    settings = run["settings"] | run["versions"]
+    return {
+        "name": folder.resolve().name,
+        "stage": run["stage"],
+        "summary": _summary(run, metrics),
+        "held_out": [(METRIC_NAMES.get(name, name), value, after.get(name)) for name, value in before.items()],
+        "verdict": verdict(run, Path(folder.resolve().name)).text if "saved_step" in run else None,
+        "side_effects": describe_side_effects(run) if "saved_step" in run else "",
+        "history": history,
+        "curves": draw_curves(history),
+        "samples": read_jsonl(folder / SAMPLES)[-8:],
+        "settings": {name: value for name, value in settings.items() if value not in (None, [])},
+    }
+
+
+def _summary(run: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, str]:
+    last = metrics[-1] if metrics else {"step": 0, "tokens": 0, "seconds": 0}
+    summary = {"status": "finished" if run["status"] == "finished" else "not finished"}
+    if run.get("device"):
+        summary["device"] = ", ".join(run["device"].values())
+    summary["steps"] = f"{last['step']:,}"
+    summary["tokens"] = f"{last['tokens']:,}"
+    summary["time"] = f"{last['seconds']:,.0f} s"
+    if last["seconds"]:
+        summary["speed"] = f"{last['tokens'] / last['seconds']:,.0f} tokens/s"
+    if run.get("held_out"):
+        summary["held out"] = plural(run["held_out"]["count"], run["held_out"]["unit"])
+    if run.get("peak_memory"):
+        summary["peak memory"] = f"{run['peak_memory'] / 1e6:,.0f} MB"
+    return summary

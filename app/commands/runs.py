@@ -1,0 +1,161 @@
+"""`kindling list` shows one line for each training run. Reports compare runs by the same facts."""
+
+import json
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ...base.errors import UserError
+from ...base.files import RUN_FILE, read_json, read_jsonl
+from ...base.settings import Settings, setting
+from ...formats.lineage import read_run
+from ...trainer.monitoring.progress import METRIC_NAMES
+from ...trainer.run.best import HIGHER_IS_BETTER, Validation
+from ...trainer.run.folder import METRICS
+from ...trainer.run.locks import is_locked
+from ..cli.console import printable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSettings(Settings):
+    save_dir: str = setting("out", "the folder that holds the runs")
+    json: bool = setting(False, "print one JSON object for each run, instead of a table")
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """The field names are the keys of the --json output."""
+
+    name: str
+    stage: str
+    state: str  # It is finished, running or stopped.
+    base: str | None  # None for a model that was trained from scratch.
+    data: list[str]  # Empty for the starter data.
+    learning_rate: float | None
+    steps: int
+    metric: str | None  # The validation metric that the next fields give. None if nothing was held out.
+    higher_is_better: bool | None
+    before: float | None
+    best: float | None
+    best_step: int | None
+    final: float | None  # At the last validation.
+    saved: float | None  # For the saved model, which has the best weights or the last.
+    size_bytes: int  # The folder's size on disk, with its checkpoint.
+
+    def cells(self) -> dict[str, str]:
+        """Return the run's row of a table, by column."""
+        direction = "higher" if self.higher_is_better else "lower"
+        metric = f"{METRIC_NAMES.get(self.metric, self.metric)} ({direction} is better)" if self.metric else ""
+        return {
+            "run": self.name,
+            "stage": self.stage,
+            "state": self.state,
+            "base": _short_name(self.base) if self.base else "new",
+            "data": ", ".join(map(_short_name, self.data)) or "starter data",
+            "rate": f"{self.learning_rate:g}" if self.learning_rate else "",
+            "steps": f"{self.steps:,}",
+            "metric": metric,
+            "best": "" if self.best is None else f"{self.best:.3f} at {self.best_step:,}",
+            "final": "" if self.final is None else f"{self.final:.3f}",
+            "size": f"{self.size_bytes / 1e6:,.1f} MB",
+        }
+
+
+def list_command(settings: ListSettings) -> None:
+    root = Path(settings.save_dir).expanduser()
+    summaries = []
+    for folder in reversed(find_runs(root)):
+        try:
+            summaries.append(summarize(folder))
+        except UserError as error:  # One damaged run should not hide the others.
+            log.warning(str(error))
+    if settings.json:
+        for summary in summaries:
+            print(json.dumps(asdict(summary)))
+    elif summaries:
+        table = Table(*summaries[0].cells(), box=None, pad_edge=False)
+        for summary in summaries:
+            table.add_row(*map(printable, summary.cells().values()))
+        Console(markup=False, highlight=False, emoji=False, width=240).print(table)
+    else:
+        log.info(f"There is no training run in {root} yet. `kindling quickstart` makes one.")
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """Return the folder itself if it is a training run, or else the runs inside it, most recently active first."""
+    runs = [folder] if _is_training_run(folder) else list(filter(_is_training_run, folder.glob("[!.]*/")))
+    return sorted(
+        runs, key=lambda run: (run / METRICS if (run / METRICS).is_file() else run).stat().st_mtime, reverse=True
+    )
+
+
+def _is_training_run(folder: Path) -> bool:
+    """A run that failed before its first step has logged nothing, and only its run.json tells."""
+    if (folder / METRICS).is_file():
+        return (folder / RUN_FILE).is_file()
+    with suppress(UserError):
+        return "rows_per_step" in read_json(folder / RUN_FILE)
+    return False
+
+
+def find_save_dirs(root: Path) -> list[Path]:
+    """Return a save folder, and the folders in it that are not runs themselves, where a recipe may keep its runs."""
+    return [root, *(folder for folder in sorted(root.glob("[!.]*/")) if not (folder / RUN_FILE).exists())]
+
+
+def read_training_run(folder: Path) -> dict[str, Any]:
+    run = read_run(folder)
+    if run is None or "settings" not in run:
+        raise UserError(f"{folder / RUN_FILE} was not written by a training run of Kindling. Name another run.")
+    return run
+
+
+def validations(run: dict[str, Any], metrics: list[dict[str, Any]]) -> list[Validation]:
+    """Return every validation of a run, starting with the one before training."""
+    before = run.get("before")
+    if not before:
+        return []
+    logged = [record for record in metrics if before.keys() <= record.keys()]
+    return [Validation(0, before), *(Validation(row["step"], {name: row[name] for name in before}) for row in logged)]
+
+
+def summarize(folder: Path) -> RunSummary:
+    run = read_training_run(folder)
+    settings = run["settings"]
+    metrics = read_jsonl(folder / METRICS)
+    history = validations(run, metrics)
+    metric = history[0].deciding_metric if history else None
+    # Bits per byte ranks a run's weights almost as its loss does, and can be compared between tokenizers.
+    if metric == "val_loss" and "val_bpb" in history[0].metrics:
+        metric = "val_bpb"
+    best = min(reversed(history), key=lambda validation: validation.cost, default=None)
+    state = "finished" if run["status"] == "finished" else "running" if is_locked(folder) else "stopped"
+    base = settings.get("from_weight", "none")
+    return RunSummary(
+        name=folder.resolve().name,
+        stage=run["stage"],
+        state=state,
+        base=None if base.lower() == "none" else base,
+        data=settings["data_path"],
+        learning_rate=settings.get("learning_rate"),
+        steps=metrics[-1]["step"] if metrics else 0,
+        metric=metric,
+        higher_is_better=HIGHER_IS_BETTER[metric] if metric else None,
+        before=history[0].metrics[metric] if metric else None,
+        best=best.metrics[metric] if best and metric else None,
+        best_step=best.step if best else None,
+        final=history[-1].metrics[metric] if metric else None,
+        saved=run.get("after", {}).get(metric),
+        size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+    )
+
+
+def _short_name(path: str) -> str:
+    return Path(path).name or path

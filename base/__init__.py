@@ -1,0 +1,1 @@
+"""What every other folder builds on: errors, settings, wording, atomic files and signals. It needs no torch."""

@@ -1,5 +1,0 @@
-"""The one exception that stands for a user's mistake. It lives in the lowest layer because every layer raises it."""
-
-
-class UserError(ValueError):
-    """A problem that the user can fix. The message names the cause and the remedy, and is shown without a traceback."""

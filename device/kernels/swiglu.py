@@ -1,0 +1,45 @@
+"""A handwritten gradient for SwiGLU's activation."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..proof.fast_path import FastPath
+
+Activation = Callable[[Tensor, Tensor], Tensor]
+
+
+def with_swiglu_gradient(equation: Activation) -> Activation:
+    """Return a function that computes the equation, and trains with less memory where that has been proved."""
+    handwritten: FastPath[Tensor, Tensor, Tensor] = FastPath(
+        "SwiGLU's handwritten gradient",
+        _SwiGLUFunction.apply,
+        equation,
+        lambda draw, width: (draw(67, width), draw(67, width)),
+        lambda gate, _: {"width": gate.shape[-1]},
+    )
+
+    @wraps(equation)
+    def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        is_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        return (handwritten if is_training else equation)(gate, up)
+
+    return swiglu
+
+
+class _SwiGLUFunction(torch.autograd.Function):
+    """Autograd would also keep silu(gate), which is a sixth of a block's memory and is quickly computed again."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)

@@ -1,0 +1,1 @@
+"""The configs and checkpoints of the families that transformers runs. Importing these takes seconds."""

@@ -1,0 +1,63 @@
+"""What every format is read into: a config, named tensors, a tokenizer and a history."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from ..base.errors import UserError
+from ..text.tokenizer import Tokenizer
+from .adapter import Adapter, BaseModelRef, fingerprint, merge
+from .config import TASK_NAMES, Config, Task
+from .lineage import Lineage
+from .weights import LazyWeights, Weights
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model that has been found and checked, but whose weights are still on disk."""
+
+    path: Path
+    config: Config
+    weights: Weights = field(repr=False)  # The adapter is not merged into these.
+    tokenizer: Tokenizer
+    lineage: Lineage
+    base: BaseModelRef  # Says where `weights` come from.
+    adapter: Adapter | None = None
+    quantize: str | None = None  # With "int8", loading merges the adapter and holds the matrices in 8 bits.
+
+    def __post_init__(self) -> None:
+        if len(self.tokenizer) > self.config.vocab_size:
+            raise UserError(
+                f"{self.path}: the tokenizer has {len(self.tokenizer):,} tokens, but the model has only "
+                f"{self.config.vocab_size:,}. Use the tokenizer that the model was trained with."
+            )
+
+    def merged(self) -> "SavedModel":
+        """Return the model with its adapter, if it has one, merged into the weights."""
+        if not self.adapter:
+            return self
+        return replace(self, weights=merge(self.weights, self.adapter), adapter=None)
+
+    def require(self, task: Task) -> "SavedModel":
+        """Return the model. Raise `UserError` if its head is for a different task."""
+        if self.config.task != task:
+            needed = "a language or chat model" if task == "text" else TASK_NAMES[task]
+            raise UserError(
+                f"{self.path} is {TASK_NAMES[self.config.task]}, but {needed} is needed here. Choose another model."
+            )
+        return self
+
+    def with_head(self, task: Task, head: Weights | None = None) -> "SavedModel":
+        """Return the same backbone as a classifier. Its score head starts at zero unless `head` is given."""
+        config = replace(self.config, task=task)
+        head_weights = head or config.zero_score_head()
+        backbone_names = [name for name in self.weights if name.startswith("model.")]
+
+        def get_tensor(name: str) -> torch.Tensor:
+            return head_weights[name] if name in head_weights else self.weights[name]
+
+        return replace(self, config=config, weights=LazyWeights([*backbone_names, *head_weights], get_tensor))
+
+    def fingerprinted_base(self) -> BaseModelRef:
+        return replace(self.base, fingerprint=fingerprint(self.weights))

@@ -1,1 +1,0 @@
-"""What a saved model is checked for before it is tuned."""

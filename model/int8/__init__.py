@@ -1,1 +1,0 @@
-"""Run a model with its matrices in 8 bits, for `--quantize int8`."""

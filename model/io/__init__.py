@@ -1,1 +1,0 @@
-"""Finding, loading and saving models and adapters."""
