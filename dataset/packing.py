@@ -202,11 +202,11 @@ Rows = TextRows | ChatRows
 
 def cut_long_records(part: Part, seq_len: int, stage: str, tokenizer: Tokenizer) -> Part:
     """Cut the conversations that are too long into windows, and drop the pairs that truncation makes identical."""
-    long = np.flatnonzero(part["max_len"] > seq_len)
+    long = np.flatnonzero(part["max_len"] > seq_len).tolist()
     if stage == "dpo":
         alike = [index for index in long if is_cut_alike(part.records([index])[0], seq_len)]
         return part.select(np.delete(np.arange(len(part)), alike))
-    if stage != "sft" or not len(long):
+    if stage != "sft" or not long:
         return part
     find_turns = TurnFinder(Renderer(tokenizer), has_tools=bool(part.tokens.stats.features.get("tools")))
     cut = {}
@@ -240,7 +240,8 @@ def length_findings(whole: Sequence[Part], cut: Sequence[Part], seq_len: int, st
         findings[f"truncated at {limit}"] += int((is_long & ~has_no_room).sum())
         if stage in ("sft", "dpo"):
             prompt_lens = after["prompt_len"]
-            lost = (lost_tokens(after.read(each)[1], prompt_lens[each], seq_len) for each in np.flatnonzero(is_long))
+            long = np.flatnonzero(is_long).tolist()
+            lost = (lost_tokens(after.read(each)[1], prompt_lens[each], seq_len) for each in long)
             findings[f"tokens of replies lost to {limit}"] += sum(lost)
     return dict(findings)
 

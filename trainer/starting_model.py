@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -70,7 +70,7 @@ def build_model(
     stage: Stage[Any, Any], settings: TrainSettings, base: SavedModel | None, data: TrainingData, world_size: int
 ) -> LanguageModel:
     """Load or create the model on the device. A model that cannot fit is refused before any weight is read."""
-    config: Config = base.config if base else replace(choose_config(stage, settings, data, world_size), task=stage.task)
+    config = base.config if base else replace(choose_config(stage, settings, data, world_size), task=stage.task)
     config = replace(config, max_position_embeddings=max(config.max_position_embeddings, data.size.row_length))
     if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
         raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
@@ -84,9 +84,8 @@ def build_model(
             warn_of_untrained_marks(base, _marks_in(data))
         model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), runtime)
     else:
-        assert isinstance(config, ModelConfig)
-        transformer = new_model(config, settings.optimization.seed).to(runtime.device)
-        model = LanguageModel(transformer, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
+        backbone = new_model(cast(ModelConfig, config), settings.optimization.seed).to(runtime.device)
+        model = LanguageModel(backbone, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
     model.lineage = _lineage_after_training(model.lineage, settings, data)
     log.info(f"Model: {config}")
     _report_limits(model)

@@ -21,7 +21,7 @@ class RopeKernels:
         self._handwritten: FastPath[Tensor, Tensor, Tensor] = FastPath(
             "RoPE's handwritten gradient",
             _RotateFunction.apply,
-            lambda heads, matrices: equation(heads, *matrices[:, :, 0].unbind(2)),
+            self._plain,
             _example,
             lambda heads, _: {"head_dim": heads.shape[-1]},
         )
@@ -35,8 +35,12 @@ class RopeKernels:
         return partial(torch.bmm, mat2=self._equation(identity, cos, sin))
 
     def _rotate(self, matrices: Tensor, heads: Tensor) -> Tensor:
-        path = self._handwritten
-        return path.plain(heads, matrices) if torch.compiler.is_compiling() else path(heads, matrices)
+        if torch.compiler.is_compiling():
+            return self._plain(heads, matrices)
+        return self._handwritten(heads, matrices)
+
+    def _plain(self, heads: Tensor, matrices: Tensor) -> Tensor:
+        return self._equation(heads, *matrices[:, :, 0].unbind(2))
 
 
 def _pair_matrices(cos: Tensor, sin: Tensor) -> Tensor:

@@ -74,8 +74,8 @@ class SingleTokenRunner(ModelRunner):
         rotate = self._rotation(position).__rmatmul__
         x = self._backbone.embed_tokens(torch.tensor(tokens)).numpy()
         layers = zip(self._blocks, keys.unbind(), values.unbind(), cache.numpy()[..., position, :], strict=True)
-        for block, *layer_cache in layers:
-            x, _ = block(x, rotate, partial(numpy_attend, *layer_cache))
+        for block, layer_keys, layer_values, slot in layers:
+            x, _ = block(x, rotate, partial(numpy_attend, layer_keys, layer_values, slot))
         return torch.from_numpy(self._lm_head(self._norm(x))[:, : self._vocab_size])
 
     def _rotation(self, position: int) -> Floats:

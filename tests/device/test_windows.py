@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from kindling.base import files as storage
 from kindling.base import wording as text
+from kindling.formats.weights import open_tensors
 from simulated import simulate
 from support import attempt, interrupted, kindling, read_run
 
@@ -29,7 +29,7 @@ def test_a_resumed_run_can_delete_the_checkpoint_that_it_started_from(lora_rank,
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the mapped files")
 def test_it_could_not_if_the_adapter_stayed_mapped(tuned, files, monkeypatch):
     def read_mapped(path):
-        file = storage.open_tensors(path)
+        file = open_tensors(path)
         return {name: file.get_tensor(name) for name in file.offset_keys()}
 
     monkeypatch.setattr("kindling.formats.adapter_folder.read_tensors", read_mapped)

@@ -19,19 +19,19 @@ PUBLIC_INTERFACE = {name for name in INTERFACE if not name.startswith("_")} - {"
 
 
 def attributes_used(source):
-    """Return the attributes that the code uses on `transformer`, and on any variable that it is assigned to."""
-    nodes, names = list(ast.walk(ast.parse(source))), {"transformer"}
+    """Return the attributes that the code uses on `backbone`, and on any variable that it is assigned to."""
+    nodes, names = list(ast.walk(ast.parse(source))), {"backbone"}
 
-    def is_transformer(node):
-        return getattr(node, "attr", None) == "transformer" or getattr(node, "id", None) in names
+    def is_backbone(node):
+        return getattr(node, "attr", None) == "backbone" or getattr(node, "id", None) in names
 
     for node in nodes:
         if isinstance(node, ast.Assign):
             target, value = node.targets[0], node.value
             is_unpacked = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
             pairs = zip(target.elts, value.elts, strict=False) if is_unpacked else [(target, value)]
-            names |= {name.id for name, part in pairs if isinstance(name, ast.Name) and is_transformer(part)}
-    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and is_transformer(node.value)}
+            names |= {name.id for name, part in pairs if isinstance(name, ast.Name) and is_backbone(part)}
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and is_backbone(node.value)}
 
 
 def test_nothing_outside_model_reaches_into_a_models_insides():
@@ -45,7 +45,7 @@ def test_nothing_outside_model_reaches_into_a_models_insides():
     "source",
     [
         "self.model.backbone.layers[0]",
-        "transformer.embed_tokens.weight",
+        "backbone.embed_tokens.weight",
         "network = model.backbone\nnetwork.norm",
         "runtime, network = model.runtime, model.backbone\nnetwork.lm_head",
         "model.backbone._modules",

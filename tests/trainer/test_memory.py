@@ -7,7 +7,6 @@ import torch
 from kindling.app.commands.doctor.capacity import what_fits
 from kindling.device.capabilities import KNOWN
 from kindling.device.runtime import Runtime
-from kindling.formats.saved_model import SavedModel
 from kindling.trainer.algorithms.sft import NextTokenPrediction
 from kindling.trainer.planning import fitting
 from kindling.trainer.planning.memory import MemoryEstimator, MicroBatching
@@ -122,7 +121,7 @@ def test_when_no_pass_fits_the_run_ends_with_one_message(pretraining, monkeypatc
 
 
 def test_what_cannot_fit_is_refused_before_it_is_loaded_with_what_would(files, monkeypatch):
-    monkeypatch.setattr(SavedModel, "load", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr("kindling.trainer.starting_model.load_saved", lambda *_: pytest.fail("it was loaded"))
     monkeypatch.setattr(fitting, "held_memory", lambda device: 0)
     said = refusal("sft", from_weight=public_model(), data_path=files / "chats.jsonl", max_memory=1)
     assert re.search(

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ...base.errors import UserError
 from ...formats.config import ModelConfig
-from ...formats.gguf.family import Family
 
 VOCAB_SIZE = 6400
 
@@ -52,5 +51,5 @@ def with_width(config: ModelConfig, width: int, heads: int | None = None) -> Mod
 
 def with_experts(config: ModelConfig, experts: int, per_token: int) -> ModelConfig:
     """Return the config as a mixture of experts, or as a dense model if `experts` is 0."""
-    family: Family = "qwen3_moe" if experts else "qwen3"
+    family = "qwen3_moe" if experts else "qwen3"
     return replace(config, model_type=family, num_experts=experts, num_experts_per_tok=per_token if experts else 0)

@@ -114,7 +114,7 @@ def check_8_bits(config: ModelConfig, runtime: Runtime) -> str | None:
 
 
 def check_compiling(config: ModelConfig, runtime: Runtime) -> str | None:
-    model = small_model(config, runtime.dtype).load(runtime, torch.float32)
+    model = load_saved(small_model(config, runtime.dtype), runtime, torch.float32)
     model.backbone.blocks[0].compile()
     with torch.compiler.set_stance("force_eager"):
         proof = prove_compiling(model, partial(_states, model, torch.arange(4 * SHORT_ROW)))

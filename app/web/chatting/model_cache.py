@@ -9,7 +9,6 @@ from ....chat.tools import Toolbox
 from ....formats.replacement import CONFIG_FILES
 from ....model.inference.sampling import Sampling
 from ....model.language_model import LanguageModel
-from ....model.loading import load_saved
 from ...loading import AssistantSettings, PrefixCacheSettings
 from ..catalog import Catalog
 
@@ -45,7 +44,7 @@ class ModelCache:
             if key not in self._loaded:
                 while len(self._loaded) >= MAX_LOADED_MODELS:
                     self._loaded.popitem(last=False)
-                model = self._prefix_cache.attach(load_saved(source, self.runtime))
+                model = self._prefix_cache.attach(source.load(self.runtime))
                 self._loaded[key] = (model, self.chat.toolbox(model))
             self._loaded.move_to_end(key)
             return self._loaded[key]
