@@ -1,6 +1,6 @@
 """Choose the defaults of an adapter that teaches a public model labels, JSON or short answers.
 
-Such a model has little general skill to preserve, so it can learn fast. docs/tasks.md has the measurements.
+Such a model has little general skill to preserve, so it can learn fast. benchmarks/learning.md has the measurements.
 """
 
 import logging

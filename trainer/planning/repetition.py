@@ -1,4 +1,4 @@
-"""How to pretrain for many epochs on little text. docs/training.md has the sweeps that these rules come from."""
+"""How to pretrain for many epochs on little text. benchmarks/learning.md has the sweeps behind these rules."""
 
 import math
 from typing import NamedTuple
