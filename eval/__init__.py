@@ -1,1 +1,1 @@
-"""Evaluate a model on data that it was not trained on."""
+"""Every metric, task, baseline and statistical test. `tasks.py` has those of `kindling eval`."""

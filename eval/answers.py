@@ -122,19 +122,10 @@ def _squad_words(text: str) -> list[str]:
 def _matches(text: str, answer: str, exclusive: bool) -> bool:
     """Return whether `text` contains the answer. With `exclusive`, it must not contain any other answer."""
     if NUMBER.fullmatch(answer):
-        return _matches_number(text, _parse_number(answer), exclusive)
-    return _matches_words(text, answer, exclusive)
-
-
-def _matches_number(text: str, expected: Fraction, exclusive: bool) -> bool:
-    tolerance = 0 if expected.denominator == 1 else RELATIVE_TOLERANCE * abs(expected)
-    is_close = [abs(number - expected) <= tolerance for number in _numbers(text)]
-    if exclusive and not all(is_close):
-        return False
-    return any(is_close)
-
-
-def _matches_words(text: str, answer: str, exclusive: bool) -> bool:
+        expected = _parse_number(answer)
+        tolerance = 0 if expected.denominator == 1 else RELATIVE_TOLERANCE * abs(expected)
+        is_close = [abs(number - expected) <= tolerance for number in _numbers(text)]
+        return any(is_close) and (all(is_close) or not exclusive)
     text = _normalize(text)
     characters = "".join(_normalize(answer).split())
     pattern = r"\s*".join(map(re.escape, characters))  # Whitespace is ignored.

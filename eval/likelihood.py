@@ -1,13 +1,15 @@
 """Compute a model's validation loss and bits per byte."""
 
 import math
+from importlib.resources import files
 
 import torch
 from torch import Tensor
 
 from ..dataset.packing import Rows
 from ..device.kernels.cross_entropy import IGNORED
-from ..model.forward import token_log_probs
+from ..model.batching.shared_prefix import LabeledCompletion, next_token_group
+from ..model.forward import completion_log_probs, forward_in_batches, token_log_probs
 from ..model.language_model import LanguageModel
 
 
@@ -35,14 +37,24 @@ def record_totals(model: LanguageModel, rows: Rows, batch_size: int, by_row: boo
     return totals
 
 
-def measure_likelihood(model: LanguageModel, rows: Rows, batch_size: int) -> dict[str, float]:
-    """Return `val_loss` in nats per token, and `val_bpb` in bits per byte, which does not depend on the tokenizer."""
-    return likelihood_metrics(record_totals(model, rows, batch_size))
-
-
 def likelihood_metrics(totals: Tensor) -> dict[str, float]:
-    """Return the metrics of `measure_likelihood`, from the result of `record_totals`."""
+    """Return `val_loss` in nats per token, and `val_bpb` in bits per byte, which does not depend on the tokenizer."""
     nats, num_labels, text_nats, num_bytes = totals.sum(dim=0).tolist()
     if not num_labels:
         return {}
     return {"val_loss": nats / num_labels, "val_bpb": text_nats / math.log(2) / max(num_bytes, 1)}
+
+
+def general_paragraphs() -> list[str]:
+    """Return ten short paragraphs of English on unrelated subjects. A language model wrote them for this purpose."""
+    return files(__package__).joinpath("general_text.txt").read_text(encoding="utf-8").splitlines()
+
+
+def general_bits_per_byte(model: LanguageModel) -> float:
+    """Return the model's bits per byte on those paragraphs, which shows what tuning has cost it on ordinary prose."""
+    paragraphs = general_paragraphs()
+    tokenizer = model.tokenizer
+    start = tokenizer.start_of_text or [tokenizer.end_of_text]
+    groups = [next_token_group(start, [LabeledCompletion(ids, ids)]) for ids in tokenizer.encode_batch(paragraphs)]
+    nats = -float(forward_in_batches(model, groups, completion_log_probs).sum())
+    return nats / math.log(2) / sum(len(paragraph.encode()) for paragraph in paragraphs)

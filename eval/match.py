@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from decimal import Decimal
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,6 @@ from unicodedata import normalize
 
 from ..chat.reply import ReplyParser
 from ..dataset.records import Conversation, Problem
-from ..model.inference.completion import Completion
 from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
@@ -47,20 +46,8 @@ class Counts(NamedTuple):
     def f1(self) -> float:
         return 2 * self.correct / max(self.expected + self.predicted, 1)
 
-
-class Confusion(NamedTuple):
-    expected: str
-    reply: str
-    times: int
-
-
-@dataclass(frozen=True)
-class MatchScore(Score):
-    """The share of replies that match, with the details that suit the kind of answer."""
-
-    kind: AnswerKind = "short"
-    confusions: list[Confusion] = field(default_factory=list)  # For labels, with the commonest first.
-    fields: dict[str, Counts] = field(default_factory=dict)  # For JSON.
+    def with_rates(self) -> dict[str, float]:
+        return self._asdict() | {"precision": self.precision, "recall": self.recall, "f1": self.f1}
 
 
 class MatchProblem(Problem):
@@ -106,7 +93,7 @@ def field_f1(expected: str, reply: str) -> float:
     return Counts(wanted.total(), found.total(), (wanted & found).total()).f1
 
 
-def measure_match(expected: Sequence[str], replies: Sequence[str], all_answers: Sequence[str] = ()) -> MatchScore:
+def measure_match(expected: Sequence[str], replies: Sequence[str], all_answers: Sequence[str] = ()) -> Score:
     """Score each reply against the expected answer at its index.
 
     If `expected` is a sample, give the whole data's answers as `all_answers`. They decide the kind of answer, and
@@ -116,8 +103,7 @@ def measure_match(expected: Sequence[str], replies: Sequence[str], all_answers: 
     matches = [is_match(answer, reply) for answer, reply in pairs]
     kind = answer_kind(all_answers or expected)
     extras = {}
-    confusions = []
-    fields = {}
+    details: dict[str, Any] = {"kind": kind}
     if kind == "labels":
         labels = {answer.strip() for answer in (*expected, *all_answers)}
         # JSON that matches may be spelled differently.
@@ -125,14 +111,17 @@ def measure_match(expected: Sequence[str], replies: Sequence[str], all_answers: 
         extras["macro_f1"] = fmean(counts.f1 for counts in _count_labels(pairs, labels))
         extras["unknown_label"] = fmean(reply not in labels for _, reply in pairs)
         mistakes = Counter((answer, reply) for answer, reply in pairs if answer != reply)
-        confusions = [Confusion(*pair, times) for pair, times in mistakes.most_common(MAX_CONFUSIONS)]
+        details["confusions"] = [
+            {"expected": answer, "reply": reply, "count": count}
+            for (answer, reply), count in mistakes.most_common(MAX_CONFUSIONS)
+        ]
     elif kind == "json":
         fields = _count_fields(pairs)
         total = Counts(*map(sum, zip(Counts(0, 0, 0), *fields.values(), strict=True)))
         extras["valid_json"] = fmean(_is_json(reply) for _, reply in pairs)
         extras |= {"field_precision": total.precision, "field_recall": total.recall, "field_f1": total.f1}
-    score = proportion("exact_match", matches, **extras)
-    return MatchScore(**vars(score), kind=kind, confusions=confusions, fields=fields)
+        details["fields"] = {name: counts.with_rates() for name, counts in fields.items()}
+    return replace(proportion("exact_match", matches, **extras), details=details)
 
 
 def reply_limit(tokenizer: Tokenizer, expected: Sequence[str]) -> int:
@@ -147,12 +136,7 @@ def greedy_replies(
 ) -> list[str]:
     """Return the text of the greedy reply to each prompt. With `labels`, a classifier gives one of its labels."""
     completions = generate(model, prompts, Sampling(temperature=0, max_new_tokens=max_new_tokens), labels)
-    return [reply_text(model, completion) for completion in completions]
-
-
-def reply_text(model: LanguageModel, completion: Completion) -> str:
-    """Return what a completion says, without its reasoning."""
-    return ReplyParser.after(model.tokenizer, completion.prompt).parse(completion.text).content
+    return [ReplyParser.after(model.tokenizer, each.prompt).parse(each.text).content for each in completions]
 
 
 def _count_labels(pairs: Sequence[tuple[str, str]], labels: Collection[str]) -> list[Counts]:

@@ -7,7 +7,7 @@ from ..chat.conversation import Answer, Assistant
 from ..dataset.records import Problem
 from ..model.language_model import LanguageModel
 from .answers import matches_answers
-from .scores import score_steps, split_steps
+from .reward_model import score_steps, split_steps
 from .statistics import Score, pass_at_k, proportion
 
 

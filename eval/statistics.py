@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Z = 1.959964  # The 97.5th percentile of the standard normal distribution.
+
+
+class ScoredReply(NamedTuple):
+    prompt: str
+    expected: str
+    reply: str
+    match: bool
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,11 @@ class Score:
     counts: list[float] = field(default_factory=list)  # What each adds to the divisor. Empty if the score is a mean.
     keys: list[int] = field(default_factory=list)  # A hash of each item's prompt, which its duplicates share.
     trivial: dict[str, list[float]] = field(default_factory=dict)  # The `totals` of methods that need no model.
+    details: dict[str, Any] = field(default_factory=dict)  # What else --json shows, such as the commonest confusions.
+    replies: list[ScoredReply] = field(default_factory=list)  # Each item's, if the task keeps them for --output.
+
+    def estimate(self) -> dict[str, float | None]:
+        return {"n": self.n, "score": self.score, "low": self.low, "high": self.high}
 
     def beside(self, keys: ArrayLike, trivial: dict[str, list[float]] | None = None) -> Self:
         return replace(self, keys=np.asarray(keys).tolist(), trivial=trivial or {})

@@ -4,22 +4,17 @@ A built-in tool is really run, and the model must go on to state the result that
 tool cannot be run, so there the answer is right when the arguments are the expected ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..chat.reply import ReplyParser
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox
 from ..dataset.records import Conversation
-from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
-from ..model.language_model import LanguageModel
 from ..text.messages import Message, ToolCall
-from ..text.renderer import Renderer
 from .answers import matches_answers
+from .client import Client
 from .statistics import Score, proportion
-
-Responder = Callable[[Sequence[Conversation]], list[Message]]  # Returns the next message of each conversation.
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 TOOLBOX = Toolbox(BUILT_IN_TOOLS)
@@ -44,9 +39,9 @@ def find_case(conversation: Conversation) -> Case | None:
     return Case(Conversation(messages[:first], conversation.tools), call, result if is_last else None)
 
 
-def measure_tool_calls(respond: Responder, cases: Sequence[Case]) -> Score:
+def measure_tool_calls(client: Client, sampling: Sampling, cases: Sequence[Case]) -> Score:
     """Return the fraction of cases with the right answer, and those with the right tool and with valid arguments."""
-    replies = respond([case.prompt for case in cases])
+    replies = client.ask([case.prompt for case in cases], sampling)
     right_tool = [False] * len(cases)
     valid = [False] * len(cases)
     right_answer = [False] * len(cases)
@@ -65,7 +60,7 @@ def measure_tool_calls(respond: Responder, cases: Sequence[Case]) -> Score:
         else:
             results: list[Message] = [{"role": "tool", "content": TOOLBOX.run(call)} for call in calls]
             follow_ups[index] = Conversation([*case.prompt.messages, reply, *results], case.prompt.tools)
-    for index, reply in zip(follow_ups, respond(list(follow_ups.values())), strict=True):
+    for index, reply in zip(follow_ups, client.ask(list(follow_ups.values()), sampling), strict=True):
         right_answer[index] = matches_answers(reply["content"], [str(cases[index].result)])
     rates = {"right_tool": fmean(right_tool), "valid_arguments": fmean(valid), "right_answer": fmean(right_answer)}
     return proportion("right_answer", right_answer, **rates)
@@ -89,18 +84,3 @@ def matches_schema(value: Any, schema: dict[str, Any]) -> bool:
     if isinstance(value, list):
         return all(matches_schema(item, schema.get("items") or {}) for item in value)
     return value in schema.get("enum", [value])
-
-
-def local_responder(model: LanguageModel, sampling: Sampling) -> Responder:
-    """Return a responder that generates with this model, as opposed to asking a server."""
-    renderer = Renderer(model.tokenizer)
-    renderer.require_tools()
-
-    def respond(conversations: Sequence[Conversation]) -> list[Message]:
-        completions = generate(model, [renderer.prompt(chat.messages, chat.tools) for chat in conversations], sampling)
-        return [
-            ReplyParser.after(model.tokenizer, done.prompt, chat.tools).parse(done.text).message()
-            for done, chat in zip(completions, conversations, strict=True)
-        ]
-
-    return respond

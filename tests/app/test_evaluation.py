@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from kindling.app.commands.evaluation import matching
+from kindling.eval.client import LocalClient, Response
 from kindling.model import load
 from kindling.model.transformer import Transformer
 from kindling.text.messages import CALCULATOR, tool_call
@@ -114,7 +114,9 @@ def test_the_best_of_n_is_the_one_whose_weakest_step_is_strongest(monkeypatch):
     assert (score.score, score.extras["best_of_3"]) == (pytest.approx(1 / 3), 1)
 
 
-def test_tool_calls_are_measured_alike_here_and_at_an_address(parrot, tmp_path):
+def test_tool_calls_are_measured_alike_here_and_at_an_address(parrot, tmp_path, monkeypatch):
+    monkeypatch.setattr("kindling.eval.client.FIRST_WAIT_SECONDS", 0)
+
     def expecting(question, expression, result):
         call = {
             "role": "assistant",
@@ -168,8 +170,15 @@ def labels(tmp_path):
 
 
 def replying(monkeypatch, *replies):
-    remaining = iter(replies)
-    monkeypatch.setattr(matching, "reply_text", lambda *_: next(remaining))
+    """Make every local model give these replies, in turn. Return the set of the types that the models computed in."""
+    remaining, dtypes = iter(replies), set()
+
+    def respond(client, chats, _):
+        dtypes.add(client.model.runtime.dtype)
+        return [Response({"role": "assistant", "content": next(remaining)}, False) for _ in chats]
+
+    monkeypatch.setattr(LocalClient, "respond", respond)
+    return dtypes
 
 
 def test_labels_get_a_score_a_macro_f1_and_their_confusions(parrot, labels):
@@ -293,8 +302,7 @@ def test_data_that_comes_in_splits_is_evaluated_on_its_test_split(task, parrot, 
 def test_match_computes_in_the_precision_of_training_unless_told_otherwise(parrot, labels, monkeypatch):
     with_capabilities(monkeypatch, native_bfloat16=True)
     monkeypatch.setattr("kindling.device.precision.NARROWEST_FOR_CPU_BFLOAT16", 64)
-    used = set()
-    monkeypatch.setattr(matching, "reply_text", lambda model, _: used.add(model.runtime.dtype) or "")
+    used = replying(monkeypatch, *[""] * 16)
     for flags, dtype in (({}, torch.bfloat16), ({"dtype": "float32"}, torch.float32)):
         used.clear()
         measured("match", load_from=parrot, data_path=labels, **flags)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from kindling.app.commands.synthesis import SynthesizeSettings
-from kindling.app.commands.synthesis import teacher as teaching
+from kindling.app.commands.synthesis import questions
+from kindling.app.commands.synthesis.questions import Pair, read_pairs
 from kindling.app.commands.synthesis.rows import NO_ANSWER, fault
-from kindling.app.commands.synthesis.teacher import Pair, Teacher, read_pairs
 from kindling.app.loading import DocumentSettings
 from kindling.app.recipes.reading import BUILT_IN_RECIPES, make_steps, read_recipe
 from kindling.dataset.search.passages import Passage
+from kindling.device.settings import DeviceSettings
+from kindling.eval.client import open_teacher
 from kindling.trainer.algorithm import Stage
 from support import exchange, kindling, read_rows, read_run, records, refusal, write_rows
 
@@ -58,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def teacher(monkeypatch):
-    monkeypatch.setattr("kindling.eval.remote.FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("kindling.eval.client.FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     Path("docs").mkdir()
     for number, name in enumerate(NAMES, start=11):
@@ -75,7 +76,7 @@ def teacher(monkeypatch):
 def test_rows_have_the_prompt_of_documents_and_their_source_and_drops_are_counted(teacher):
     said = kindling("synthesize", **teacher.flags, unanswerable=0.5).err
     assert all(part in said for part in ("20 repeated", "20 not supported by the passage", "20 of 20 passages"))
-    assert teacher.requests[0]["response_format"]["json_schema"]["schema"] == teaching.pairs_schema(3)
+    assert teacher.requests[0]["response_format"]["json_schema"]["schema"] == questions.pairs_schema(3)
     rows = read_rows(Path("rows.jsonl"))
     documents = DocumentSettings(documents=("docs",)).open("out")
     for row in rows:
@@ -206,11 +207,11 @@ def test_a_passage_is_asked_about_again_when_its_heading_changes_or_its_rival_go
 
 
 def test_even_a_tiny_local_teacher_writes_under_the_schema(tuned, monkeypatch):
-    monkeypatch.setattr(teaching, "MAX_QUESTION_CHARS", 8)
-    monkeypatch.setattr(teaching, "MAX_ANSWER_CHARS", 4)
-    monkeypatch.setattr(teaching, "TOKENS_PER_PAIR", 400)  # It writes all the white space that it may.
-    teacher = Teacher(SynthesizeSettings(teacher=str(tuned), questions=1))
-    (reply,) = teacher._respond([exchange("The fox")], 0)
+    monkeypatch.setattr(questions, "MAX_QUESTION_CHARS", 8)
+    monkeypatch.setattr(questions, "MAX_ANSWER_CHARS", 4)
+    monkeypatch.setattr(questions, "TOKENS_PER_PAIR", 400)  # It writes all the white space that it may.
+    teacher = open_teacher(str(tuned), Path("out"), DeviceSettings(), api_key=None, timeout=1)
+    ((_, _, reply),) = questions.ask_about(teacher, [Passage("a", "", "The fox")], 1, temperature=0.3, seed=0)
     assert [list(pair) for pair in json.loads(reply)["pairs"]] == [["question", "answer"]]
 
 

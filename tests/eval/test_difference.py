@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kindling.eval.comparing.difference import compare
-from kindling.eval.comparing.trivial import COMMONEST, NEAREST, Row, by_answers
+from kindling.eval.difference import compare
+from kindling.eval.trivial import COMMONEST, NEAREST, Row, by_answers
 
 
 def improved(draw, size, measure="exact_match", runs=2000, looks=1):

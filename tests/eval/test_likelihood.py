@@ -5,7 +5,7 @@ import torch
 
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.settings import SplitSettings
-from kindling.eval.likelihood import measure_likelihood
+from kindling.eval.likelihood import likelihood_metrics, record_totals
 from kindling.model.language_model import LanguageModel
 from kindling.model.transformer import new_model
 from kindling.text.vocabulary import MIN_VOCAB_SIZE, train_bpe
@@ -22,6 +22,6 @@ def test_a_uniform_byte_model_costs_8_bits_per_byte(tmp_path):
         transformer.head[: MIN_VOCAB_SIZE - 256] = -1
     settings = SplitSettings(data_path=(str(write_rows(tmp_path / "a.jsonl", [{"text": "añ🦉"}])),))
     rows, _ = read_corpus(settings, single_bytes, "pretrain", tmp_path).rows(5, seed=0)
-    measures = measure_likelihood(LanguageModel(transformer, single_bytes, CPU), rows, batch_size=1)
+    measures = likelihood_metrics(record_totals(LanguageModel(transformer, single_bytes, CPU), rows, batch_size=1))
     assert measures["val_bpb"] == pytest.approx(8.0)
     assert measures["val_loss"] == pytest.approx(math.log(256) + 32 / 8, rel=1e-4)  # The end of the text counts here.

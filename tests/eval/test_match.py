@@ -57,13 +57,17 @@ def test_labels_get_the_macro_f1_worked_out_on_paper():
     score = measure_match(expected, ["a", "b", "b", "a\n", "b", "a", "c", "It is c"])
     # a: 2 right of 3 predicted and 4 expected. b: 1 of 3 and 2. c: 1 of 1 and 2.
     assert score.extras == pytest.approx({"macro_f1": (4 / 7 + 2 / 5 + 2 / 3) / 3, "unknown_label": 1 / 8})
-    assert (score.kind, score.n, score.score) == ("labels", 8, 0.5)
+    assert (score.details["kind"], score.n, score.score) == ("labels", 8, 0.5)
     assert (score.low, score.high) == pytest.approx((0.2152, 0.7848), abs=1e-4)
-    assert score.confusions == [("a", "b", 2), ("b", "a", 1), ("c", "It is c", 1)]
+    assert [tuple(each.values()) for each in score.details["confusions"]] == [
+        ("a", "b", 2),
+        ("b", "a", 1),
+        ("c", "It is c", 1),
+    ]
 
 
 def test_a_sample_knows_the_labels_of_the_whole_data():
-    assert measure_match(["a", "b"], ["a", "c"]).kind == "short"
+    assert measure_match(["a", "b"], ["a", "c"]).details["kind"] == "short"
     score = measure_match(["a", "b"], ["a", "c"], all_answers=["a", "b", "c", "d"] * 2)
     assert score.extras == pytest.approx({"macro_f1": 1 / 3, "unknown_label": 0})
 
@@ -77,9 +81,10 @@ def test_json_gets_the_f1_by_field_worked_out_on_paper():
         strict=True,
     )
     score = measure_match(expected, replies)
-    assert score.fields == {"time": Counts(3, 2, 1), "people": Counts(2, 3, 2), "(unexpected)": Counts(0, 1, 0)}
-    time = score.fields["time"]
-    assert (time.precision, time.recall, time.f1) == pytest.approx((1 / 2, 1 / 3, 2 / 5))
+    counts = {"time": Counts(3, 2, 1), "people": Counts(2, 3, 2), "(unexpected)": Counts(0, 1, 0)}
+    assert score.details["fields"] == {name: each.with_rates() for name, each in counts.items()}
+    time = score.details["fields"]["time"]
+    assert (time["precision"], time["recall"], time["f1"]) == pytest.approx((1 / 2, 1 / 3, 2 / 5))
     assert score.score == 1 / 4
     assert score.extras == pytest.approx(
         {"valid_json": 3 / 4, "field_precision": 3 / 6, "field_recall": 3 / 5, "field_f1": 6 / 11}
@@ -88,7 +93,7 @@ def test_json_gets_the_f1_by_field_worked_out_on_paper():
 
 def test_nested_fields_and_the_items_of_an_array_each_count():
     expected = '{"guest": {"name": "Al", "age": 3}, "tags": ["x", "y"]}'
-    assert list(measure_match([expected], [expected]).fields) == ["tags", "guest.name", "guest.age"]
+    assert list(measure_match([expected], [expected]).details["fields"]) == ["tags", "guest.name", "guest.age"]
     assert field_f1(expected, '{"guest": {"name": "Al"}, "tags": ["y", "y", "y"]}') == 2 * 2 / (4 + 4)
     assert field_f1("yes", "yes") == 0
 

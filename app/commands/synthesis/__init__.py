@@ -4,24 +4,25 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from random import Random
 
 from ....base.errors import UserError
+from ....base.settings import Settings, setting
 from ....base.wording import plural
 from ....chat.documents import Documents
 from ....dataset.search.passages import Passage
+from ....device.settings import DeviceSettings
 from ....device.training import awake
-from ....eval.remote import is_url
+from ....eval.client import is_url, open_teacher
 from ....text.messages import excerpt
 from ....trainer.run.locks import exclusive
+from ...loading import DocumentSettings
 from .output import Output
+from .questions import ATTEMPTS, ask_about
 from .rows import RowMaker, pair_of, passage_key
-from .settings import SynthesizeSettings
-from .teacher import ATTEMPTS, Teacher
-
-__all__ = ["SynthesizeSettings", "synthesize"]
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,62 @@ MAX_FAILURES_IN_A_ROW = 8
 FIXED_SETTINGS = ("teacher", "test_output", "questions", "unanswerable", "passages")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SynthesizeSettings(Settings):
+    data_path: tuple[str, ...] = setting((), "the documents: files, folders or globs")
+    teacher: str | None = setting(
+        None, "the chat model that writes: a stage name, folder, Hub id or .gguf file, or http://HOST/v1#NAME"
+    )
+    output: str = setting("synthetic.jsonl", "the .jsonl file for the rows; a stopped run continues in it")
+    test_output: str | None = setting(
+        None, "a .jsonl file for the questions about a seventh of the passages, which then appear in no row"
+    )
+    overwrite: bool = setting(False, "begin again, and replace those files")
+    questions: int = setting(3, "the number of questions to ask for, for each passage", least=1, most=10)
+    unanswerable: float = setting(
+        0.15, "the share of questions that get a second row, whose passages lack the answer", least=0, most=1
+    )
+    passages: int | None = setting(
+        None, "the number of passages in a row's prompt; give what you will give with --documents", least=1, most=50
+    )
+    limit: int | None = setting(None, "ask about only N passages, from all over the documents", least=1)
+    minutes: float | None = setting(None, "begin no further batch of passages after this time", above=0)
+    temperature: float = setting(0.3, "the teacher's sampling temperature", least=0)
+    seed: int = setting(0, "the random seed of the teacher, and of the order of the passages", least=0)
+    api_key: str | None = setting(None, "the API key for a teacher at a URL")
+    timeout: float = setting(300.0, "the seconds to wait for each reply of a teacher at a URL", above=0)
+    save_dir: str = setting("out", "the folder in which stage names are looked up, and the index is kept")
+    hardware: DeviceSettings = DeviceSettings()
+
+    def check_flags(self) -> None:
+        if not self.data_path:
+            raise UserError("There are no documents to ask about. Name them with --data_path.")
+        if not self.teacher:
+            raise UserError(
+                "Name the model that writes the questions with --teacher, such as ibm-granite/granite-4.0-350m, "
+                "or http://localhost:11434/v1#NAME for Ollama."
+            )
+        for_other_teacher = DeviceSettings.flags().keys() if is_url(self.teacher) else {"api_key", "timeout"}
+        if ignored := self.given().keys() & for_other_teacher:
+            raise UserError(f"--{min(ignored)} does not apply to the teacher {self.teacher}. Leave it out.")
+        for path in self.files:
+            if path.suffix.lower() != ".jsonl" or path.is_dir():
+                raise UserError(f"{path} must name a .jsonl file, such as pairs.jsonl.")
+        if len({path.resolve() for path in self.files}) < len(self.files):
+            raise UserError("--output and --test_output are the same file. Name two.")
+
+    @property
+    def files(self) -> list[Path]:
+        """The file of rows, and then that of test questions if there is one."""
+        return [Path(name).expanduser() for name in (self.output, self.test_output) if name is not None]
+
+
 def synthesize(settings: SynthesizeSettings) -> None:
     settings.check_flags()
     path = settings.files[0]
     with exclusive(path, f"Another run is writing {path}. Wait for it, or choose another --output."), awake():
         output = Output(settings.files, {name: getattr(settings, name) for name in FIXED_SETTINGS}, settings.overwrite)
-        documents = settings.search.open(settings.save_dir)
+        documents = DocumentSettings(documents=settings.data_path, passages=settings.passages).open(settings.save_dir)
         assert documents
         try:
             _ask_about_passages(settings, documents, output)
@@ -75,27 +126,31 @@ def _ask_about_passages(settings: SynthesizeSettings, documents: Documents, outp
         return
     name = str(settings.teacher)
     log.info(f"{'Sending' if is_url(name) else 'Giving'} {plural(len(waiting), 'passage')} to {name}")
-    teacher = Teacher(settings)
+    teacher = open_teacher(
+        name, Path(settings.save_dir).expanduser(), settings.hardware, settings.api_key, settings.timeout
+    )
     earlier = (pair_of(row).question for rows in output.rows for row in rows)
     make_rows = RowMaker(documents, name, settings.unanswerable, held_out, earlier)
-    failures = failures_in_a_row = 0
+    nonsense = []  # The last reply about each passage that got no pairs.
+    failures_in_a_row = 0
     for batch in _timed_batches(waiting, teacher.batch_size, settings.minutes, output):
-        for passage, pairs in teacher.ask(batch):
+        for passage, pairs, reply in ask_about(teacher, batch, settings.questions, settings.temperature, settings.seed):
             if pairs:
                 key = passage_key(passage)
-                output.add(key, make_rows(passage, pairs), key in held_out)
-            failures += not pairs
+                output.add(key, *make_rows(passage, pairs), key in held_out)
+            else:
+                nonsense.append(reply)
             failures_in_a_row = 0 if pairs else failures_in_a_row + 1
         if failures_in_a_row >= min(MAX_FAILURES_IN_A_ROW, len(order)):
             raise UserError(
                 f"{name} wrote no questions for {plural(failures_in_a_row, 'passage')} in a row, in {ATTEMPTS} "
-                f"attempts each. Its last reply was {excerpt(teacher.last_nonsense)}. Check it, or choose another."
+                f"attempts each. Its last reply was {excerpt(nonsense[-1])}. Check it, or choose another."
             )
-    nonsense = f"The teacher wrote nonsense for {plural(failures, 'passage')}, in {ATTEMPTS} attempts each."
-    if failures and output.is_replacing:
-        raise UserError(f"{nonsense} Retry with another --seed, or move the old file away to do without them.")
-    if failures:
-        log.warning(f"{nonsense} Run the command again with another --seed to retry.")
+    failure = f"The teacher wrote nonsense for {plural(len(nonsense), 'passage')}, in {ATTEMPTS} attempts each."
+    if nonsense and output.is_replacing:
+        raise UserError(f"{failure} Retry with another --seed, or move the old file away to do without them.")
+    if nonsense:
+        log.warning(f"{failure} Run the command again with another --seed to retry.")
 
 
 def _held_out(keys: list[str]) -> set[str]:

@@ -19,7 +19,7 @@ from ....base.wording import plural
 from ....chat.documents import Documents
 from ....formats.lineage import FORMAT_VERSION
 from ....formats.replacement import staging_folder
-from .rows import Outcome, Row, fault, pair_of, passage_key, stale_rows
+from .rows import Row, fault, pair_of, passage_key, stale_rows
 
 log = logging.getLogger(__name__)
 
@@ -93,17 +93,17 @@ class Output:
                 _rewrite(path, rows)
                 log.warning(f"Moved to {aside}: {plural(len(removed), 'row')} whose passages are changed or gone.")
 
-    def add(self, key: str, outcome: Outcome, is_held_out: bool) -> None:
+    def add(self, key: str, rows: list[Row], dropped: Counter[str], is_held_out: bool) -> None:
         """Write a passage's rows, and then note it as done. If only the rows get written, they are not repeated."""
         if not self._is_started:
             _rewrite(self._journal, [self._header])
             for path in self.files:
                 _rewrite(path, [])
             self._is_started = True
-        _append(self.files[is_held_out], outcome.rows)
-        _append(self._journal, [{"passage": key, "dropped": outcome.dropped}])
-        self.done[key] = outcome.dropped
-        self.rows[is_held_out] += outcome.rows
+        _append(self.files[is_held_out], rows)
+        _append(self._journal, [{"passage": key, "dropped": dropped}])
+        self.done[key] = dropped
+        self.rows[is_held_out] += rows
 
     def commit(self) -> None:
         """Put the new files in place of the old ones. They are copied, so that after a crash it can be done again."""

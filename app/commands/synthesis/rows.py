@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -12,7 +11,7 @@ from ....chat.documents import Documents, passage_prompt
 from ....dataset.search.passages import Passage
 from ....dataset.search.terms import key_words, words
 from ....eval.answers import contains_answer
-from .teacher import MAX_ANSWER_CHARS, Pair
+from .questions import MAX_ANSWER_CHARS, Pair
 
 NO_ANSWER = "The documents do not say."
 STEM_CHARS = 5  # Words that begin with this many of the same letters count as one, in any language.
@@ -20,14 +19,6 @@ MIN_SUPPORT = 0.5
 SENTENCE_BREAK = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?![a-z])|(?<=[。！？])")
 
 Row = dict[str, Any]
-
-
-@dataclass
-class Outcome:
-    """What came of the pairs of one passage."""
-
-    rows: list[Row] = field(default_factory=list)
-    dropped: Counter[str] = field(default_factory=Counter)  # The pairs, by the reason.
 
 
 def passage_key(passage: Passage) -> str:
@@ -97,8 +88,10 @@ class RowMaker:
         self._held_out = held_out
         self._seen = {tuple(words(question)) for question in earlier}
 
-    def __call__(self, passage: Passage, pairs: list[Pair]) -> Outcome:
-        outcome = Outcome()
+    def __call__(self, passage: Passage, pairs: list[Pair]) -> tuple[list[Row], Counter[str]]:
+        """Return the rows, and how many pairs were dropped for each reason."""
+        rows = []
+        dropped: Counter[str] = Counter()
         is_held_out = passage_key(passage) in self._held_out
         for pair in pairs:
             question = tuple(words(pair.question))
@@ -106,17 +99,17 @@ class RowMaker:
             reason = "repeated" if question in self._seen else fault(pair, passage)
             # A test question is kept whatever the search makes of it, since the search is part of what is tested.
             if reason or (not is_held_out and (reason := self._search_fault(passage, found))):
-                outcome.dropped[reason] += 1
+                dropped[reason] += 1
                 continue
             self._seen.add(question)
             if is_held_out:
-                outcome.rows.append(pair._asdict() | self._origin(passage, []))
+                rows.append(pair._asdict() | self._origin(passage, []))
                 continue
-            outcome.rows.append(_row(pair, found) | self._origin(passage, found))
+            rows.append(_row(pair, found) | self._origin(passage, found))
             wants_second_row = Random(pair.question).random() < self._unanswerable
             if wants_second_row and (others := self._without_answer(pair, passage, len(found))):
-                outcome.rows.append(_row(Pair(pair.question, NO_ANSWER), others) | self._origin(passage, others))
-        return outcome
+                rows.append(_row(Pair(pair.question, NO_ANSWER), others) | self._origin(passage, others))
+        return rows, dropped
 
     def _origin(self, passage: Passage, in_prompt: list[Passage]) -> Row:
         hashes = sorted(set(map(passage_hash, [passage, *in_prompt])))

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...base.wording import plural
+from ..base.wording import plural
 
 Outcome = Literal["improved", "no_difference", "worse"]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...base.errors import UserError
-from ...base.files import atomic_write
-from ...formats.replacement import BEST
+from ..base.errors import UserError
+from ..base.files import atomic_write
+from ..formats.replacement import BEST
 
 FILE = "trained_on.npy"
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...dataset.search.terms import words
-from ...dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
-from ..statistics import wins
+from ..dataset.records import Problem
+from ..dataset.search.terms import words
+from ..dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
+from .statistics import wins
 
 COMMONEST = "the commonest answer"
 NEAREST = "the nearest training row"
@@ -27,6 +28,10 @@ Trivial = dict[str, list[float]]
 class Row(NamedTuple):
     prompt: str
     answer: str
+
+
+def problem_row(problem: Problem) -> Row:
+    return Row(problem.question, "\n".join(problem.answers))
 
 
 def by_answers(train: Sequence[Row], test: Sequence[Row], is_right: Callable[[str, str], bool]) -> Trivial:

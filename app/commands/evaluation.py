@@ -1,0 +1,213 @@
+"""`kindling eval` evaluates one or more models on one task, and prints the scores. The tasks are in `eval/`."""
+
+import csv
+import json
+import logging
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ...base.errors import UserError
+from ...base.files import atomic_write, temporary_path
+from ...base.settings import Settings, setting
+from ...dataset.files.paths import split_weight
+from ...dataset.settings import DataSettings
+from ...dataset.starter import starter_eval_set
+from ...eval.client import is_url
+from ...eval.comparison import put_in_context
+from ...eval.evaluation import Evaluation, TaskSettings
+from ...eval.statistics import Score, ScoredReply
+from ...eval.tasks import TASKS
+from ...formats.saved_model import SavedModel
+from ...model.inference.sampling import Sampling
+from ..cli.console import printable
+from ..loading import DocumentSettings, LookupSettings, SourceSettings
+from .chat import ChatSettings, responder
+
+log = logging.getLogger(__name__)
+
+DATA_FLAGS = {*DataSettings.flags(), "limit", "json"}
+REPLY_FLAGS = {*Sampling.flags(), *DocumentSettings.flags()}
+MATCH_FLAGS = {*DATA_FLAGS, *REPLY_FLAGS, "held_out", "api_key", "output", "overwrite"}
+TASK_FLAGS = {
+    None: {*REPLY_FLAGS, "system", "tools", "open_thinking"},
+    "bpb": {*DATA_FLAGS, "held_out", "max_seq_len"},
+    "choice": DATA_FLAGS - {"system"},
+    "match": MATCH_FLAGS,
+    "qa": MATCH_FLAGS,
+    "math": {*DATA_FLAGS, *Sampling.flags(), "tools", "samples", "prm"},
+    "toolcall": {*DATA_FLAGS, *Sampling.flags(), "api_key"},
+    "preference": {*DATA_FLAGS, "held_out", "max_seq_len", "reference"},
+    "steps": {*DATA_FLAGS, "held_out", "max_seq_len"},
+}
+REMOTE_TASKS = [task for task in TASKS if "api_key" in TASK_FLAGS[task]]
+CHAT_PROMPTS = [
+    "Who are you?",
+    "What is the capital of France?",
+    "What is 318 times 27?",
+    "Why is the sky blue?",
+    "Tell me a story about a fox.",
+]
+COMPLETION_PROMPTS = ["Once upon a time", "The capital of France is", "She opened the door and"]
+MAX_CELL_CHARS = 70
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(Settings):
+    TITLE = "Tasks"
+    ALIASES = {"load_from": "weight"}
+
+    load_from: tuple[str, ...] = setting(
+        ("full_sft",), "one or more models to evaluate; --task match, qa and toolcall also take http://HOST/v1#NAME"
+    )
+    task: str | None = setting(
+        None, "what to evaluate; without it, show replies to a few sample prompts", choices=tuple(TASKS)
+    )
+    json: bool = setting(False, "print one JSON object for each model, instead of a table")
+    output: str | None = setting(None, "match, qa: a .csv or .jsonl file, for each reply beside the expected one")
+    overwrite: bool = setting(False, "match, qa: replace the --output file if it exists")
+    open_thinking: bool | None = setting(None, "without --task: start each reply with <think>")
+    measuring: TaskSettings = TaskSettings()
+    lookup: LookupSettings = LookupSettings()
+    search: DocumentSettings = DocumentSettings()
+
+    def check_flags(self) -> None:
+        """Raise `UserError` for a flag that the chosen task would ignore."""
+        inapplicable = set.union(*TASK_FLAGS.values()) - TASK_FLAGS[self.task]
+        if ignored := self.given().keys() & inapplicable:
+            where = f"to --task {self.task}" if self.task else "without a --task"
+            raise UserError(f"--{min(ignored)} does not apply {where}. Leave it out.")
+        if any(split_weight(path)[1] for path in self.measuring.data.data_path):
+            raise UserError("A weight in --data_path is for training; evaluation uses all of the data. Leave it out.")
+        if self.overwrite and self.output is None:
+            raise UserError("--overwrite applies to the file that --output names. Give one, or leave it out.")
+        if self.measuring.prm and self.measuring.samples == 1:
+            raise UserError("--prm picks the best of several replies. Add --samples 8.")
+
+    def open(self, name: str) -> SavedModel | None:
+        """Find and check a model. Return None for one at a URL."""
+        if not is_url(name):
+            return self.convert(SourceSettings, load_from=name).open()
+        if self.task not in REMOTE_TASKS:
+            raise UserError(f"Only --task {', '.join(REMOTE_TASKS)} can evaluate a model at a URL, such as {name}.")
+        if self.lookup.quantize:
+            raise UserError(f"--quantize cannot apply to a model at a URL, such as {name}. Give it to that server.")
+        return None
+
+
+def evaluate(settings: EvalSettings) -> None:
+    settings.check_flags()
+    for name in settings.load_from:  # Check every name first, so that a typo is reported before any long evaluation.
+        settings.open(name)
+    if settings.task is None:
+        _show_samples(settings)
+        return
+    output = None if settings.output is None else Path(settings.output).expanduser()
+    if output:
+        _check_output(output, [file.path for file in settings.measuring.data.files().found], settings.overwrite)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        scores, remarks = _measure(settings, settings.task, Path(temporary))
+    if output:
+        _write_replies(output, [(name, *reply) for name, score in scores.items() for reply in score.replies])
+        log.info(f"Wrote the replies to {output}")
+    if not settings.json:
+        _print_tables(scores, remarks)
+
+
+def _show_samples(settings: EvalSettings) -> None:
+    for name in settings.load_from:
+        chat = settings.convert(ChatSettings, load_from=name)
+        model = chat.model.load(chat.hardware.runtime())
+        for prompt in CHAT_PROMPTS if model.lineage.chats else COMPLETION_PROMPTS:
+            print(f"\n{name} > {prompt}", flush=True)
+            responder(model, chat, [])(prompt)
+
+
+def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[str, Score], list[str]]:
+    """Return each model's score, and the remarks on them. With --json, print each as soon as it is known."""
+    measuring, save_dir = settings.measuring, Path(settings.lookup.save_dir).expanduser()
+    if not measuring.data.data_path:
+        log.info("No --data_path: using generated starter data that was not trained on.")
+        measuring = measuring.updated(data_path=(str(starter_eval_set(cache_dir, TASKS[task].starter_data)),))
+    documents = settings.search.open(settings.lookup.save_dir)
+    scores, remarks, first = {}, [], None
+    for name in settings.load_from:
+        log.info(f"Evaluating {name}")
+        evaluation = Evaluation(measuring, name, settings.open(name), save_dir, cache_dir, documents)
+        scores[name] = score = TASKS[task].measure(evaluation)
+        context, remark = put_in_context(evaluation, score, first)
+        first = first or (evaluation, score)
+        remarks.append(remark)
+        if settings.json:
+            fields = {"task": task, "model": name, "measure": score.name, **score.estimate()}
+            print(json.dumps(fields | context | score.extras | score.details), flush=True)
+    return scores, remarks
+
+
+def _print_tables(scores: dict[str, Score], remarks: list[str]) -> None:
+    """Print a row for each model, the remarks, and then each model's commonest confusions or its scores by field."""
+    console = Console(markup=False, highlight=False, emoji=False, width=200)
+    main_metric = next(iter(scores.values())).name
+    extra_metrics = dict.fromkeys(name for score in scores.values() for name in score.extras if name != main_metric)
+    table = Table("model", "n", main_metric, "95% interval", *extra_metrics, box=None, pad_edge=False)
+    for model, score in scores.items():
+        interval = "" if score.low is None else f"{score.low:.3f} to {score.high:.3f}"
+        extras = [f"{score.extras[name]:.3f}" if name in score.extras else "" for name in extra_metrics]
+        table.add_row(printable(model), f"{score.n:,}", f"{score.score:.3f}", interval, *extras)
+    console.print(table)
+    for remark in filter(None, remarks):
+        log.info(remark)
+
+    def print_details(title: str, columns: str, rows: list[dict[str, Any]]) -> None:
+        table = Table(*columns.split(), box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*(_cell(row[column]) for column in columns.split()))
+        if rows:
+            console.print(f"\n{printable(title)}", table, sep="\n")
+
+    for model, score in scores.items():
+        print_details(f"{model}: the commonest confusions", "expected reply count", score.details.get("confusions", []))
+        fields = [{"field": name, **counts} for name, counts in score.details.get("fields", {}).items()]
+        print_details(f"{model}: by field", "field expected predicted precision recall f1", fields)
+
+
+def _cell(value: str | float) -> str:
+    if not isinstance(value, str):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+    line = printable(" ".join(value.split())).encode(errors="replace").decode()
+    return line[: MAX_CELL_CHARS - 3] + "..." if len(line) > MAX_CELL_CHARS else line or "(empty)"
+
+
+def _check_output(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Raise an error now, and not after a long evaluation, if the replies cannot be written there."""
+    if path.suffix.lower() not in (".csv", ".jsonl") or path.is_dir():
+        raise UserError(f"--output {path} must name a .csv or a .jsonl file, such as replies.csv.")
+    if path.exists():
+        if any(map(path.samefile, inputs)):
+            raise UserError(f"--output {path} is part of the data that is evaluated. Choose another file.")
+        if not overwrite:
+            raise UserError(f"{path} already exists. Choose another --output, or add --overwrite.")
+    with temporary_path(path) as probe:
+        probe.touch()
+
+
+def _write_replies(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
+    columns = ("model", *ScoredReply._fields)
+    is_csv = path.suffix.lower() == ".csv"
+    encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a file without a byte order mark for a legacy one.
+    with atomic_write(path) as draft, draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        if is_csv:
+            csv.writer(file).writerows([_as_text_cell(str(cell)) for cell in row] for row in (columns, *rows))
+        else:
+            file.writelines(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
+
+
+def _as_text_cell(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula. Some trim spaces before they look."""
+    return f"'{text}" if text.startswith(FORMULA_STARTS) or text.lstrip().startswith(FORMULA_STARTS) else text

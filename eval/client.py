@@ -1,0 +1,242 @@
+"""One client for every chat model that is evaluated, writes data or judges, whether it is loaded here or served.
+
+A served model is named by the address of its OpenAI-compatible API, such as http://127.0.0.1:11434/v1#qwen3.
+"""
+
+import http.client
+import json
+import logging
+import re
+import urllib.error
+import urllib.request
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+from ..base.errors import UserError
+from ..base.wording import plural
+from ..chat.conversation import Assistant
+from ..chat.json_schema import Schema
+from ..chat.reply import ReplyParser, parse_tool_call
+from ..chat.structured import reply_structure
+from ..dataset.records import Conversation
+from ..device.settings import DeviceSettings
+from ..formats.lookup import open_model
+from ..model.inference.generation import generate
+from ..model.inference.sampling import Sampling
+from ..model.language_model import LanguageModel
+from ..model.loading import load_saved
+from ..text.messages import Message
+from ..text.renderer import Renderer
+
+log = logging.getLogger(__name__)
+
+CONCURRENT_REQUESTS = 4
+TIMEOUT_SECONDS = 600
+RETRIES = 3
+FIRST_WAIT_SECONDS = 1  # It doubles with each attempt, unless the server says how long to wait.
+MAX_WAIT_SECONDS = 60
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+THINKING_TOKENS = 2000  # A served model may reason first, and there is no common way to turn that off.
+THINKING = re.compile(r"^\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)  # Some servers leave it in the content.
+
+
+class Response(NamedTuple):
+    message: Message
+    is_cut_off: bool
+
+
+class Client(ABC):
+    model: LanguageModel | None = None  # A served model's tokenizer and context are unknown.
+    batch_size: int  # This many conversations keep it busy.
+
+    @abstractmethod
+    def respond(
+        self, chats: Sequence[Conversation], sampling: Sampling, schema: Schema | None = None
+    ) -> Iterator[Response]:
+        """Yield the next message of each conversation, in order. With a schema, that is JSON which follows it."""
+
+    def ask(self, chats: Sequence[Conversation], sampling: Sampling, tokens_needed: int | None = None) -> list[Message]:
+        """Return the messages to score, and log any that were cut off. `tokens_needed` would fit any right answer."""
+        responses = list(self.respond(chats, sampling))
+        if cut_off := [message for message, is_cut_off in responses if is_cut_off]:
+            notice = (
+                f"Cut off at {plural(sampling.max_new_tokens, 'token')}: {plural(len(cut_off), 'reply', 'replies')}"
+            )
+            had_room = tokens_needed and sampling.max_new_tokens >= tokens_needed
+            if had_room and not any("reasoning_content" in message for message in cut_off):
+                log.info(f"{notice}, longer than any expected one.")
+            else:
+                empty = sum(not message["content"].strip() for message in cut_off)
+                notice += f", {empty:,} of them with no answer yet, as when a model is still thinking" if empty else ""
+                log.warning(f"{notice}. That may lower the score. Raise --max_new_tokens.")
+        return [message for message, _ in responses]
+
+
+def is_url(reference: str) -> bool:
+    return reference.startswith(("http://", "https://"))
+
+
+def open_teacher(name: str, save_dir: Path, hardware: DeviceSettings, api_key: str | None, timeout: float) -> Client:
+    """Return a client for an address, or for a stage name, folder, Hub id or .gguf file."""
+    if is_url(name):
+        return RemoteClient(name, api_key, timeout)
+    saved = open_model(name, save_dir).require("text")
+    if not saved.lineage.chats:
+        raise UserError(f"{name} has not been tuned to chat, so it cannot be the teacher. Name an instruct model.")
+    return LocalClient(load_saved(saved, hardware.runtime()))
+
+
+class LocalClient(Client):
+    model: LanguageModel
+    batch_size = 16
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self._renderer = Renderer(model.tokenizer)
+
+    def respond(
+        self, chats: Sequence[Conversation], sampling: Sampling, schema: Schema | None = None
+    ) -> Iterator[Response]:
+        if not schema:
+            return self._generate(chats, sampling)
+        assistant = Assistant(
+            self.model, sampling, thinking=False, first_structure=reply_structure(self._renderer, schema)
+        )
+        answers = assistant.answer_all([chat.messages for chat in chats])
+        return (Response(answer.messages[-1], not answer.finished) for answer in answers)
+
+    def _generate(self, chats: Sequence[Conversation], sampling: Sampling) -> Iterator[Response]:
+        """Tool calls are read and not run. A prompt that is too long for the model gets an empty reply."""
+        model, renderer = self.model, self._renderer
+        if has_tools := any(chat.tools for chat in chats):
+            renderer.require_tools()
+        examples = renderer.encode([renderer.prompt_spans(chat.messages, chat.tools) for chat in chats])
+        prompts = {index: ids for index, (ids, _) in enumerate(examples) if len(ids) < model.context}
+        if too_long := len(chats) - len(prompts):
+            no_room = f"no room for a reply in the model's context of {model.context:,} tokens"
+            if not prompts:
+                raise UserError(f"Every prompt leaves {no_room}. Shorten them, or the system prompt.")
+            log.warning(f"Counted as wrong: {plural(too_long, 'prompt')} with {no_room}.")
+        completions = iter(generate(model, list(prompts.values()), sampling, labels=not has_tools))
+        for index, chat in enumerate(chats):
+            if index in prompts:
+                completion = next(completions)
+                reply = ReplyParser.after(model.tokenizer, completion.prompt, chat.tools).parse(completion.text)
+                yield Response(reply.message(), completion.finish == "length")
+            else:
+                yield Response({"role": "assistant", "content": ""}, False)
+
+
+class PassingFailure(UserError):
+    """A request failed in a way that the next attempt may not."""
+
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.retry_after = min(int(retry_after), MAX_WAIT_SECONDS) if retry_after.isdecimal() else None
+
+
+class RemoteClient(Client):
+    batch_size = 2 * CONCURRENT_REQUESTS
+
+    def __init__(self, url: str, api_key: str | None, timeout: float = TIMEOUT_SECONDS) -> None:
+        self.url, self.api_key, self.timeout = url, api_key, timeout
+        self._abandoned = Event()  # It ends the waits between attempts.
+
+    @cached_property
+    def name(self) -> str:
+        """The name in the URL, or else the first model that the server lists."""
+        return self.url.partition("#")[2] or str(self._call("models")["data"][0]["id"])
+
+    def respond(
+        self, chats: Sequence[Conversation], sampling: Sampling, schema: Schema | None = None
+    ) -> Iterator[Response]:
+        self._abandoned.clear()
+        pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
+        try:
+            yield from pool.map(lambda chat: self._complete(chat, sampling, schema), chats)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.url} does not respond like OpenAI's API ({error!r}). Check the URL.") from None
+        finally:
+            self._abandoned.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, chat: Conversation, sampling: Sampling, schema: Schema | None) -> Response:
+        request = {
+            "model": self.name,
+            "messages": _to_openai(chat.messages),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "max_tokens": sampling.max_new_tokens + (THINKING_TOKENS if schema else 0),
+            "seed": sampling.seed,
+        }
+        # Not every server has these, so they are sent only if the user sets them.
+        optional = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        request |= {name: value for name, value in sampling.given().items() if name in optional}
+        if chat.tools:  # vLLM refuses an empty list.
+            request["tools"] = chat.tools
+        if schema:
+            named = {"name": "reply", "schema": schema, "strict": True}
+            request["response_format"] = {"type": "json_schema", "json_schema": named}
+        choice = self._call("chat/completions", request)["choices"][0]
+        reply = choice["message"]
+
+        message: Message = {"role": "assistant", "content": THINKING.sub("", reply.get("content") or "")}
+        read = (parse_tool_call(json.dumps(sent["function"])) for sent in reply.get("tool_calls") or [])
+        if calls := [call for call in read if call]:
+            message["tool_calls"] = calls
+        return Response(message, choice.get("finish_reason") == "length")
+
+    def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        for attempt in range(RETRIES):
+            try:
+                return self._call_once(route, body)
+            except PassingFailure as failure:
+                seconds = FIRST_WAIT_SECONDS * 2**attempt if failure.retry_after is None else failure.retry_after
+                log.info(f"{failure} Trying again in {seconds} s.")
+                if self._abandoned.wait(seconds):
+                    raise
+        return self._call_once(route, body)
+
+    def _call_once(self, route: str, body: dict[str, Any] | None) -> Any:
+        """POST `body` as JSON, or GET if there is none, and return the parsed response."""
+        base_url = self.url.partition("#")[0].rstrip("/")
+        url = f"{base_url}/{route}"
+        try:
+            data = json.dumps(body).encode() if body else None
+            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+            if self.api_key:
+                request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+            with urllib.request.urlopen(request, timeout=self.timeout) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            detail = error.read(300).decode(errors="replace")
+            if error.code in PASSING_STATUSES:
+                message = f"{url} answered {error.code}: {detail!r}. It is busy or failing."
+                raise PassingFailure(message, error.headers.get("Retry-After", "")) from None
+            raise UserError(f"{url} answered {error.code}: {detail}. Check the URL and --api_key.") from None
+        except TimeoutError:
+            raise PassingFailure(f"{url} timed out after {self.timeout:g} s.") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise PassingFailure(f"{url} did not return JSON ({error}). Check that the server is running.") from None
+
+
+def _to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Convert messages to OpenAI's format, where a tool call has string arguments and an id that its result repeats."""
+    converted = []
+    unanswered_ids: list[str] = []
+    for message_index, message in enumerate(messages):
+        entry: dict[str, Any] = {"role": message["role"], "content": message["content"]}
+        if message["role"] == "tool" and unanswered_ids:
+            entry["tool_call_id"] = unanswered_ids.pop(0)
+        for call_index, call in enumerate(message.get("tool_calls", [])):
+            call_id = f"call_{message_index}_{call_index}"
+            unanswered_ids.append(call_id)
+            function = {"name": call["function"]["name"], "arguments": json.dumps(call["function"]["arguments"])}
+            entry.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
+        converted.append(entry)
+    return converted
