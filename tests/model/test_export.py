@@ -136,6 +136,11 @@ def test_an_adapter_runs_the_same_merged_and_apart(llama_cpp, files, tmp_path):
     assert (tmp_path / "apart.Modelfile").read_text().startswith('FROM "./apart-base.gguf"\nADAPTER "./apart.gguf"\n')
 
 
+def test_a_divergence_that_is_not_a_number_fails_verification(llama_cpp, tuned, monkeypatch):
+    monkeypatch.setattr("kindling.app.commands.export.verify.kl_divergence", lambda *_: float("nan"))
+    assert "computes something else" in refusal("export", load_from=tuned, output="model.gguf", quant="f32")
+
+
 @pytest.mark.parametrize(("fault", "message"), [("rope", "computes something else"), ("merges", "other token ids")])
 def test_verify_catches_a_planted_fault_and_leaves_no_file(fault, message, llama_cpp, tmp_path, monkeypatch):
     stock_model("llama", tmp_path / "stock")

@@ -27,16 +27,13 @@ from ....model.inference.sampling import Sampling
 from ....trainer.run.data_sample import read_data_sample
 from ....trainer.run.dependents import describe_dependent
 from ...loading import SourceSettings
-from .answers import check_answers
 from .llama_cpp import find_program, llama_server, quantize
-from .verify import Comparison, compare, server_context
+from .verify import check_answers, compare, server_context
 
 log = logging.getLogger(__name__)
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 K_QUANTS = ("q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k")
-MAX_FLOAT_KL = 0.02  # Rounding error stays far below this, and a misplaced tensor goes far above it.
-WARNING_KL = 0.25  # Quantization that costs more than this gets a warning.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +136,11 @@ def export(settings: ExportSettings) -> Path:
     with _one_at_a_time(output.resolve().parent if settings.as_folder else output.parent):
         files = write(settings, saved, name, quant, output)
     if repository:
-        _push(repository, files, output)
+        try:
+            address = repository.upload(files)
+        except UserError as error:
+            raise UserError(f"{error} The export is in {output}, and a second try needs --overwrite.") from None
+        log.info(f"Uploaded to {address}, which is {'private' if repository.private else 'public'}.")
     return output
 
 
@@ -159,14 +160,6 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         finally:
             with suppress(PermissionError):  # On Windows an open file stays, and the lock's release removes it.
                 Path(lock.lock_file).unlink(missing_ok=True)
-
-
-def _push(repository: Repository, files: list[Path], output: Path) -> None:
-    try:
-        address = repository.upload(files)
-    except UserError as error:
-        raise UserError(f"{error} The export is in {output}, and a second try needs --overwrite.") from None
-    log.info(f"Uploaded to {address}, which is {'private' if repository.private else 'public'}.")
 
 
 def _default_float_type(saved: SavedModel) -> str:
@@ -233,14 +226,14 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     # An identical Modelfile is no obstacle: it is left behind when its GGUF file is moved away.
     if not (modelfile_path.is_file() and modelfile_path.read_bytes() == modelfile):
         protected.append(modelfile_path)
-    for path in protected:
-        if path.exists() and not (ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)):
+    for path in filter(Path.exists, protected):
+        if not (ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)):
             raise _not_an_export(path)
-        if path.exists() and not settings.overwrite:
+        if not settings.overwrite:
             raise _already_exists(path)
-        if path.exists() and path.resolve() == Path(saved.base.name).resolve():
+        if path.resolve() == Path(saved.base.name).resolve():
             raise UserError(f"{path} holds the model itself. Choose another --output.")
-        if path.exists() and (dependent := describe_dependent(path, settings.model.root)):
+        if dependent := describe_dependent(path, settings.model.root):
             raise UserError(f"{dependent}, or choose another --output.")
     grammar_path = output.with_name(output.name.removesuffix(".gguf") + ".gbnf") if saved.lineage.labels else None
     if grammar_path and grammar_path.exists() and not grammar_path.read_bytes().startswith(GRAMMAR_START.encode()):
@@ -276,7 +269,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
             log.info("Not verified: llama.cpp is not on PATH.")
         elif settings.verify is None or settings.verify:
             with llama_server(temporary_model, temporary_adapter, server_context(saved)) as server:
-                _check_comparison(compare(saved, server), quant)
+                compare(saved, server, quant, quant not in FLOATS)
                 check_answers(saved, server, read_data_sample(saved.path) if saved.lineage.chats else [])
 
     advice = _how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
@@ -296,24 +289,6 @@ def _how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfi
     return (
         llama_cpp + f"Or with Ollama:\n  {shell_line('ollama', 'create', name, '-f', modelfile)}\n  ollama run {name}"
     )
-
-
-def _check_comparison(comparison: Comparison, quant: str) -> None:
-    """Report how well llama.cpp agrees with the model. Raise `UserError` if the exported file is wrong."""
-    remedy = "Nothing was written. To write it anyway, add --verify 0."
-    if comparison.mismatched_texts:
-        raise UserError(f"llama.cpp gives other token ids for {comparison.mismatched_texts[0][:60]!r}. {remedy}")
-    summary = (
-        f"the same top token at {comparison.top1_matches} of {plural(comparison.num_positions, 'position')}; "
-        f"KL from float32 {comparison.kl:.6f} nats per token"
-    )
-    if quant in FLOATS and not comparison.kl <= MAX_FLOAT_KL:  # Written this way, NaN fails too.
-        raise UserError(f"llama.cpp computes something else from this file: {summary}. {remedy}")
-    log.info(f"Verified in llama.cpp: the same token ids for all {comparison.num_texts} test texts; {summary}")
-    if not comparison.same_prompt:
-        log.warning("llama.cpp turns a conversation into other token ids than training did, so its replies may differ.")
-    if comparison.kl > WARNING_KL:
-        log.warning(f"This model loses a lot of accuracy at {quant}. Small models do better at q8_0 or f16.")
 
 
 def _already_exists(path: Path) -> UserError:
