@@ -3,17 +3,19 @@
 A command's module is imported only when it runs, so `kindling --help` needs no torch.
 """
 
+import errno
 import gc
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from ...base.errors import UserError
+from ...base.interrupt import raising_on_termination
 from .commands import COMMANDS, find_command, overview
-from .console import show_logs
-from .failures import reporting_failures
+from .console import printable, show_logs
 
 if TYPE_CHECKING:
     from ...base.settings import Settings
@@ -32,12 +34,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif arguments[0] == "--version":
         print(f"kindling {metadata.version('kindling-lm')}")
     else:
-        run(arguments[0], arguments[1:])
+        _run(arguments[0], arguments[1:])
 
 
-def run(name: str, argv: Sequence[str] | None = None) -> None:
-    """Run the command of this name, with the program's own arguments by default."""
-    with reporting_failures(), _importing_quickly():
+def _run(name: str, argv: Sequence[str]) -> None:
+    with _reporting_failures(), _importing_quickly():
         settings_class, action = find_command(name)
         from ...trainer.algorithm import Stage
         from ...trainer.train import train
@@ -56,7 +57,7 @@ def command(name: str, settings_class: type[S], argv: Sequence[str] | None = Non
     from .flags import parse
 
     show_logs()
-    with reporting_failures():
+    with _reporting_failures():
         settings = parse(settings_class, sys.argv[1:] if argv is None else argv, name, COMMANDS[name])
         keep_proofs_in(settings.flat().get("save_dir"))
         yield settings
@@ -89,3 +90,48 @@ def _importing_quickly() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def _reporting_failures() -> Iterator[None]:
+    """A user's mistake ends in one message and exit status 2. Anything else is a bug, and keeps its traceback."""
+    try:
+        with raising_on_termination():
+            yield
+    except UserError as error:
+        _fail(str(error))
+    except BrokenPipeError:
+        sys.exit(141)  # The program that was reading, such as `head`, has closed the pipe.
+    except OSError as error:
+        _fail(_describe(error))
+    except UnicodeEncodeError as error:
+        if "surrogates" not in error.reason:
+            raise
+        nearby = error.object[max(0, error.start - 60) : error.end + 20]
+        _fail(f"{nearby!a} is not valid UTF-8. If it is the name of a file or a folder, rename that.")
+    except RuntimeError as error:
+        from ...device.memory import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        _fail("Out of memory. Try a smaller --batch_size, --max_seq_len or model, or --gradient_checkpointing 1.")
+    except KeyboardInterrupt as stop:
+        with suppress(BrokenPipeError):
+            logging.getLogger("kindling").info(str(stop) or "Stopped.")
+        sys.exit(getattr(stop, "exit_status", 130))
+
+
+def _describe(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EFBIG):
+        return (
+            f"The disk is full ({error}). What was saved before is intact: "
+            "free some space, then run again (a single training stage: with --from_resume 1)."
+        )
+    if error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    return str(error)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

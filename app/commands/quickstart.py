@@ -27,7 +27,7 @@ from ...trainer.tokenizer import TokenizerSettings
 from ..cli.console import printable
 from ..cli.values import check_values
 from ..recipes.chain import run_steps
-from ..recipes.reading import BUILT_IN_RECIPES, Recipe, Step, make_steps, read_recipe
+from ..recipes.reading import BUILT_IN_RECIPES, Step, make_steps, read_recipe
 from .export import ExportSettings
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,9 @@ def quickstart(settings: QuickstartSettings) -> None:
     recipe_steps: list[Step] = []
     if settings.config:
         recipe = read_recipe(settings.config)
-        _check_shared_settings(recipe, settings)
+        if misplaced := recipe.shared.keys() & (TrainSettings.flags().keys() - settings.flags().keys()):
+            remedy = "Put it in a table, such as [pretrain]."
+            raise UserError(f"{recipe.path}: {min(misplaced)} is a setting of a single step. {remedy}")
         shared = check_values(QuickstartSettings, recipe.shared, recipe.path)
         flags = settings.given()
         del flags["config"]
@@ -78,15 +80,6 @@ def quickstart(settings: QuickstartSettings) -> None:
         print("\nThis model needs more training. A slow or busy machine gets little done within the time limit.")
         print(f"To give it more time, run this command again with --minutes {3 * settings.minutes:g} --overwrite 1.")
     _print_next_commands(settings)
-
-
-def _check_shared_settings(recipe: Recipe, settings: QuickstartSettings) -> None:
-    """Raise UserError if a setting that belongs to one training step is above the recipe's first table."""
-    per_step = TrainSettings.flags().keys() - settings.flags().keys()
-    if misplaced := per_step & recipe.shared.keys():
-        raise UserError(
-            f"{recipe.path}: {min(misplaced)} is a setting of a single step. Put it in a table, such as [pretrain]."
-        )
 
 
 def _default_steps(settings: QuickstartSettings) -> list[Step]:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from ...base.interrupt import Interrupted
 from ...dataset.files.paths import find_files
 from ...dataset.search.index import find_documents
 from ...device.training import awake
-from ...eval.remote import is_url
+from ...eval.client import is_url
 from ...formats.lookup import locate_config
 from ...trainer.algorithm import Stage
 from ...trainer.run.folder import RunFolder
@@ -19,10 +18,8 @@ from ...trainer.run.locks import exclusive
 from ...trainer.run.record import RecipeStep
 from ...trainer.run.starter import default_models
 from ...trainer.train import train
-from ..commands.export import export
-from ..commands.synthesis import synthesize
 from .reading import Step
-from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_hash, run_status, step_provenance
+from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_hash, step_provenance, step_status
 
 log = logging.getLogger(__name__)
 
@@ -46,25 +43,15 @@ def run_steps(steps: Sequence[Step], root: Path) -> None:
                 step.action(step.settings)
                 continue
             provenance = step_provenance(step, previous_hash)
-            status = _status(step, provenance, manifest)
+            status = step_status(step, provenance, manifest)
             if status.state == "done":
                 log.info(f"Done before: {step.output}")
-            elif step.command == "export":
-                _export(step, provenance, status, manifest)
-            elif step.command == "synthesize":
-                _synthesize(step, provenance, status, manifest)
-            else:
+            elif step.trains:
                 _train(step, RecipeStep(provenance, _later_outputs(steps, step)), status)
+            else:
+                _write_file(step, provenance, status, manifest)
             if step.trains:  # Later steps depend on no export, and on synthesized rows only as their data.
                 previous_hash = output_hash(step.output)
-
-
-def _status(step: Step, provenance: Provenance, manifest: ExportManifest) -> Status:
-    assert step.output
-    if step.trains:
-        return run_status(step, provenance)
-    # A user may correct or remove synthesized rows, and the recipe then trains on what is left.
-    return manifest.status(step.output, provenance, may_be_edited=step.command == "synthesize")
 
 
 def _empty_test_file(steps: Sequence[Step], step: Step) -> str | None:
@@ -93,23 +80,20 @@ def _train(step: Step, recipe: RecipeStep, status: Status) -> None:
         raise
 
 
-def _export(step: Step, provenance: Provenance, status: Status, manifest: ExportManifest) -> None:
+def _write_file(step: Step, provenance: Provenance, status: Status, manifest: ExportManifest) -> None:
+    """Export or synthesize. An interrupted export begins again, and interrupted rows are continued."""
     assert step.output
-    manifest.record(step.output, provenance, done=False)
-    export(replace(step.settings, overwrite=True) if status.state == "interrupted" else step.settings)
-    manifest.record(step.output, provenance, done=True)
-
-
-def _synthesize(step: Step, provenance: Provenance, status: Status, manifest: ExportManifest) -> None:
-    assert step.output
-    if status.state == "new":
+    settings = step.settings
+    if step.command == "synthesize":
         # The step's record has to stand before its first row does, so any old rows are moved aside now.
-        for path in step.settings.files:
-            if path.exists() and step.settings.overwrite:
-                names = (path.with_name(path.name + ".old" + (f"{number}" if number else "")) for number in count())
-                path.replace(next(name for name in names if not name.exists()))
+        for path in filter(Path.exists, settings.files) if status.state == "new" and settings.overwrite else ():
+            names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
+            path.replace(next(name for name in names if not name.exists()))
+        settings = settings.updated(overwrite=False)
+    elif status.state == "interrupted":
+        settings = settings.updated(overwrite=True)
     manifest.record(step.output, provenance, done=False)
-    synthesize(step.settings.updated(overwrite=False))
+    step.action(settings)
     manifest.record(step.output, provenance, done=True)
 
 
@@ -164,7 +148,7 @@ def _check_outputs(steps: Sequence[Step], manifest: ExportManifest) -> None:
         if any(Path(path).expanduser().resolve() in unwritten for path in _data_paths(step)):
             status = Status("new", "its data is being synthesized again")
         else:
-            status = _status(step, step_provenance(step, previous_hash), manifest)
+            status = step_status(step, step_provenance(step, previous_hash), manifest)
         if step.command == "synthesize" and status.state != "done":
             unwritten |= {path.resolve() for path in step.settings.files}
         if not step.trains:

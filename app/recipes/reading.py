@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import UserError
-from ...eval.remote import is_url
+from ...eval.client import is_url
 from ...trainer.algorithm import Stage
 from ..cli.commands import find_command
 from ..cli.values import check_values, read_toml
-from ..commands.export import ExportSettings
-from ..commands.synthesis import SynthesizeSettings
 
 BUILT_IN_RECIPES = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
 FORBIDDEN_COMMANDS = ("quickstart", "web", "serve")
@@ -36,10 +34,10 @@ class Step(NamedTuple):
     @property
     def output(self) -> Path | None:
         """Return the file or folder that the step writes, or None if it only evaluates or prints."""
-        if isinstance(self.settings, ExportSettings):
-            return self.settings.target(self.settings.quant or "q8_0")
-        if isinstance(self.settings, SynthesizeSettings):
-            return self.settings.files[0]
+        if self.command == "export":
+            return Path(self.settings.target(self.settings.quant or "q8_0"))
+        if self.command == "synthesize":
+            return Path(self.settings.files[0])
         return self.settings.output.folder if self.trains else None
 
     @property
@@ -74,6 +72,7 @@ def make_steps(recipe: Recipe, shared: Mapping[str, Any], flags: Mapping[str, An
     `from_weight` is the model that the recipe starts from, so only the first step that trains one inherits it.
     """
     steps = []
+    shared, flags = dict(shared), dict(flags)
     unused = {*shared, *flags} - {"minutes", "overwrite"}
     placeholders = {"save_dir": "out", **shared, **flags}
     for name, table in recipe.tables.items():
@@ -84,15 +83,12 @@ def make_steps(recipe: Recipe, shared: Mapping[str, Any], flags: Mapping[str, An
         steps.append(step)
         unused -= used | set(PLACEHOLDER.findall(str(table)))
         if "from_weight" in used:
-            shared, flags = (_without(values, "from_weight") for values in (shared, flags))
+            shared.pop("from_weight", None)
+            flags.pop("from_weight", None)
     if unused:
         raise UserError(f"No step of {recipe.path} would use {min(unused)}. Leave it out.")
     minutes = flags.get("minutes", shared.get("minutes"))
     return _rescale_minutes(steps, minutes) if minutes else steps
-
-
-def _without(values: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key != name}
 
 
 def _fill_in(table: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,8 +139,7 @@ def _make_step(
     elif name != command:
         own = {"save_weight": name} | own
     merged = {key: value for key, value in {**shared, **own, **flags}.items() if key in inheritable}
-    values = own | merged
-    settings = settings_class.from_flat(values)
+    settings = settings_class.from_flat(own | merged)
 
     if command in ("eval", "export", "synthesize"):
         settings.check_flags()
@@ -168,9 +163,9 @@ def _rescale_minutes(steps: list[Step], total_minutes: float) -> list[Step]:
             "--minutes rescales a recipe's time limits, so each training step must have its minutes, or none."
         )
     scale = total_minutes / sum(minutes.values())
-    rescaled = []
-    for step in steps:
-        if step.name in minutes:
-            step = step._replace(settings=step.settings.updated(minutes=scale * minutes[step.name]))
-        rescaled.append(step)
-    return rescaled
+    return [
+        step._replace(settings=step.settings.updated(minutes=scale * minutes[step.name]))
+        if step.name in minutes
+        else step
+        for step in steps
+    ]

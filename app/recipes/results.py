@@ -52,8 +52,12 @@ def step_provenance(step: Step, previous_hash: str) -> Provenance:
     return as_stored
 
 
-def run_status(step: Step, provenance: Provenance) -> Status:
-    """Return the status of a training step: that of its folder, or of a replacement that is under way."""
+def step_status(step: Step, provenance: Provenance, manifest: "ExportManifest") -> Status:
+    """Return a step's status. A training step has that of its folder, or of a replacement that is under way."""
+    assert step.output
+    if not step.trains:
+        # A user may correct or remove synthesized rows, and the recipe then trains on what is left.
+        return manifest.status(step.output, provenance, may_be_edited=step.command == "synthesize")
     folder = RunFolder(step.settings.output)
     status = _folder_status(step, folder.path, provenance)
     if status.state == "done" or folder.latest == folder.path:
@@ -98,7 +102,7 @@ class ExportManifest:
         check_format(stored["format_version"], self._path)
         self._exports: dict[str, dict[str, Any]] = stored["exports"]
 
-    def status(self, output: Path, provenance: Provenance, may_be_edited: bool = False) -> Status:
+    def status(self, output: Path, provenance: Provenance, may_be_edited: bool) -> Status:
         entry = self._exports.get(output.name)
         if not entry or not output.exists():
             return Status("new")

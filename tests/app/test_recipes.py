@@ -189,8 +189,8 @@ def test_the_classify_recipe_goes_from_a_table_to_a_modelfile_and_is_measured_on
 def test_an_evaluation_of_held_out_data_reads_the_recipes_own(recipe):
     edit(recipe, "[export]", '[eval]\nload_from = "pretrain"\ntask = "bpb"\nheld_out = true\n[export]')
     steps = make_steps(read_recipe(str(recipe)), {"data_path": ("text.xlsx",)}, {"overwrite": True, "sheet": "B"})
-    assert steps[2].settings.data.data_path == ("text.xlsx",)
-    assert [step.settings.data.sheet for step in steps[:3]] == ["B", None, "B"]
+    assert steps[2].settings.flat()["data_path"] == ("text.xlsx",)
+    assert [step.settings.flat()["sheet"] for step in steps[:3]] == ["B", None, "B"]
 
 
 def test_a_recipes_system_prompt_goes_to_the_steps_that_read_conversations(recipe):
