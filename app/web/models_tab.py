@@ -10,7 +10,7 @@ from ...base.errors import UserError
 from ...formats.lookup import PUBLIC_MODEL
 from ...trainer.run.deletion import delete_run
 from ..commands.fetch import fetched_marker
-from ..jobs.job import find_job, list_jobs, submit
+from ..jobs import find_job, list_jobs, submit
 from .catalog import EXPORTS, Catalog, Model
 from .training.goals import command_line
 from .training.run_state import list_runs

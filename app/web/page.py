@@ -29,7 +29,7 @@ class Page:
         runtime = controls.models.runtime
         self.blocks = gr.Blocks(title="Kindling", analytics_enabled=False, delete_cache=(DAY_SECONDS, DAY_SECONDS))
         with self.blocks:
-            gr.HTML(fragment("header", runtime=runtime), padding=False)
+            gr.HTML(fragment("header", device=runtime.name if runtime.is_accelerator else "CPU"), padding=False)
             self._open_tab = gr.Textbox(TABS[0], visible=False)
             self._sent = gr.State({})  # The last update of each component that the timer refreshes.
             with gr.Tabs() as self._tabs:
@@ -62,24 +62,13 @@ class Page:
             outputs = [*outputs, area, self._tabs, self._open_tab, self._controls]
             actions.append(on(button.click, reporting_to(area, self._opening(tab, handler)), inputs, outputs))
 
+        def link_run(button: gr.Button, tab: str, picker: gr.Dropdown) -> None:
+            link(button, tab, lambda values: {picker: values[runs.run]}, runs.problem, [runs.run], [picker])
+
         link(self._welcome.own_data, "Train", lambda _: {}, train.problem, [self._open_tab], [])
-        link(
-            train.start_button,
-            "Runs",
-            lambda values: {runs.run: train.start(values)},
-            train.problem,
-            train.inputs,
-            [runs.run],
-        )
-        link(runs.chat, "Chat", lambda values: {chat.model: values[runs.run]}, runs.problem, [runs.run], [chat.model])
-        link(
-            runs.export,
-            "Models",
-            lambda values: {models.model: values[runs.run]},
-            runs.problem,
-            [runs.run],
-            [models.model],
-        )
+        link(train.start_button, "Runs", self._start_run, train.problem, train.inputs, [runs.run])
+        link_run(runs.chat, "Chat", chat.model)
+        link_run(runs.export, "Models", models.model)
         link(runs.compare, "Compare", self._pair_with_base, runs.problem, [runs.run], compare.models)
         link(compare.train, "Train", self._train_on_votes, compare.status, compare.models, train.prefill_outputs)
 
@@ -101,6 +90,9 @@ class Page:
             return updates | {self._tabs: gr.update(selected=tab)} if select else updates
 
         return open_tab
+
+    def _start_run(self, values: Inputs) -> Updates:
+        return {self._runs.run: self._train.start(values)}
 
     def _pair_with_base(self, values: Inputs) -> Updates:
         model = self._catalog.model(values[self._runs.run])

@@ -3,7 +3,7 @@
 import gradio as gr
 
 from ...formats.lookup import PUBLIC_MODEL
-from ..jobs.job import find_job, submit
+from ..jobs import find_job, submit
 from .catalog import Catalog
 from .models_tab import start_fetch
 from .training.goals import command_line

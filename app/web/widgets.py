@@ -10,7 +10,7 @@ import gradio as gr
 import jinja2
 
 from ...base.errors import UserError
-from ..jobs.job import Job
+from ..jobs import Job
 
 Inputs = Mapping[Any, Any]  # What Gradio passes to a handler: the value of each input component.
 Updates = dict[Any, Any]  # What a handler returns: the new value of each component that changes.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kindling.app.jobs.job import find_job, list_jobs, submit
+from kindling.app.jobs import find_job, list_jobs, submit
 from kindling.app.loading import SourceSettings
 from kindling.app.web.catalog import Catalog
 from kindling.app.web.models_tab import start_fetch

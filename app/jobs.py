@@ -1,8 +1,9 @@
-"""A job is a `kindling` command in its own process. All that is known of it is in its folder, and none in memory."""
+"""A job is a `kindling` command in its own process, which outlives the web page. All its state is in its folder."""
 
 import json
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -15,8 +16,9 @@ from typing import Literal
 import psutil
 from filelock import FileLock
 
-from ...base.errors import UserError
-from ...base.wording import shell_line
+from ..base.errors import UserError
+from ..base.wording import shell_line
+from . import cli
 
 Kind = Literal["train", "export", "fetch"]
 State = Literal["waiting", "running", "stopping", "finished", "stopped", "failed", "dead"]
@@ -29,6 +31,7 @@ STARTED = "started"
 STOP = "stop"
 EXIT_STATUS = "exit_status"
 LOG_TAIL_BYTES = 16_000
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -127,8 +130,8 @@ def submit(root: Path, kind: Kind, name: str, arguments: list[str]) -> Job:
 
 
 def _spawn(runner_arguments: list[str], log: Path) -> int:
-    """Start the runner apart from this process's terminal, so that Ctrl-C there does not reach it."""
-    command = [sys.executable, "-X", "utf8", "-u", "-m", f"{__package__}.runner", *runner_arguments]
+    """Start `run_job` apart from this process's terminal, so that Ctrl-C there does not reach it."""
+    command = [sys.executable, "-X", "utf8", "-u", "-m", __name__, *runner_arguments]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,
@@ -140,3 +143,47 @@ def _spawn(runner_arguments: list[str], log: Path) -> int:
         )
     threading.Thread(target=process.wait, daemon=True).start()
     return process.pid
+
+
+def run_job(root: Path, job_id: str, kind: str, arguments: list[str]) -> None:
+    """Wait for the job's turn, run its command as `kindling` would, and record how that ended."""
+    folder = root / JOBS / job_id
+    threading.Thread(target=_stop_on_request, args=(folder,), daemon=True).start()
+    if kind == "train":
+        _wait_for_turn(root, job_id)
+    (folder / STARTED).touch()
+    exit_status: object = 1
+    try:
+        cli.main(arguments)
+        exit_status = 0
+    except SystemExit as ending:
+        exit_status = ending.code or 0
+    finally:
+        (folder / EXIT_STATUS).write_text(str(exit_status), encoding="utf-8")
+
+
+def _stop_on_request(folder: Path) -> None:
+    """Turn the stop file into SIGTERM. On Windows, a signal from another process could not be handled."""
+    while not (folder / STOP).exists():
+        time.sleep(POLL_SECONDS)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _wait_for_turn(root: Path, job_id: str) -> None:
+    """Wait for the training jobs that came earlier, and then for any run or recipe that was started in a terminal."""
+    while any(job.folder.name < job_id and job.is_alive for job in list_jobs(root, "train")):
+        time.sleep(POLL_SECONDS)
+    # These import torch, whose memory a job should not take while it waits behind others.
+    from ..trainer.run.locks import is_locked
+    from .commands.runs import find_runs, find_save_dirs
+    from .recipes.results import MANIFEST_FILE
+
+    def is_busy(save_dir: Path) -> bool:
+        return any(map(is_locked, (save_dir / MANIFEST_FILE, *find_runs(save_dir))))
+
+    while any(map(is_busy, find_save_dirs(root))):
+        time.sleep(POLL_SECONDS)
+
+
+if __name__ == "__main__":
+    run_job(Path(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:])
