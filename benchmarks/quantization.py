@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..device.runtime import Runtime
-from ..eval.general_text import general_paragraphs
+from ..eval.likelihood import general_paragraphs
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved

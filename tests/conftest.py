@@ -5,7 +5,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from kindling.app.jobs.job import list_jobs
+from kindling.app.jobs import list_jobs
 from kindling.device.choice import present_devices
 from kindling.device.proof.fast_path import MODE_VARIABLE, keep_proofs_in
 from parrot import train_parrot

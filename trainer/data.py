@@ -13,8 +13,8 @@ from ..dataset.labeled import likelihood_group
 from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
 from ..dataset.tokenizing import TokenizedRecord
-from ..eval.comparing.trivial import by_length
 from ..eval.statistics import Score, proportion, wins
+from ..eval.trivial import by_length
 from ..formats.lineage import Lineage
 from ..model.batching.shared_prefix import PrefixGroup
 from ..text.tokenizer import Tokenizer

@@ -12,7 +12,7 @@ from ..device.distributed.sharding import shard
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.memory import reset_peak_memory
 from ..device.training import awake
-from ..eval.comparing.trained_on import read_trained_on, write_trained_on
+from ..eval.trained_on import read_trained_on, write_trained_on
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel
 from .algorithm import D, S, Stage

@@ -23,7 +23,7 @@ from ...dataset.files.sample import text_sample
 from ...dataset.packing import ChatRows, Part
 from ...dataset.starter import starter_text
 from ...device.precision import dtype_name
-from ...eval.likelihood import measure_likelihood
+from ...eval.likelihood import likelihood_metrics, record_totals
 from ...model.loading import load
 from ...text.tokenizer import Tokenizer
 from ...text.vocabulary import train_bpe
@@ -130,7 +130,7 @@ class Race:
         self, name: str, folder: Path, trial: Trial, dtype: str, seconds: float, tokens: int, peak_memory: int | None
     ) -> Result:
         model = load(folder, str(self._runtime.device), "float32")
-        bits = measure_likelihood(model, self._held_out, batch_size=4)["val_bpb"]
+        bits = likelihood_metrics(record_totals(model, self._held_out, batch_size=4))["val_bpb"]
         log.info(f"  {bits:.4f} bits per byte")
         return Result(
             trainer=name,

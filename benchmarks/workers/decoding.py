@@ -22,7 +22,7 @@ from .protocol import RoundTimer
 GenerateOnce = Callable[[], int]  # This generates one reply, and returns its number of tokens.
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     folder: str
     prompt: list[int]
     max_new_tokens: int
@@ -30,49 +30,58 @@ class Job(NamedTuple):
 
 
 @contextmanager
-def kindling(job: Job, runtime: Runtime) -> Iterator[GenerateOnce]:
-    model = load(job.folder, str(runtime.device), dtype_name(runtime.dtype), quantize=job.quantize)
-    sampling = Sampling(temperature=0, max_new_tokens=job.max_new_tokens)
-    yield lambda: len(generate(model, [job.prompt], sampling)[0].ids)
+def kindling(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
+    model = load(workload.folder, str(runtime.device), dtype_name(runtime.dtype), quantize=workload.quantize)
+    sampling = Sampling(temperature=0, max_new_tokens=workload.max_new_tokens)
+    yield lambda: len(generate(model, [workload.prompt], sampling)[0].ids)
 
 
 @contextmanager
-def transformers(job: Job, runtime: Runtime) -> Iterator[GenerateOnce]:
+def transformers(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(job.folder, dtype=runtime.dtype)
+    model: Any = AutoModelForCausalLM.from_pretrained(workload.folder, dtype=runtime.dtype)
     model.to(runtime.device)
-    input_ids = torch.tensor([job.prompt], device=runtime.device)
-    options = {"attention_mask": torch.ones_like(input_ids), "do_sample": False, "max_new_tokens": job.max_new_tokens}
+    input_ids = torch.tensor([workload.prompt], device=runtime.device)
+    options = {
+        "attention_mask": torch.ones_like(input_ids),
+        "do_sample": False,
+        "max_new_tokens": workload.max_new_tokens,
+    }
 
     @torch.inference_mode()
     def generate_once() -> int:
-        return len(model.generate(input_ids, **options)[0]) - len(job.prompt)
+        return len(model.generate(input_ids, **options)[0]) - len(workload.prompt)
 
     yield generate_once
 
 
 @contextmanager
-def llama_cpp(job: Job, runtime: Runtime) -> Iterator[GenerateOnce]:
+def llama_cpp(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "model.gguf")
         floats = {torch.float32: "f32", torch.float16: "f16"}.get(runtime.dtype, "bf16")
         flags = {
-            "load_from": job.folder,
+            "load_from": workload.folder,
             "output": str(file),
-            "quant": "q8_0" if job.quantize else floats,
+            "quant": "q8_0" if workload.quantize else floats,
             "verify": False,
         }
         export(ExportSettings.from_flat(flags))
         with llama_server(file, flags=() if runtime.is_accelerator else ("--device", "none")) as server:
-            request = {"prompt": job.prompt, "n_predict": job.max_new_tokens, "temperature": 0, "cache_prompt": False}
+            request = {
+                "prompt": workload.prompt,
+                "n_predict": workload.max_new_tokens,
+                "temperature": 0,
+                "cache_prompt": False,
+            }
             yield lambda: server.call("/completion", request)["tokens_predicted"]
 
 
-def run(engine: str, device: str, dtype: str, **job: Any) -> None:
+def run(engine: str, device: str, dtype: str, **workload: Any) -> None:
     runtime = Runtime.choose(device, dtype)
     engines = {"Kindling": kindling, "transformers": transformers, "llama.cpp": llama_cpp}
-    with engines[engine](Job(**job), runtime) as generate_once:
+    with engines[engine](Workload(**workload), runtime) as generate_once:
         timer = RoundTimer(runtime)
         while True:
             timer.end_round(generate_once(), measure_memory=engine != "llama.cpp")  # llama.cpp is another process.

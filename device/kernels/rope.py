@@ -45,7 +45,7 @@ class RopeKernels:
 
 def _pair_matrices(cos: Tensor, sin: Tensor) -> Tensor:
     """Return [tokens, 1, 2, 2, pairs]. A pair (a, b) becomes a times the first row, plus b times the second."""
-    return torch.stack([cos, sin, -sin, cos], dim=2).unflatten(2, (2, 2))
+    return torch.unflatten(torch.stack([cos, sin, -sin, cos], dim=2), 2, (2, 2))
 
 
 def _multiply_pairs(heads: Tensor, matrices: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from browsing import button, choose, field, open_tab, replies, send, serving, unfold, upload
 from kindling.app.commands.export.llama_cpp import llama_server
-from kindling.app.jobs.job import list_jobs
+from kindling.app.jobs import list_jobs
 from kindling.trainer.run.locks import exclusive
 from support import exchange, listening, program, read_run, refusal, stories, wait_until, write_rows
 

@@ -12,7 +12,7 @@ from kindling.app.server.routes import make_app
 from kindling.chat.conversation import Assistant
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Conversation, Problem
-from kindling.eval.toolcalls import local_responder
+from kindling.eval.client import LocalClient
 from kindling.model.inference.completion import Completion
 from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import Sampling
@@ -67,7 +67,7 @@ def test_a_call_is_read_everywhere(model):
     [[episode]] = sample_episodes(Scheduler(model, record_log_probs=True), Renderer(model.tokenizer), [request], 1)
     assert (episode.messages, is_well_formed(episode)) == ([CALL, RESULT, ANSWER], True)
 
-    assert local_responder(model, SAMPLING)([Conversation(QUESTION, [CALCULATOR])]) == [CALL]
+    assert LocalClient(model).ask([Conversation(QUESTION, [CALCULATOR])], SAMPLING) == [CALL]
 
     with Engine(model, 1, 1) as engine:
         body = {"messages": QUESTION, "tools": [CALCULATOR], "stream": True}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from kindling.dataset.starter.judgements import solution
 from kindling.device.kernels.cross_entropy import label_log_probs
-from kindling.eval.scores import score_steps
+from kindling.eval.reward_model import score_steps
 from kindling.model import load
 from kindling.trainer.algorithms.distillation import distillation_loss
 from kindling.trainer.algorithms.dpo import dpo_loss, ipo_loss, margins

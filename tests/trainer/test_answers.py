@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import tensor
 
-from kindling.eval.general_text import general_bits_per_byte
+from kindling.eval.likelihood import general_bits_per_byte
 from kindling.trainer.monitoring import answers
 from kindling.trainer.monitoring.verdict import verdict
 from kindling.trainer.planning import plan

@@ -12,8 +12,7 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Problem
 from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.device.kernels.linear import Embedding
-from kindling.eval.reward_model import RewardModel
-from kindling.eval.scores import score_replies
+from kindling.eval.reward_model import RewardModel, score_replies
 from kindling.model import Sampling, load
 from kindling.model.forward import completion_log_probs, forward_in_batches
 from kindling.model.inference.generation import Scheduler

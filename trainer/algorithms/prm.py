@@ -17,8 +17,8 @@ from ...dataset.labeled import step_labels, steps_group
 from ...dataset.starter import starter_solutions
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
-from ...eval.comparing.trivial import CONSTANT
 from ...eval.statistics import ratio, roc_auc, wins
+from ...eval.trivial import CONSTANT
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
 from ...model.language_model import LanguageModel

@@ -11,9 +11,9 @@ from ...dataset.files.reader import Reader
 from ...dataset.fingerprints import fingerprint
 from ...dataset.packing import ChatRows
 from ...dataset.records import Conversation
-from ...eval.comparing.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...eval.match import greedy_replies, is_match, measure_match, reply_limit
 from ...eval.statistics import Score
+from ...eval.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...model.batching.batch import DeviceBatch
 from ...model.batching.shared_prefix import LabeledCompletion, next_token_group
 from ...model.forward import forward_in_batches, labeled_states

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...base.wording import quoted
-from ...eval.comparing.difference import Difference, Outcome, compare
-from ...eval.comparing.trivial import BLIND
+from ...eval.difference import Difference, Outcome, compare
+from ...eval.trivial import BLIND
 from ...formats.replacement import BEST
 from ...text.messages import excerpt
 from ..run.best import Validation

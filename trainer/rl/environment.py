@@ -12,9 +12,9 @@ from ...chat.tools import BUILT_IN_TOOLS, Toolbox, calculate_math, load_tools_fi
 from ...dataset.layouts.row import SkipRecord
 from ...dataset.prompts import read_prompts
 from ...dataset.records import Problem
-from ...eval.comparing.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...eval.match import is_match, match_problem
 from ...eval.reward_model import RewardModel
+from ...eval.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...formats.lineage import Lineage
 from ...text.renderer import Renderer
 from ...text.tokenizer import Tokenizer

@@ -12,7 +12,7 @@ from ....base.errors import UserError
 from ....base.files import atomic_write, read_jsonl
 from ....base.settings import Settings, setting
 from ....base.wording import plural
-from ....eval.comparing.difference import compare
+from ....eval.difference import compare
 from ....trainer.monitoring.progress import METRIC_NAMES
 from ....trainer.monitoring.verdict import describe_side_effects, saved_validation, verdict
 from ....trainer.run.folder import METRICS, SAMPLES

@@ -9,7 +9,7 @@ from ....base.files import RUN_FILE
 from ....formats.replacement import STAGING_SUFFIX
 from ....trainer.run.locks import is_locked
 from ...commands.runs import read_training_run
-from ...jobs.job import Job, list_jobs
+from ...jobs import Job, list_jobs
 from ..catalog import Catalog
 from ..widgets import fragment, job_status
 from .goals import command_line

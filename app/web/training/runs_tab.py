@@ -7,7 +7,7 @@ import gradio as gr
 
 from ....base.errors import UserError
 from ...commands.report import render_runs
-from ...jobs.job import submit
+from ...jobs import submit
 from ..catalog import Catalog
 from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
 from .run_state import ListedRun, list_runs

@@ -13,7 +13,7 @@ from ....device.runtime import Runtime
 from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
 from ...commands.inspection import InspectSettings
-from ...jobs.job import find_job, list_jobs, submit
+from ...jobs import find_job, list_jobs, submit
 from ..catalog import EXPORTS, UPLOADS, Catalog
 from ..uploads import keep_upload, upload_path
 from ..widgets import Inputs, Updates, fragment, note, on, picker, reporting_to, text_area
