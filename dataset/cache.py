@@ -14,26 +14,17 @@ from numpy.typing import NDArray
 
 from ..base.errors import UserError
 from ..base.files import TEMP_PREFIX, atomic_write, read_json, remove, write_json
-from .files.paths import Files
-from .files.stats import ReadStats
-from .files.suffixes import suffix
-from .fingerprints import FINGERPRINT, SKETCH_SIZE
+from .files.file_types import suffix
+from .files.paths import MIN_FILE_AGE, Files
+from .fingerprints import FINGERPRINT
+from .stats import ReadStats
 from .tokenizing import TokenizedRecord
 
 VERSION = 7  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
 SIZES_FILE = "sizes.json"
-MIN_FILE_AGE = 3  # In seconds. Some disks keep time in steps of two seconds, so a younger file could change unnoticed.
 # The index has one entry per record: where its tokens are, then the fields of TokenizedRecord that follow loss_mask.
-INDEX_COLUMNS = {
-    "start": "q",
-    "length": "i",
-    "prompt_len": "i",
-    "max_len": "i",
-    "num_bytes": "i",
-    "source": "i",
-    "content_hash": "q",
-}
-INDEX = np.dtype([*INDEX_COLUMNS.items(), *FINGERPRINT])
+SIZES = [(name, "i") for name in ("length", "prompt_len", "max_len", "num_bytes", "source")]
+INDEX = np.dtype([("start", "q"), *SIZES, ("content_hash", "q"), *FINGERPRINT])
 
 
 @dataclass(frozen=True)
@@ -105,7 +96,6 @@ class Cache:
 def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadStats, vocab_size: int) -> None:
     """Write the records to a cache folder. `stats` is written last, since it fills up as `records` is consumed."""
     id_type = "H" if vocab_size <= 1 << 16 else "I"  # uint16 or uint32
-    index_entry = struct.Struct("=" + "".join(INDEX_COLUMNS.values()) + f"qqq{SKETCH_SIZE}s")
     with (
         (folder / "ids").open("wb") as ids,
         (folder / "loss_mask").open("wb") as loss_mask,
@@ -115,7 +105,7 @@ def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadSt
         for record in records:
             ids.write(struct.pack(f"={len(record.ids)}{id_type}", *record.ids))
             loss_mask.write(record.loss_mask)
-            index.write(index_entry.pack(start, len(record.ids), *record[2:-1], *record.fingerprint))
+            index.write(np.array((start, len(record.ids), *record[2:-1], *record.fingerprint), INDEX).tobytes())
             start += len(record.ids)
     write_json(folder / "summary.json", {"id_type": id_type, "stats": vars(stats)})
 

@@ -15,13 +15,13 @@ from ..text.replacement import with_default_template, with_extended_template
 from ..text.tokenizer import Tokenizer
 from .cache import Cache, Tokens, read_tokens, write_tokens
 from .files.paths import Files
-from .files.reader import Reader
-from .files.stats import ReadStats
 from .label_checks import MAX_LABELS, class_labels, label_warnings
-from .mixing import mix_sources
+from .order import mix_sources
 from .packing import ChatRows, Part, Rows, TextRows, cut_long_records, length_findings
+from .reader import Reader
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, NOTHING_HELD_OUT, choose_held_out, is_to_learn_by_heart, validation_reader
+from .stats import ReadStats
 from .tokenizing import TemplateTooNarrow, tokenize
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,10 +47,6 @@ def fingerprint(record: Record) -> Fingerprint:
     text = plain_form(" ".join(message["content"] for message in prompt if message["role"] != "system"))
     opening_hash = hash_text(" ".join(opening.casefold().split()))
     return Fingerprint(opening_hash, hash_text(text), hash_text(answer) if answer else 0, _sketch(text))
-
-
-def fingerprints(records: Iterable[Record]) -> NDArray[np.void]:
-    return np.array([fingerprint(record) for record in records], FINGERPRINT)
 
 
 def plain_form(text: str) -> str:

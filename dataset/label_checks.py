@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from ..base.wording import plural
-from .files.stats import ReadStats
 from .layouts.labels import LABEL_LAYOUT
+from .stats import ReadStats
 
 MAX_LABELS = 1000
 MIN_ROWS_PER_LABEL = 5  # On average. Short replies that are more varied than this are answers, not classes.
@@ -66,6 +66,5 @@ def label_warnings(train: Counter[str], held_out: Counter[str], stats: ReadStats
 
 
 def _listed(items: list[str]) -> str:
-    return "; ".join(items[:MAX_LISTED]) + (
-        f"; and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
-    )
+    more = f"; and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
+    return "; ".join(items[:MAX_LISTED]) + more

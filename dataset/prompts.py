@@ -11,15 +11,15 @@ import numpy as np
 from ..base.errors import UserError
 from ..base.wording import plural
 from .cache import Cache
-from .files.reader import Reader
-from .files.stats import ReadStats
 from .fingerprints import FINGERPRINT, Fingerprint, fingerprint
 from .label_checks import label_warnings
 from .layouts.row import SkipRecord
-from .mixing import mix_indices
+from .order import mix_indices
+from .reader import Reader
 from .records import Conversation, Problem
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, DEFAULT_VAL_FRACTION, NOTHING_HELD_OUT, choose_held_out, validation_reader
+from .stats import ReadStats
 
 log = logging.getLogger(__name__)
 

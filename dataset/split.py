@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.wording import plural
-from .files.reader import Reader
-from .files.stats import ReadStats
-from .fingerprints import fingerprints, near_duplicate_groups
+from .fingerprints import FINGERPRINT, fingerprint, near_duplicate_groups
+from .reader import Reader
 from .records import Conversation
 from .settings import VALIDATION, SplitSettings
+from .stats import ReadStats
 from .tokenizing import count_features, dialogue_bytes
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ def held_out_conversations(settings: SplitSettings) -> list[Conversation]:
     for record in records:
         count_features(record, reader.stats)
     sizes = np.array([dialogue_bytes(record.messages) for record in records])
-    is_held_out, _ = choose_held_out(fingerprints(records), sizes, settings, reader.stats)
+    prints = np.array(list(map(fingerprint, records)), FINGERPRINT)
+    is_held_out, _ = choose_held_out(prints, sizes, settings, reader.stats)
     return [records[index] for index in np.flatnonzero(is_held_out)]
 
 

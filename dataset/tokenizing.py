@@ -14,10 +14,10 @@ from ..text.messages import Message
 from ..text.renderer import INLINE_REASONING, Example, Renderer, Span
 from ..text.replacement import what_is_lost
 from ..text.tokenizer import Tokenizer
-from .files.reader import LocatedRecord, Reader
-from .files.stats import ReadStats
 from .fingerprints import Fingerprint, fingerprint, hash_text
+from .reader import LocatedRecord, Reader
 from .records import Conversation, Dialogue, Pair, Passage, Problem, Record, Solution, messages_of, tools_of
+from .stats import ReadStats
 
 BATCH_BYTES = 1 << 19
 # Each value of a loss mask is made of these two bits.
@@ -115,11 +115,10 @@ def _batches(records: Iterable[PreparedRecord]) -> Iterator[list[PreparedRecord]
 
 
 def _prepare_passage(located: LocatedRecord) -> PreparedRecord:
-    assert isinstance(located.record, Passage)
-    prints = fingerprint(located.record)
-    return PreparedRecord(
-        located.record, [], len(located.record.text.encode()), located.source, prints.text_hash, prints
-    )
+    passage, _, source = located
+    assert isinstance(passage, Passage)
+    prints = fingerprint(passage)
+    return PreparedRecord(passage, [], len(passage.text.encode()), source, prints.text_hash, prints)
 
 
 def _tokenize_passages(tokenizer: Tokenizer, batch: list[PreparedRecord]) -> list[TokenizedRecord]:
@@ -155,11 +154,7 @@ def _prepare_dialogues(reader: Reader, renderer: Renderer) -> Iterator[PreparedR
 def _hash_content(record: Dialogue, sequences: list[list[Span]]) -> int:
     """Return a hash of the rendered text, and of the labels or answers that the text does not show."""
     text = "\0".join(span.text for sequence in sequences for span in sequence)
-    targets: list[bool] | list[str] = []
-    if isinstance(record, Solution):
-        targets = record.labels
-    elif isinstance(record, Problem):
-        targets = record.answers
+    targets = record.labels if isinstance(record, Solution) else record.answers if isinstance(record, Problem) else []
     return hash_text(text + repr(targets))
 
 

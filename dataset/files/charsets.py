@@ -40,8 +40,8 @@ def as_text_stream(file: BinaryIO, path: Path, override: str | None) -> Iterator
     encoding = found if found and is_unicode(found) else override or found or "utf-8"
     if not (found or override) and b"\0" in sample:
         raise UserError(f"{path} is not a text file. Save it as one in UTF-8, or give its --encoding.")
-    if not override and not is_unicode(encoding):
-        _refuse_damaged_utf8(sample, file, path)
+    if not override and not is_unicode(encoding) and _is_mostly_utf8(sample):
+        encoding = "UTF-8"  # Its stray bytes are then reported. In any other encoding, every accent would be garbled.
     file.seek(0)
     stream = io.TextIOWrapper(file, encoding)
     try:
@@ -56,6 +56,14 @@ def read_text(path: Path) -> str:
     """Return all the text of a small file."""
     with open_bytes(path) as file, as_text_stream(file, path, None) as stream:
         return stream.read()
+
+
+def bounded_lines(stream: TextIO, max_chars: int) -> Iterator[str]:
+    """Yield each line. Of one that is longer than `max_chars`, yield just enough to show that."""
+    while line := stream.readline(max_chars + 1):
+        yield line
+        while len(line) > max_chars and not line.endswith("\n"):
+            line = stream.readline(max_chars + 1)
 
 
 def is_unicode(encoding: str) -> bool:
@@ -79,13 +87,11 @@ def _sample(file: BinaryIO) -> bytes:
     return bytes(sample)
 
 
-def _refuse_damaged_utf8(sample: bytes, file: BinaryIO, path: Path) -> None:
-    """Raise for UTF-8 with a few stray bytes. Read in any other encoding, all of its accents would be garbled."""
+def _is_mostly_utf8(sample: bytes) -> bool:
     text = sample.decode("utf-8", "replace")
     invalid = text.count("\ufffd")
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    if valid > 2 * invalid:
-        raise _decoding_error(file, path, "UTF-8")
+    return valid > 2 * invalid
 
 
 def _decoding_error(file: BinaryIO, path: Path, encoding: str) -> UserError:

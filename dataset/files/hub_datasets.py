@@ -7,8 +7,8 @@ from typing import Any
 
 from ...base.errors import UserError
 from ...formats.hub import download, is_hub_id
+from .file_types import DATASET_SUFFIXES, SUPPORTED_SUFFIXES, suffix
 from .split_names import SPLIT_WORDS, splits_of_files
-from .suffixes import DATASET_SUFFIXES, SUPPORTED_SUFFIXES, suffix
 
 PREFIX = "hf://datasets/"
 HUB_PATH = re.compile(
@@ -34,8 +34,7 @@ def download_dataset(given: str) -> dict[Path, str | None]:
         patterns = _declared_files(download(name, ["README.md"], revision, kind="dataset"), parts["dataset"])
     if not patterns:
         return _download_whole(name, revision, parts["dataset"])
-    hub_patterns = [pattern.replace("**/", "*") for pattern in patterns]  # The Hub's * crosses folders.
-    root = download(name, [*hub_patterns, *(f"{pattern}/*" for pattern in hub_patterns)], revision, kind="dataset")
+    root = download(name, [glob for pattern in patterns for glob in _hub_globs(pattern)], revision, kind="dataset")
     found = {match: split for pattern, split in patterns.items() for match in _matches(root, pattern)}
     if not found:
         raise UserError(f"{name} has no {', '.join(patterns)}. Look at its files on Hugging Face.")
@@ -46,16 +45,16 @@ def _leaves_repository(path: str) -> bool:
     return ".." in path.split("/") or path.startswith(("/", "~"))
 
 
+def _hub_globs(pattern: str) -> list[str]:
+    """Return the globs for a file, or for all that is in a folder. The Hub's * crosses folders."""
+    return [pattern.replace("**/", "*") + end for end in ("", "/*")]
+
+
 def _matches(root: Path, pattern: str) -> list[Path]:
     if (root / pattern).exists():
         return [root / pattern]
-    files = sorted(path for path in root.rglob("*") if path.is_file())
-    hub_pattern = pattern.replace("**/", "*")
-    return [
-        path
-        for path in files
-        if any(fnmatch(path.relative_to(root).as_posix(), hub_pattern + end) for end in ("", "/*"))
-    ]
+    files = {path: path.relative_to(root).as_posix() for path in sorted(root.rglob("*")) if path.is_file()}
+    return [path for path, name in files.items() if any(fnmatch(name, glob) for glob in _hub_globs(pattern))]
 
 
 def _download_whole(name: str, revision: str | None, dataset: str) -> dict[Path, str | None]:
@@ -65,10 +64,8 @@ def _download_whole(name: str, revision: str | None, dataset: str) -> dict[Path,
     files = [path for path in sorted(root.rglob("*")) if suffix(path) in DATASET_SUFFIXES]
     if not files:
         raise UserError(f"{name} holds no file to train on. For its Parquet copy, give {name}@refs/convert/parquet.")
-    train = [
-        path.relative_to(root) for path, split in zip(files, splits_of_files(files), strict=True) if split == "train"
-    ]
-    subsets = sorted({path.parts[0] for path in train if len(path.parts) > 1})
+    train = (path for path, split in zip(files, splits_of_files(files), strict=True) if split == "train")
+    subsets = sorted({path.relative_to(root).parts[0] for path in train if path.parent != root})
     if len(subsets) > 1:
         raise _subsets_error(dataset, subsets)
     return {root: None}

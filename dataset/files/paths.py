@@ -10,9 +10,7 @@ from typing import NamedTuple
 
 from ...base.errors import UserError
 from ...base.files import RUN_FILE
-from .hub_datasets import download_dataset, is_bare_name
-from .split_names import splits_of_files
-from .suffixes import (
+from .file_types import (
     ARROW_SUFFIXES,
     CODE_SUFFIXES,
     DOCUMENT_SUFFIXES,
@@ -23,12 +21,15 @@ from .suffixes import (
     WORKBOOK_SUFFIXES,
     suffix,
 )
+from .hub_datasets import download_dataset, is_bare_name
+from .split_names import splits_of_files
 
 DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|changelog|citation)([._-].*)?", re.IGNORECASE)
 ARROW_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
 # A folder with one of these in it holds a model, is a --save_dir, or is a virtual environment.
 OUTPUT_SIGNS = (RUN_FILE, "*.safetensors", ".cache/*.lock", "starter_data", "pyvenv.cfg")
 GENERATED_FOLDERS = ("node_modules", "__pycache__")
+MIN_FILE_AGE = 3  # In seconds. Some disks keep time in steps of two seconds, so a younger file could change unnoticed.
 
 
 class File(NamedTuple):
@@ -88,29 +89,22 @@ def find_files(names: Sequence[str]) -> Files:
 
 def local_files(name: str) -> list[Path]:
     """Return all that a file, a folder or a glob on this machine stands for. Nothing is downloaded."""
-    paths = _expand_glob(name)
-    if not paths:
-        raise UserError(_no_such_path(name))
-    return list(_expand_folders(paths))
-
-
-def _no_such_path(name: str) -> str:
-    return f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}."
+    return list(_expand_folders(_expand_glob(name)))
 
 
 def _locate(name: str) -> dict[Path, str | None]:
     """Return the files and folders that one path stands for, each with its split if a dataset's card gives one."""
     if name.startswith("hf://"):
         return download_dataset(name)
-    if paths := _expand_glob(name):
-        return dict.fromkeys(paths)
-    missing = _no_such_path(name)
-    if not is_bare_name(name):
-        raise UserError(missing)
     try:
-        return download_dataset(name)
-    except UserError as error:
-        raise UserError(f"{missing} If it names a dataset: {error}") from None
+        return dict.fromkeys(_expand_glob(name))
+    except UserError as missing:
+        if not is_bare_name(name):
+            raise
+        try:
+            return download_dataset(name)
+        except UserError as error:
+            raise UserError(f"{missing} If it names a dataset: {error}") from None
 
 
 def _data_files(paths: list[Path]) -> tuple[list[Path], list[Path]]:
@@ -169,7 +163,8 @@ def _expand_glob(name: str) -> list[Path]:
     if name and path.exists():
         return [path]
     paths = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))] if name else []  # noqa: PTH207
-    matched = set(paths)
+    if not (matched := set(paths)):
+        raise UserError(f"There is no file or folder {name!r}. Check the path; it is read from {Path.cwd()}.")
     return [path for path in paths if matched.isdisjoint(path.parents)]
 
 

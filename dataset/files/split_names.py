@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .suffixes import PROSE_SUFFIXES, suffix
+from .file_types import PROSE_SUFFIXES, suffix
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -1,24 +1,16 @@
 """Detect a row's layout (Alpaca, ShareGPT, GSM8K and so on) from its fields, and read it as a record."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 from ...base.errors import UserError
 from ..records import STAGES, Passage, Record
-from . import choices, steps, unusable
-from .chats import is_templated_text, read_conversation, read_templated_text
+from . import choices, labels, steps, unusable
+from .chats import is_templated_text, read_conversation, read_pair, read_templated_text
 from .fields import BadField, as_text
-from .labels import (
-    LABEL_LAYOUT,
-    is_label_table,
-    label_columns,
-    read_label_columns,
-    read_label_conversation,
-    read_label_problem,
-)
-from .pairs import read_pair
+from .labels import LABEL_LAYOUT
 from .problems import read_problem
-from .quizzes import is_quiz, read_quiz_conversation, read_quiz_problem
 from .row import Columns, Row, SkipRecord, WrongLayout
 
 
@@ -40,6 +32,10 @@ def _has_prompt(row: Row) -> bool:
     return row.has("messages") or row.has("prompt")
 
 
+def _prompt_with(*parts: str) -> Callable[[Row], bool]:
+    return lambda row: _has_prompt(row) and row.has(*parts)
+
+
 def _has_messages(row: Row) -> bool:
     """Return whether a row has a whole conversation. Beside chosen and rejected, messages are usually the prompt."""
     return row.has("messages") and ("messages" in row.columns or not row.has("chosen", "rejected"))
@@ -56,34 +52,24 @@ BARE_PROMPTS = Layout("prompts", "grpo", lambda row: _has_prompt(row) and not st
 # With no stage named, the first layout that matches is used.
 LAYOUTS = [
     Layout("preference pairs", "dpo", lambda row: row.has("chosen", "rejected"), read_pair),
-    Layout(
-        "steps with labels",
-        "prm",
-        lambda row: row.has("steps", "labels") and _has_prompt(row),
-        steps.read_labeled_steps,
-    ),
-    Layout(
-        "steps with first error index",
-        "prm",
-        lambda row: row.has("steps", "first_wrong") and _has_prompt(row),
-        steps.read_first_wrong,
-    ),
+    Layout("steps with labels", "prm", _prompt_with("steps", "labels"), steps.read_labeled_steps),
+    Layout("steps with first error index", "prm", _prompt_with("steps", "first_wrong"), steps.read_first_wrong),
     Layout("PRM800K", "prm", steps.is_prm800k, steps.read_prm800k),
     Layout("Math-Shepherd", "prm", steps.is_math_shepherd, steps.read_math_shepherd),
-    Layout("questions with options", "sft", choices.has_option_columns, read_quiz_conversation),
+    Layout("questions with options", "sft", choices.has_option_columns, choices.read_quiz_conversation),
     Layout("questions with choices", "choice", choices.has_choices, choices.read_choices),
     Layout("PIQA", "choice", lambda row: row.fields.keys() >= {"goal", "sol1", "sol2"}, choices.read_piqa),
     Layout("HellaSwag", "choice", lambda row: row.fields.keys() >= {"ctx", "endings"}, choices.read_hellaswag),
     Layout("chat messages", "sft", _has_messages, read_conversation),
-    Layout("questions with options", "sft", is_quiz, read_quiz_conversation),
+    Layout("questions with options", "sft", choices.is_quiz, choices.read_quiz_conversation),
     Layout("prompt and reply", "sft", _has_reply, read_conversation),
     Layout("chat template text", "sft", is_templated_text, read_templated_text),
-    Layout(LABEL_LAYOUT, "sft", lambda row: is_label_table(row, "response"), read_label_conversation),
-    Layout(f"{LABEL_LAYOUT} columns", "sft", lambda row: bool(label_columns(row.preview)), read_label_columns),
+    Layout(LABEL_LAYOUT, "sft", lambda row: labels.is_label_table(row, "response"), labels.read_label_conversation),
+    Layout(f"{LABEL_LAYOUT} columns", "sft", labels.has_label_columns, labels.read_label_columns),
     TEXT,
-    Layout("questions with options", "grpo", is_quiz, read_quiz_problem),
-    Layout(LABEL_LAYOUT, "grpo", lambda row: is_label_table(row, "answer"), read_label_problem),
-    Layout("problems with answers", "grpo", lambda row: row.has("answer") and _has_prompt(row), read_problem),
+    Layout("questions with options", "grpo", choices.is_quiz, choices.read_quiz_problem),
+    Layout(LABEL_LAYOUT, "grpo", lambda row: labels.is_label_table(row, "answer"), labels.read_label_problem),
+    Layout("problems with answers", "grpo", _prompt_with("answer"), read_problem),
     BARE_PROMPTS,
 ]
 PROMPT_PARTS = ("messages", "system", "history", "context", "tools")
@@ -146,11 +132,6 @@ def stages_for(columns: Columns) -> list[str]:
 def check_columns(columns: Columns, stage: str | None) -> None:
     """Raise if --columns names a part that the stage cannot use."""
     stages = stages_for(columns)
-    if stage and stage not in stages:
-        needed, optional = STAGE_PARTS[stage]
-        problem = f"{stage} takes {', '.join(needed + optional)}"
-    elif not stages:
-        problem = "no stage takes all of them"
-    else:
-        return
-    raise UserError(f"--columns names {', '.join(columns)}, but {problem}. Leave the others out.")
+    if not stages or (stage and stage not in stages):
+        problem = f"{stage} takes {', '.join(chain(*STAGE_PARTS[stage]))}" if stage else "no stage takes all of them"
+        raise UserError(f"--columns names {', '.join(columns)}, but {problem}. Leave the others out.")

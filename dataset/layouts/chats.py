@@ -1,14 +1,13 @@
-"""Read conversations: lists of messages (OpenAI, MiniMind, ShareGPT), or a prompt and a reply (Alpaca, Dolly)."""
+"""Read conversations and preference pairs: as messages (OpenAI, ShareGPT), or as a prompt and a reply (Alpaca)."""
 
 import re
 from typing import Any
 
 from ...text.messages import Message
 from ...text.renderer import INLINE_REASONING
-from ..records import Conversation
-from .choices import option_columns
+from ..records import Conversation, Pair
 from .fields import BadField, as_answer, as_list, as_text, is_blank, normalize_name
-from .row import Row, SkipRecord, WrongLayout
+from .row import Row, SkipRecord, WrongLayout, option_columns
 from .tool_tags import without_tool_tags
 from .transcripts import split_templated, without_turn_end
 from .turns import SERIALIZED_TURNS, is_reply_turn, read_tools, read_turns, try_read_turns, without_padded_arguments
@@ -68,7 +67,7 @@ def read_templated_text(row: Row) -> Conversation:
 
 def _check_conversation(messages: list[Message], needs_user: bool) -> None:
     """Raise SkipRecord unless there is a reply to learn, and something that it answers."""
-    if not any(is_nonempty_reply(message) and message.get("weight") != 0 for message in messages[1:]):
+    if not any(_is_nonempty_reply(message) and message.get("weight") != 0 for message in messages[1:]):
         raise SkipRecord("no reply")
     questions = [message["content"] for message in messages if message["role"] == "user"]
     if (needs_user and not questions) or any(map(is_blank, questions)):
@@ -87,7 +86,7 @@ def read_prompt(row: Row) -> Conversation:
     return add_system_and_tools(row, Conversation(_history(row) + asked))
 
 
-def read_replies(row: Row, part: str) -> list[Message]:
+def _read_replies(row: Row, part: str) -> list[Message]:
     """Return the messages of a field that holds a reply: as text, as one turn or as a list of turns."""
     value, name = row.get(part)
     if turns := try_read_turns(value, name):
@@ -147,7 +146,7 @@ def prompt_messages(conversation: Conversation) -> list[Message]:
     return conversation.messages[: inputs[-1] + 1]
 
 
-def is_nonempty_reply(message: Message) -> bool:
+def _is_nonempty_reply(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
@@ -168,3 +167,44 @@ def _history(row: Row) -> list[Message]:
         question, answer = (as_text(text, "history") for text in pair)
         messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return messages
+
+
+def read_pair(row: Row) -> Pair:
+    """Read a prompt and two replies, or two whole conversations that share a prefix."""
+    chosen = _read_replies(row, "chosen")
+    rejected = _read_replies(row, "rejected")
+    if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):  # They are whole conversations.
+        shared = _shared_prefix_len(chosen, rejected)
+        conversation = add_system_and_tools(row, Conversation(chosen[:shared]))
+        prompt = conversation.messages
+        chosen = chosen[shared:]
+        rejected = rejected[shared:]
+    elif row.has("messages") or row.has("prompt"):
+        conversation = read_prompt(row)
+        prompt = prompt_messages(conversation)
+    else:
+        raise BadField("prompt", "is missing beside chosen and rejected", "Add it, or name it: --columns prompt=FIELD")
+    chosen, rejected = (
+        without_tool_tags(Conversation(side, conversation.tools)).messages for side in (chosen, rejected)
+    )
+    if not all(any(map(_is_nonempty_reply, side)) for side in (chosen, rejected)):
+        raise SkipRecord("an empty reply")
+    if _stripped(chosen) == _stripped(rejected):
+        raise SkipRecord("two identical replies")
+    if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+        raise BadField("chosen and rejected", "answer different prompts")
+    return Pair(prompt, chosen, rejected, conversation.tools)
+
+
+def _shared_prefix_len(chosen: list[Message], rejected: list[Message]) -> int:
+    """Return how many leading turns are the same. Identical conversations keep their last turn as the reply."""
+    if chosen == rejected:
+        return len(chosen) - 1
+    for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one != other:
+            return index
+    return min(len(chosen), len(rejected))
+
+
+def _stripped(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": message["content"].strip()} for message in messages]

@@ -1,18 +1,15 @@
-"""Read multiple-choice questions. The prompts are worded as in lm-evaluation-harness, so scores can be compared."""
+"""Read multiple-choice questions: to train on, with the options in the prompt, or to score each option."""
 
 import re
-from functools import lru_cache
-from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from ..records import Choice
+from ..records import Choice, Conversation, Problem
+from .chats import add_system_and_tools, with_context
 from .fields import BadField, as_fields, as_list, as_text, first_present, parse_if_string
-from .row import DoubtfulGuess, Row
+from .row import MAX_OPTIONS, DoubtfulGuess, Row, option_columns
 
-OPTION_COLUMN = re.compile(r"(|option_?|choice_?|answer_|op)([a-z]|\d\d?)")  # As in A, option_b or choice3.
 LETTER_ANSWER = re.compile(r"(?:OPTION[ _]?|CHOICE[ _]?)?\(?([A-Z])[).]?")
-MAX_OPTIONS = len(ascii_uppercase)
 
 
 class Quiz(NamedTuple):
@@ -23,7 +20,31 @@ class Quiz(NamedTuple):
     answered_by_text: bool
 
 
+def is_quiz(row: Row) -> bool:
+    """Return whether a row has options and says which is correct. --columns response=FIELD names another reply."""
+    return has_choices(row) and row.has("gold") and not row.columns.keys() & {"response", "answer"}
+
+
+def read_quiz_conversation(row: Row) -> Conversation:
+    """Return the question and the correct option's letter, or its text if that is how the file gives the answer."""
+    quiz = read_quiz(row)
+    if len(quiz.options) > MAX_OPTIONS:
+        raise BadField("the question", f"has more than {MAX_OPTIONS} options, so they cannot be lettered")
+    question = re.sub(r"^Question: *|\s*Answer:\s*$", "", quiz.question)
+    options = [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, quiz.options, strict=False)]
+    prompt = "\n".join([with_context(row, question, "question"), *options])
+    reply = quiz.options[quiz.gold] if quiz.answered_by_text else ascii_uppercase[quiz.gold]
+    conversation = Conversation([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}])
+    return add_system_and_tools(row, conversation)
+
+
+def read_quiz_problem(row: Row) -> Problem:
+    *prompt, reply = read_quiz_conversation(row).messages
+    return Problem(prompt, [reply["content"]])
+
+
 def read_choices(row: Row) -> Choice:
+    """Return a question to evaluate, worded as in lm-evaluation-harness so that scores can be compared."""
     quiz = read_quiz(row)
     text = quiz.question
     # MosaicML's query may be a sentence to complete.
@@ -51,25 +72,6 @@ def read_quiz(row: Row) -> Quiz:
         options, labels = _listed_options(value, options_name)
     text = as_text(question, name)
     return Quiz(text, name, options, *_find_gold(row, text, options, labels, in_columns=bool(columns)))
-
-
-def option_columns(row: Row) -> dict[str, str]:
-    """Return the fields that hold one option each, by the option's letter or number, if there are several."""
-    return _option_columns(tuple(row.fields))
-
-
-@lru_cache(maxsize=64)
-def _option_columns(names: tuple[str, ...]) -> dict[str, str]:
-    series: dict[str, dict[str, str]] = {}
-    for name in names:
-        if match := OPTION_COLUMN.fullmatch(name):
-            series.setdefault(match[1], {})[match[2].upper()] = name
-    for prefix, columns in series.items():
-        numberings = [ascii_uppercase, *(map(str, range(first, MAX_OPTIONS)) for first in (0, 1) if prefix)]
-        for numbering in numberings:
-            if len(labels := list(takewhile(columns.__contains__, numbering))) > 1:
-                return {label: columns[label] for label in labels}
-    return {}
 
 
 def has_option_columns(row: Row) -> bool:

@@ -7,7 +7,7 @@ from ..records import Conversation, Problem
 from .chats import prompt_messages, read_conversation, read_prompt
 from .fields import FALSE_WORDS, TRUE_WORDS, BadField, as_answer, as_word, is_blank, normalize_name
 from .problems import read_problem
-from .row import Preview, Row, WrongLayout
+from .row import KNOWN_NAMES, Preview, Row, WrongLayout
 from .steps import is_math_shepherd
 
 # Groups of names, as in FIELD_NAMES: a later group counts only in a row that has no name from an earlier one.
@@ -21,6 +21,7 @@ LABEL_NAMES = [
     "labels topic emotion tag classification polarity".split(),
 ]
 LABEL_TABLE_NAMES = {name for group in (*TEXT_NAMES, *LABEL_NAMES) for name in group}
+COLUMN_NAMES = KNOWN_NAMES | LABEL_TABLE_NAMES  # All that some layout reads, by which a header is recognized.
 # Beside one of these, a category or a topic describes the prompt, and only `label` answers it.
 TASK_NAMES = {"prompt", "instruction", "problem"}
 LABEL_LAYOUT = "text and label"
@@ -69,6 +70,10 @@ def label_columns(preview: Preview) -> list[str]:
     if sum(bool(filled[name]) for name in flags) < max(2, len(filled) - len(flags)):
         return []
     return [name for name in flags if filled[name] or name not in LABEL_TABLE_NAMES]
+
+
+def has_label_columns(row: Row) -> bool:
+    return bool(label_columns(row.preview))
 
 
 def read_label_columns(row: Row) -> Conversation:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import takewhile
+from string import ascii_uppercase
 from typing import Any
 
 from ...base.errors import UserError
@@ -36,6 +39,8 @@ KNOWN_NAMES = {name for groups in NAME_GROUPS.values() for group in groups for n
 PART_SYNONYMS = {"question": "prompt", "completion": "response", "output": "response", "label": "response"}
 # Three words in a row, or a sentence in a script without spaces. Ids, dates and most names are neither.
 RUNNING_TEXT = re.compile(r"[^\W\d_]\S{0,40} +[^\W\d_]\S{0,40} +[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{8}")
+OPTION_COLUMN = re.compile(r"(|option_?|choice_?|answer_|op)([a-z]|\d\d?)")  # As in A, option_b or choice3.
+MAX_OPTIONS = len(ascii_uppercase)
 
 Columns = dict[str, str]  # Maps a part to the dotted paths of its fields, joined by +.
 
@@ -170,18 +175,11 @@ class Row:
             if name not in self.used and isinstance(value, str) and RUNNING_TEXT.search(value):
                 prompt = self._read_as["prompt"]
                 response = self._read_as.get("response") or self._read_as.get("answer")
-                if not response:  # The labels are in several columns.
-                    raise DoubtfulGuess(
-                        "the layout",
-                        f"is ambiguous: with {prompt} as the prompt, {name} is left unused",
-                        f"Say which to read, as in --columns prompt={prompt} (A+B joins two fields).",
-                    )
-                raise DoubtfulGuess(
-                    "the layout",
-                    f"is ambiguous: with {prompt} as the prompt and {response} as the reply, {name} is left unused",
-                    f"Say which is which, as in --columns prompt={prompt},response={response} (A+B joins two fields). "
-                    f"The fields are {self.field_list}.",
-                )
+                read, flag = f"{prompt} as the prompt", f"--columns prompt={prompt}"
+                if response:  # There is none if the labels are in several columns.
+                    read, flag = f"{read} and {response} as the reply", f"{flag},response={response}"
+                remedy = f"Say which is which, as in {flag} (A+B joins two fields). The fields are {self.field_list}."
+                raise DoubtfulGuess("the layout", f"is ambiguous: with {read}, {name} is left unused", remedy)
 
     def get(self, part: str) -> tuple[Any, str]:
         """Return a part's value, or None, and the name of its field. Raise if two candidate fields disagree."""
@@ -205,3 +203,22 @@ class Row:
             self.used[filled[0]] = None
         self._read_as[part] = filled[0]
         return values[filled[0]], filled[0]
+
+
+def option_columns(row: Row) -> dict[str, str]:
+    """Return the fields that hold one option each, by the option's letter or number, if there are several."""
+    return _option_columns(tuple(row.fields))
+
+
+@lru_cache(maxsize=64)
+def _option_columns(names: tuple[str, ...]) -> dict[str, str]:
+    series: dict[str, dict[str, str]] = {}
+    for name in names:
+        if match := OPTION_COLUMN.fullmatch(name):
+            series.setdefault(match[1], {})[match[2].upper()] = name
+    for prefix, columns in series.items():
+        numberings = [ascii_uppercase, *(map(str, range(first, MAX_OPTIONS)) for first in (0, 1) if prefix)]
+        for numbering in numberings:
+            if len(labels := list(takewhile(columns.__contains__, numbering))) > 1:
+                return {label: columns[label] for label in labels}
+    return {}

@@ -5,6 +5,7 @@ A 1M-parameter model learns it in minutes. It shows each stage working; it teach
 
 import json
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from pathlib import Path
 from random import Random
 
@@ -29,30 +30,25 @@ def starter_text(save_dir: Path) -> Path:
 
 
 def starter_chats(save_dir: Path) -> Path:
-    rng = Random(2)
-    return _write(save_dir, "chats", (vars(conversation(rng)) for _ in range(CONVERSATIONS)))
+    return _write(save_dir, "chats", map(vars, map(conversation, repeat(Random(2), CONVERSATIONS))))
 
 
 def starter_pairs(save_dir: Path) -> Path:
-    rng = Random(4)
-    return _write(save_dir, "pairs", (judgements.pair(rng) for _ in range(PAIRS)))
+    return _write(save_dir, "pairs", map(judgements.pair, repeat(Random(4), PAIRS)))
 
 
 def starter_solutions(save_dir: Path) -> Path:
-    rng = Random(5)
-    return _write(save_dir, "solutions", (judgements.solution(rng) for _ in range(SOLUTIONS)))
+    return _write(save_dir, "solutions", map(judgements.solution, repeat(Random(5), SOLUTIONS)))
 
 
 def starter_readings(save_dir: Path) -> Path:
-    rng = Random(7)
-    return _write(
-        save_dir, "readings", (judgements.problem(rng, questions.question_before_text) for _ in range(PROBLEMS))
-    )
+    problems = (judgements.problem(rng, questions.question_before_text) for rng in repeat(Random(7), PROBLEMS))
+    return _write(save_dir, "readings", problems)
 
 
 def starter_calculations(save_dir: Path) -> Path:
-    rng = Random(8)
-    return _write(save_dir, "calculations", (judgements.problem(rng, questions.calculation) for _ in range(PROBLEMS)))
+    problems = (judgements.problem(rng, questions.calculation) for rng in repeat(Random(8), PROBLEMS))
+    return _write(save_dir, "calculations", problems)
 
 
 def starter_eval_set(save_dir: Path, generate: Callable[[Random], Iterable[object]]) -> Path:

@@ -39,10 +39,7 @@ def conversation(rng: Random) -> Conversation:
     for kind in rng.choices(list(kinds), list(kinds.values()), k=4):
         if len(str(messages)) > TARGET_CHARS:
             break
-        question = kind(rng)
-        while question.is_held_out:
-            question = kind(rng)
-        messages += exchange(rng, question, bool(tools))
+        messages += exchange(rng, questions.draw(rng, kind), bool(tools))
     return Conversation(messages, tools)
 
 

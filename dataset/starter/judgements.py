@@ -4,8 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from . import questions
-from .questions import Question
-from .working import PROMPT_TEMPLATES, random_sum, solve_in_steps
+from .questions import STEPS_TEMPLATES, Question, random_sum, solve_in_steps
 from .world import COLORS, NAMES, PLACES, TOPICS
 
 ERROR_RATE = 0.35  # The share of steps with a mistake.
@@ -13,12 +12,8 @@ ANSWER_CATEGORIES = [COLORS, NAMES, PLACES, *(sorted(set(topic.facts.values())) 
 
 
 def pair(rng: Random, held_out: bool = False) -> dict[str, object]:
-    kind = rng.choice(
-        [questions.fact, questions.reading, questions.question_before_text, questions.question_before_text]
-    )
-    question = kind(rng)
-    while question.is_held_out != held_out:
-        question = kind(rng)
+    kinds = [questions.fact, questions.reading, questions.question_before_text, questions.question_before_text]
+    question = questions.draw(rng, rng.choice(kinds), held_out)
     return {"prompt": question.text, "chosen": question.reply, "rejected": wrong_reply(question, rng)}
 
 
@@ -36,11 +31,8 @@ def solution(rng: Random, held_out: bool = False) -> dict[str, object]:
     while questions.is_held_out(str(problem)) != held_out:
         problem = random_sum(rng)
     steps, labels = solve_in_steps(problem, rng, ERROR_RATE)
-    return {"prompt": rng.choice(PROMPT_TEMPLATES).format(problem), "completions": steps, "labels": labels}
+    return {"prompt": rng.choice(STEPS_TEMPLATES).format(problem), "completions": steps, "labels": labels}
 
 
 def problem(rng: Random, kind: Callable[[Random], Question]) -> dict[str, object]:
-    question = kind(rng)
-    while question.is_held_out:
-        question = kind(rng)
-    return question.as_problem
+    return questions.draw(rng, kind).as_problem

@@ -5,10 +5,10 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import repeat
 from random import Random
+from typing import NamedTuple
 
-from . import working
 from .stories import scene, story
 from .world import ANIMALS, TOPICS
 
@@ -37,6 +37,11 @@ class Question:
 def is_held_out(text: str) -> bool:
     """Decide from the words and operators alone, so that no other spelling of a held-out question is trained on."""
     return zlib.crc32(" ".join(re.findall(r"\w+|[-+*/×÷]", text.lower())).encode()) % 8 == 0
+
+
+def draw(rng: Random, kind: Callable[[Random], Question], held_out: bool = False) -> Question:
+    """Return a question of this kind from one side of the split."""
+    return next(question for question in map(kind, repeat(rng)) if question.is_held_out == held_out)
 
 
 def fact(rng: Random) -> Question:
@@ -121,8 +126,8 @@ def arithmetic(rng: Random) -> Question:
 
 def page_of_sums(rng: Random) -> str:
     """Return arithmetic as pretraining text. Copying digits is learned abruptly, and from SFT alone often too late."""
-    sums = (question for question in map(arithmetic, repeat(rng)) if not question.is_held_out)
-    return "\n".join(f"{q.text} {q.expression} = {q.answer}. {q.reply}" for q in islice(sums, 4))
+    sums = (draw(rng, arithmetic) for _ in range(4))
+    return "\n".join(f"{q.text} {q.expression} = {q.answer}. {q.reply}" for q in sums)
 
 
 def _number(rng: Random) -> float:
@@ -131,11 +136,53 @@ def _number(rng: Random) -> float:
     return whole / rng.choice([10, 100]) if whole % 10 and rng.random() < 0.08 else whole
 
 
+MAX_TOTAL = 19  # No running total of a sum exceeds this.
+STEPS_TEMPLATES = ["Work it out in steps: {}", "Show your steps: {}", "Step by step: {}"]
+
+
+class Sum(NamedTuple):
+    start: int
+    terms: list[int]
+
+    def __str__(self) -> str:
+        return " ".join([str(self.start), *(f"- {-term}" if term < 0 else f"+ {term}" for term in self.terms)])
+
+    @property
+    def total(self) -> int:
+        return self.start + sum(self.terms)
+
+
+def random_sum(rng: Random) -> Sum:
+    drawn = Sum(rng.randint(1, MAX_TOTAL), [])
+    for _ in range(rng.randint(3, 4)):
+        allowed = [term for term in range(-9, 10) if term and 0 <= drawn.total + term <= MAX_TOTAL]
+        drawn.terms.append(rng.choice(allowed))
+    return drawn
+
+
+def solve_in_steps(problem: Sum, rng: Random, error_rate: float = 0) -> tuple[list[str], list[bool]]:
+    """Return the steps, and whether each is correct.
+
+    A wrong step writes some other number. A later step that follows from that number counts as correct.
+    """
+    steps = []
+    labels = []
+    total = problem.start
+    for term in [*problem.terms, 0]:
+        right = total + term
+        is_wrong = rng.random() < error_rate
+        written = rng.choice([number for number in range(MAX_TOTAL + 1) if number != right]) if is_wrong else right
+        steps.append(f"{Sum(total, [term])} = {written}" if term else f"The answer is {written}.")
+        labels.append(not is_wrong)
+        total = written
+    return steps, labels
+
+
 def step_by_step(rng: Random) -> Question:
     """Return a sum worked without the calculator. SFT has few of these, so later stages can still improve."""
-    problem = working.random_sum(rng)
-    text = rng.choice(working.PROMPT_TEMPLATES).format(problem)
-    steps, _ = working.solve_in_steps(problem, rng)
+    problem = random_sum(rng)
+    text = rng.choice(STEPS_TEMPLATES).format(problem)
+    steps, _ = solve_in_steps(problem, rng)
     return Question(text, "\n".join(steps), str(problem.total), "One step at a time.", split_key=str(problem))
 
 

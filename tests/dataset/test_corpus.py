@@ -7,7 +7,7 @@ import pytest
 from kindling.base.errors import UserError
 from kindling.dataset import corpus as module
 from kindling.dataset.corpus import read_corpus
-from kindling.dataset.files.sample import text_sample
+from kindling.dataset.reader import text_sample
 from kindling.dataset.settings import SplitSettings
 from kindling.formats.lookup import open_tokenizer
 from support import exchange, kindling, public_model, real_data, refusal, stories, tokenizer, write_rows
@@ -116,7 +116,7 @@ def test_duplicates_and_overlap_are_reported_and_kept(tmp_path):
 
 
 def test_a_tokenizers_sample_is_bounded_and_spread_over_the_input(tmp_path, monkeypatch):
-    monkeypatch.setattr("kindling.dataset.files.sample.MAX_SAMPLE_CHARS", 1000)
+    monkeypatch.setattr("kindling.dataset.reader.MAX_SAMPLE_CHARS", 1000)
     path = write_rows(tmp_path / "a.jsonl", [{"text": f"{number:05}"} for number in range(5000)])
     numbers = [int(text) for text in text_sample(SplitSettings(data_path=(str(path),)))]
     assert 100 < len(numbers) <= 200

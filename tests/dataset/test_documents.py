@@ -7,8 +7,8 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from kindling.benchmarks.documents.files import WRITERS, PdfText, save_article, write_pdf
-from kindling.dataset.files.documents import read_document
-from kindling.dataset.files.documents.html_text import html_paragraphs
+from kindling.dataset.documents import read_document
+from kindling.dataset.documents.html_text import html_paragraphs
 from support import kindling, real_data, records, refusal, stories, write_rows
 
 PARAGRAPHS = [" ".join(story.split()) for story in stories(40)]

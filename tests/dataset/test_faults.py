@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kindling.dataset.files.formats import json_rows
+from kindling.dataset.files import json_rows
 from support import exchange, kindling, records, refusal, write_rows
 
 FAULTS = Path(__file__).parent / "faults"

@@ -7,9 +7,9 @@ import pytest
 from kindling.base.errors import UserError
 from kindling.benchmarks.documents import _measure, _read_articles, _save_articles
 from kindling.benchmarks.documents.files import save_article
-from kindling.dataset.search import index as indexing
-from kindling.dataset.search.index import DocumentIndex
-from kindling.dataset.search.passages import MAX_PASSAGE_BYTES, read_passages
+from kindling.dataset.documents import index as indexing
+from kindling.dataset.documents.index import DocumentIndex
+from kindling.dataset.documents.passages import MAX_PASSAGE_BYTES, read_passages
 from support import real_data, stories
 
 FILLER = [" ".join(story.split()) for story in stories(40)]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from ..files.charsets import BLOCK_SIZE, as_text_stream, is_unicode, open_bytes
-from ..files.containers import START_BYTES, refuse_unsupported
-from ..files.documents import Paragraph, is_document, read_document
-from ..files.suffixes import CODE_SUFFIXES, suffix
+from ..files.file_types import CODE_SUFFIXES, START_BYTES, is_document, refuse_unsupported, suffix
+from . import read_document
+from .paragraph import Paragraph
 
 # Lengths are in bytes of UTF-8, which follow the number of tokens in any script better than characters do.
 MAX_PASSAGE_BYTES = 1200

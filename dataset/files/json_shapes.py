@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ...layouts.fields import as_fields
-from ...layouts.labels import LABEL_TABLE_NAMES
-from ...layouts.row import KNOWN_NAMES
-from ..split_names import SPLIT_WORDS, RowInSplit
+from ..layouts.fields import as_fields
+from ..layouts.labels import COLUMN_NAMES
+from ..layouts.row import KNOWN_NAMES
+from .split_names import SPLIT_WORDS, RowInSplit
 
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items")  # As in {"data": [...]}.
 
@@ -73,7 +73,7 @@ def _dataframe_rows(value: Any) -> list[Any]:
         if all(column.keys() == columns[0].keys() for column in columns) and all(map(str.isdigit, columns[0])):
             return [{name: column[index] for name, column in value.items()} for index in columns[0]]
     if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        has_known_name = not (KNOWN_NAMES | LABEL_TABLE_NAMES).isdisjoint(as_fields(value, ""))
+        has_known_name = not COLUMN_NAMES.isdisjoint(as_fields(value, ""))
         if (has_known_name or len(columns) > 1) and not any(map(_is_objects, columns)):
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return []

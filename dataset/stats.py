@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ...base.wording import plural
-from .paths import Files, format_paths
+from ..base.wording import plural
+from .files.paths import Files, format_paths
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,10 @@ class ReadStats:
         self.skipped[reason] += 1
         if self.skipped[reason] <= MAX_EXAMPLES:
             self.examples.setdefault(reason, []).append(example)
+
+    def note(self, index: int, choice: str) -> None:
+        if index not in (indices := self.notes.setdefault(choice, [])):
+            indices.append(index)
 
     def log_choices(self, files: Files) -> None:
         """Log the encodings, headers and split that were chosen, and name each document that could not be read."""

@@ -2,25 +2,21 @@
 
 import io
 import posixpath
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote
 from xml.etree import ElementTree
-from xml.parsers.expat import ExpatError
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
-from ..charsets import as_text_stream
+from ..files.charsets import as_text_stream
+from ..files.file_types import DAMAGED_ARCHIVE, DAMAGED_CONTENT, OFFICE_97_MAGIC
 from .html_text import html_paragraphs
 from .paragraph import Paragraph, UnreadableDocument
 
 MAX_UNPACKED_BYTES = 50_000_000
 TOO_LARGE = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB. Split it, or save it as plain text"
-OFFICE_97_MAGIC = b"\xd0\xcf\x11\xe0"  # Word also wraps a document in this format when it has a password.
-DAMAGED_ARCHIVE = (BadZipFile, EOFError, OSError, RuntimeError, zlib.error)
-DAMAGED_CONTENT = (ExpatError, ElementTree.ParseError, LookupError, ValueError, AttributeError, TypeError)
 ENCRYPTED_PARTS = "META-INF/encryption.xml"
 
 

@@ -12,7 +12,7 @@ from statistics import fmean, median
 from threading import Lock
 from typing import Any, BinaryIO
 
-from ....base.wording import plural
+from ...base.wording import plural
 from .paragraph import CELL_SEPARATOR, Paragraph, UnreadableDocument
 from .pdf_layout import SENTENCE_END, Line, join_lines
 

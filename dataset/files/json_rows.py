@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ...layouts.fields import MAX_RECORD_CHARS, BadField, WrittenNumber, too_deep_error, too_large_error
-from ..charsets import BLOCK_SIZE
-from ..split_names import SPLIT_WORDS
+from ..layouts.fields import MAX_RECORD_CHARS, BadField, WrittenNumber, too_deep_error, too_large_error
+from .charsets import BLOCK_SIZE, bounded_lines
 from .json_shapes import WRAPPER_KEYS, NumberedRows, wrapped_rows
+from .split_names import SPLIT_WORDS
 
 # It is not strict, because people do leave tabs and line breaks inside strings.
 DECODER = json.JSONDecoder(strict=False, parse_float=WrittenNumber)
@@ -41,7 +41,6 @@ def json_rows(stream: TextIO, head: str) -> NumberedRows:
 def _begins_with_large_value(stream: TextIO) -> bool:
     scanner = _Scanner(stream)
     try:
-        scanner.peek()
         scanner.value()
     except BadJson as error:  # Any other fault is reported, or skipped, when the rows are read.
         return isinstance(error, TooLarge)
@@ -62,7 +61,6 @@ def _large_wrapper_rows(stream: TextIO) -> NumberedRows:
                 yield from wrapped_rows(f"{line}, {key}[{index}]", key, value)
             scanner.expect("]")
         else:
-            scanner.peek()
             scanner.value()
         if not scanner.take(","):
             break
@@ -71,11 +69,9 @@ def _large_wrapper_rows(stream: TextIO) -> NumberedRows:
 
 
 def _json_lines(stream: TextIO) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARS + 1), ""), start=1):
+    for number, line in enumerate(bounded_lines(stream, MAX_RECORD_CHARS), start=1):
         if len(line) > MAX_RECORD_CHARS:
             yield number, too_large_error()
-            while line and not line.endswith("\n"):
-                line = stream.readline(BLOCK_SIZE)
         elif line := line.strip().removeprefix("\ufeff"):  # Concatenated files keep their byte order marks.
             try:
                 value = DECODER.decode(line.removesuffix(","))
@@ -132,6 +128,7 @@ class _Scanner:
                 break
 
     def value(self) -> Any:
+        self.peek()
         while True:
             try:
                 value, end = DECODER.raw_decode(self.buffer, self.position)
@@ -140,9 +137,8 @@ class _Scanner:
                 if may_be_incomplete and len(self.buffer) - self.position > MAX_RECORD_CHARS:
                     raise TooLarge(self.line, too_large_error()) from None
                 if not (may_be_incomplete and self._read_more()):
-                    raise BadJson(
-                        self.line + self.buffer.count("\n", self.position, error.pos), _invalid_json_error(error)
-                    ) from None
+                    self._advance(error.pos)
+                    raise BadJson(self.line, _invalid_json_error(error)) from None
             except (ValueError, RecursionError) as error:
                 raise BadJson(self.line, _invalid_json_error(error)) from None
             else:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ....base.errors import UserError
-from ..charsets import BLOCK_SIZE
+from ...base.errors import UserError
+from .charsets import BLOCK_SIZE
 from .json_rows import DECODER
 
 BATCH_ROWS = 256
 PARQUET_MAGIC = b"PAR1"
 ARROW_FILE_MAGIC = b"ARROW1\0\0"
 ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+OPTION_FIELDS = {"choices", "options", "endings", "sol1"}
 
 
 def arrow_rows(file: BinaryIO, path: Path, file_format: str) -> Iterator[tuple[int, Any]]:
@@ -55,18 +56,15 @@ def _open(file: BinaryIO, file_format: str) -> tuple[Any, Iterator[Any]]:
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
     """Return the names of each column's classes. Hugging Face stores a label as a number, and its name here."""
+    if not OPTION_FIELDS.isdisjoint(schema.names):  # The label is an index into the row's own options, and stays one.
+        return {}
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = metadata.get("info", {}).get("features") or {}
     return {
         name: dict(enumerate(feature["names"]))
         for name, feature in features.items()
-        if name in schema.names and isinstance(feature, dict) and feature.get("names") and not _has_options(schema)
+        if name in schema.names and isinstance(feature, dict) and feature.get("names")
     }
-
-
-def _has_options(schema: Any) -> bool:
-    """Return whether a label is the index of one of the row's own options, which is then how it has to stay."""
-    return not {"choices", "options", "endings", "sol1"}.isdisjoint(schema.names)
 
 
 def _as_json(value: Any, arrow_type: Any) -> Any:

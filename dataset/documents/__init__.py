@@ -1,4 +1,7 @@
-"""Read PDF, Word, EPUB and HTML documents as paragraphs. Each format's library is imported when it is first needed."""
+"""Read PDF, Word, EPUB and HTML documents as paragraphs, which `index.py` makes searchable.
+
+Each format's library is imported when it is first needed.
+"""
 
 import gzip
 import io
@@ -6,21 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from ..charsets import as_text_stream
-from ..suffixes import DOCUMENT_SUFFIXES, HTML_SUFFIXES, suffix
+from ..files.charsets import as_text_stream
+from ..files.file_types import HTML_SUFFIXES, PDF_MAGIC, suffix
 from .archives import MAX_UNPACKED_BYTES, TOO_LARGE, docx_paragraphs, epub_paragraphs
 from .html_text import html_paragraphs
 from .paragraph import Paragraph, UnreadableDocument
 from .pdf import pdf_paragraphs
-
-__all__ = ["Paragraph", "UnreadableDocument", "is_document", "read_document"]
-
-PDF_MAGIC = b"%PDF-"
-
-
-def is_document(path: Path, start: bytes) -> bool:
-    """Return whether a file that begins with these bytes is one for `read_document`."""
-    return suffix(path) in DOCUMENT_SUFFIXES or start.startswith(PDF_MAGIC)
 
 
 def read_document(file: BinaryIO, path: Path, encoding: str | None, note: Callable[[str], None]) -> list[Paragraph]:

@@ -16,9 +16,8 @@ from filelock import FileLock
 
 from ...base.errors import UserError
 from ...base.wording import plural
-from ..cache import MIN_FILE_AGE
-from ..files.paths import format_paths, local_files
-from ..files.suffixes import PROSE_SUFFIXES, suffix
+from ..files.file_types import PROSE_SUFFIXES, suffix
+from ..files.paths import MIN_FILE_AGE, format_paths, local_files
 from .passages import Passage, read_passages
 from .terms import TOKENIZER, indexed_text, query_terms
 
@@ -51,11 +50,15 @@ class DocumentIndex:
         self._path = cache_dir / f"documents-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.sqlite"
         cache_dir.mkdir(parents=True, exist_ok=True)
         self._lock = RLock()
-        self._connect()
+        self._connection = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
+        self._connection.create_function("indexed_text", 1, indexed_text, deterministic=True)
+        with self._database() as database:
+            database.executescript(SCHEMA)
         self._update(files)
         with self._database() as database:
             for (warnings,) in database.execute("SELECT warnings FROM files WHERE warnings != '[]' ORDER BY name"):
-                _log_warnings(json.loads(warnings))
+                for warning in json.loads(warnings):
+                    log.warning(warning)
             num_files, num_passages = database.execute("SELECT count(DISTINCT file), count(*) FROM passages").fetchone()
         if unsupported:
             log.warning(f"Not read, because they are not documents, text or code: {format_paths(unsupported)}.")
@@ -97,12 +100,6 @@ class DocumentIndex:
                 kept.append(term)
         return kept
 
-    def _connect(self) -> None:
-        self._connection = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
-        self._connection.create_function("indexed_text", 1, indexed_text, deterministic=True)
-        with self._database() as database:
-            database.executescript(SCHEMA)
-
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
         """Use the connection alone. What is written is committed at the end, or rolled back by an error."""
@@ -123,7 +120,8 @@ class DocumentIndex:
                 files |= _documents_in(given, len(self.paths) > 1)[0]
             except (UserError, FileNotFoundError) as error:
                 log.warning(str(error))
-        _log_warnings(self._update(files))
+        for warning in self._update(files):
+            log.warning(warning)
 
     def _update(self, files: dict[str, Path]) -> list[str]:
         """Make the index hold these files as they now are. Return the warnings about those that had to be read."""
@@ -198,8 +196,3 @@ def _stamp(path: Path) -> str | None:
         return None
     is_settled = abs(time.time() - stat.st_ctime) > MIN_FILE_AGE
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" if is_settled else None
-
-
-def _log_warnings(warnings: list[str]) -> None:
-    for warning in warnings:
-        log.warning(warning)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ....base.errors import UserError
+from ...base.errors import UserError
 
 # Chinese, Japanese, Thai, Lao, Burmese and Khmer put no spaces between words. This is the inside of a character class.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"

@@ -1,34 +1,43 @@
 """Stream records out of files, and stop at or skip the malformed ones. Every error names the file and the line."""
 
 import logging
+import random
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...base.errors import UserError
-from ...base.wording import plural
-from ..layouts.fields import BadField
-from ..layouts.row import DoubtfulGuess, SkipRecord, WrongLayout
-from ..records import STAGES, Record
-from ..settings import DataSettings
-from .charsets import check_encoding
-from .containers import WORKBOOK, PlainText, RowStream, open_container
-from .documents import UnreadableDocument
-from .formats.json_rows import BadJson
-from .formats.json_shapes import unwrap_rows
-from .passages import passages
-from .paths import File, Files
+from ..base.errors import UserError
+from ..base.wording import plural
+from ..text.template import CHATML, ChatTemplate
+from ..text.vocabulary import CONTROL_TOKENS, TAGS
+from .documents import read_document
+from .documents.paragraph import UnreadableDocument
+from .files.charsets import check_encoding
+from .files.containers import WORKBOOK, Container, Document, PlainText, RowStream, open_container
+from .files.file_types import MARKUP_SUFFIXES, PROSE_SUFFIXES, suffix
+from .files.json_rows import BadJson
+from .files.json_shapes import unwrap_rows
+from .files.passages import passages
+from .files.paths import File, Files
+from .files.split_names import split_of_row
+from .layouts.fields import BadField
+from .layouts.row import DoubtfulGuess, SkipRecord, WrongLayout
+from .records import STAGES, Choice, Conversation, Pair, Passage, Problem, Record, Solution, messages_of, tools_of
 from .row_parser import RowParser
-from .split_names import split_of_row
+from .settings import TRAINING, DataSettings
 from .stats import ReadStats
-from .suffixes import MARKUP_SUFFIXES, suffix
 
 log = logging.getLogger(__name__)
 
 PREVIEW_ROWS = 200
 PROGRESS_SECONDS = 3
+MAX_SAMPLE_CHARS = 20_000_000  # A tokenizer gains nothing from more text than this.
+STAGE_OF = {Passage: "pretrain", Conversation: "sft", Pair: "dpo", Solution: "prm", Problem: "grpo", Choice: "choice"}
 
 
 class LocatedRecord(NamedTuple):
@@ -62,7 +71,6 @@ class Reader:
         self.stats = ReadStats()
         self._held_out = held_out
         self._quiet = quiet
-        self._found_workbook = False
         # Among several training files, or in held-out ones, --columns applies only where its fields exist.
         columns_required = len(files.found) == 1 and not held_out
         self._parser = RowParser(settings, stage, self.stats, columns_required)
@@ -86,7 +94,7 @@ class Reader:
         self.stats.other_splits = []
         self.stats.skipped_files = []
         self.stats.unreadable = []
-        files = list(enumerate(self.files.found))
+        files = enumerate(self.files.found)
         last_line_time = time.monotonic()
         for index, file in [(index, file) for index, file in files if not file.split or self._is_in(file.split, split)]:
             for record, location in self._read_file(index, file, split):
@@ -106,18 +114,21 @@ class Reader:
             self.stats.other_splits.append(own_split)
         return False
 
-    def _read_file(self, index: int, file: File, split: str) -> Iterator[tuple[Record, str]]:
-        def note(choice: str) -> None:
-            if index not in (indices := self.stats.notes.setdefault(choice, [])):
-                indices.append(index)
+    def open(self, index: int) -> AbstractContextManager[Container]:
+        """Open one of the files."""
+        file, settings, given = self.files.found[index], self.settings, self._parser.given_names
+        prefer_text = self.stage == "pretrain" or (suffix(file.path) in MARKUP_SUFFIXES and not file.explicit)
+        note = partial(self.stats.note, index)
+        return open_container(file.path, settings.encoding, settings.sheet, given, prefer_text, note)
 
+    def _read_file(self, index: int, file: File, split: str) -> Iterator[tuple[Record, str]]:
         if file.documentation:
             self.stats.skipped_files.append(index)
             return
-        prefer_text = self.stage == "pretrain" or (suffix(file.path) in MARKUP_SUFFIXES and not file.explicit)
-        with open_container(file.path, self.settings, self._parser.known_names, prefer_text, note) as container:
+        with self.open(index) as container:
             if isinstance(container, RowStream):
-                self._found_workbook |= container.format == WORKBOOK
+                if container.format == WORKBOOK:
+                    self._parser.used_flags.add("sheet")
                 try:
                     yield from self._read_rows(self._rows_in(container, index, split), file.path)
                 except BadJson as error:
@@ -126,7 +137,7 @@ class Reader:
                 self.stats.skipped_files.append(index)
             elif self._is_in(file.split, split):
                 try:
-                    yield from self._read_text(container, file.path)
+                    yield from self._read_text(container, index)
                 except UnreadableDocument as error:
                     if len(self.files.found) == 1:
                         raise
@@ -147,11 +158,19 @@ class Reader:
         return container._replace(values=values)
 
     def _check_flags_were_used(self) -> None:
-        self._parser.check_flags_were_used()
-        if self.settings.sheet is not None and not self._found_workbook:
-            raise UserError("--sheet has nothing to act on: no workbook is read. Leave it out.")
-        if self.settings.split not in (None, "all") and not (self.stats.split or self.stats.other_splits):
-            raise UserError("--split has nothing to act on: the data does not come in splits. Leave it out.")
+        """Raise if a flag applied to nothing. Files may differ in layout, so it need not apply to all of them."""
+        fields = ", ".join(self.stats.fields) or "none"
+        reasons = {
+            "columns": f"no file has all of those fields. The fields found are: {fields}.",
+            "system": "the data holds no conversations. Leave it out.",
+            "calculator_calls": "no reply to learn from has annotations such as <<6*7=42>>. Leave it out.",
+            "sheet": "no workbook is read. Leave it out.",
+        }
+        if self.settings.split != "all" and not (self.stats.split or self.stats.other_splits):
+            reasons["split"] = "the data does not come in splits. Leave it out."
+        for flag, reason in reasons.items():
+            if getattr(self.settings, flag) and flag not in self._parser.used_flags:
+                raise UserError(f"--{flag} has nothing to act on: {reason}")
 
     def reject_template_error(self, location: str, error: UserError) -> None:
         """Treat a record that the chat template refuses as malformed."""
@@ -164,7 +183,11 @@ class Reader:
             raise _malformed_error(location, error, suggest_skipping=skipping_could_help)
         self.stats.skip("skipped as malformed", f"{location}: {error}")
 
-    def _read_text(self, text: PlainText, path: Path) -> Iterator[tuple[Record, str]]:
+    def _read_text(self, text: PlainText | Document, index: int) -> Iterator[tuple[Record, str]]:
+        path = self.files.found[index].path
+        if isinstance(text, Document):
+            paragraphs = read_document(text.file, path, self.settings.encoding, partial(self.stats.note, index))
+            text = PlainText(["\n\n".join(paragraph.text for paragraph in paragraphs)], separated=False)
         for passage in passages(text.blocks, separated=text.separated):
             if self.stage not in (None, "pretrain"):
                 raise UserError(
@@ -219,3 +242,47 @@ class Reader:
 def _malformed_error(location: str, error: BadField, suggest_skipping: bool) -> UserError:
     hint = " --skip_bad_rows skips such records." if suggest_skipping else ""
     return UserError(f"{location}: {error}. {error.remedy}{hint}")
+
+
+def detect_stage(settings: DataSettings, among: Sequence[str] = tuple(STAGES)) -> str:
+    """Return the stage that the first record suits.
+
+    If that is not `among` the given stages, return the first of them, whose reader will then say what is wrong.
+    """
+    files = settings.files()
+    files.found.sort(key=lambda file: suffix(file.path) in PROSE_SUFFIXES)  # A README may lie beside the data.
+    first = next(iter(Reader(files, settings, None, quiet=True)))
+    stage = STAGE_OF[type(first.record)]
+    return stage if stage in among else among[0]
+
+
+def text_sample(settings: DataSettings, stage: str | None = None, quiet: bool = False) -> list[str]:
+    """Return the text to train a tokenizer on, without special tokens: all of it, or a uniform sample of much.
+
+    Each record draws a random number and is kept if that is below a threshold, which falls as the sample fills up.
+    It logs which files it leaves out, unless it is `quiet` because the data will be read again for training.
+    """
+    template = ChatTemplate(CHATML, {})
+    rng = random.Random(0)
+    threshold = 1.0
+    size = 0
+    kept: list[tuple[float, str]] = []
+    reader = Reader(settings.files(), settings, stage, splits=settings.splits(TRAINING), quiet=quiet)
+    for record, _, _ in reader:
+        draw = rng.random()
+        if draw >= threshold:
+            continue
+        if isinstance(record, Passage):
+            text = record.text
+        elif isinstance(record, Choice):
+            text = " ".join([record.prompt, *record.choices])
+        else:
+            text = template.render(messages=messages_of(record), tools=tools_of(record))
+        kept.append((draw, text))
+        size += len(text)
+        if size > MAX_SAMPLE_CHARS:
+            threshold *= 0.8
+            kept = [(draw, text) for draw, text in kept if draw < threshold]
+            size = sum(len(text) for _, text in kept)
+    special_tokens = re.compile("|".join(map(re.escape, CONTROL_TOKENS + TAGS)))
+    return [piece for _, text in kept for piece in special_tokens.split(text)]

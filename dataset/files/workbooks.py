@@ -1,20 +1,27 @@
-"""Read the sheets of an XLSX, ODS or XLS workbook: the text that each cell shows, and what is hidden or merged.
+"""Read one sheet of an XLSX, ODS or XLS workbook, giving the rows that the same table has in CSV.
 
-Only cells with something in them are kept, so one in a sheet's far corner costs nothing.
+A cell gives the text that it shows, which neither openpyxl nor calamine tells. Only cells with something in them are
+kept, so one in a sheet's far corner costs nothing.
 """
 
 import io
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import ZipFile
 
-from ..documents.archives import OFFICE_97_MAGIC
+from ...base.errors import UserError
+from ...base.wording import plural
+from ..layouts.row import SkipRecord
+from .file_types import DAMAGED_ARCHIVE, DAMAGED_CONTENT, OFFICE_97_MAGIC
 from .number_formats import BUILT_IN, format_number
+from .tables import best_header, cells_by_name, checked_header, is_data_row
 
 ODF_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 ODF_TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
@@ -43,7 +50,59 @@ class Tab(NamedTuple):
     read: Callable[[], Sheet]
 
 
-def open_tabs(file: BinaryIO) -> list[Tab]:
+def workbook_rows(
+    file: BinaryIO, path: Path, sheet_name: str | None, given: Collection[str], note: Callable[[str], None]
+) -> Iterator[tuple[int, Any]]:
+    """Yield each row below the header with its number: as a dict, or as the reason why it cannot be used."""
+    sheet = _read_sheet(file, path, sheet_name)
+    rows = _sheet_cells(sheet, note)
+    if header := best_header(rows, given):
+        names = checked_header(header, path, note).names
+        for number, cells in rows:
+            if number > header.line and is_data_row(cells, names):
+                row = cells_by_name(cells, names, "Give each column a name.")
+                yield number, SkipRecord("been hidden in the sheet") if number in sheet.hidden_rows else row
+
+
+def _read_sheet(file: BinaryIO, path: Path, sheet_name: str | None) -> Sheet:
+    """Return the named sheet, or the only visible one with cells in it."""
+    try:
+        tabs = _open_tabs(file)
+        if sheet_name is None:
+            chosen = [tab for tab in tabs if tab.visible]
+        else:
+            chosen = [tab for tab in tabs if tab.name.casefold() == sheet_name.casefold()]
+        sheets = {tab.name: sheet for tab in chosen if (sheet := tab.read()).rows}
+    except (*DAMAGED_ARCHIVE, *DAMAGED_CONTENT, struct.error) as error:
+        raise UserError(
+            f"{path} is a damaged or password-protected Excel file ({error}). Save it again, without a password."
+        ) from None
+    if sheet_name is not None and not chosen:
+        listed = ", ".join(tab.name for tab in tabs)
+        raise UserError(f"{path} has no sheet {sheet_name!r}. Give --sheet one of: {listed}.")
+    if len(sheets) > 1:
+        raise UserError(
+            f"{path} has several sheets: {', '.join(sheets)}. Choose one, as in --sheet {next(iter(sheets))!r}."
+        )
+    return next(iter(sheets.values()), Sheet())
+
+
+def _sheet_cells(sheet: Sheet, note: Callable[[str], None]) -> list[tuple[int, list[str]]]:
+    """Return the rows with their numbers, without empty or hidden columns. One empty row stands for each gap."""
+    rows = sheet.rows
+    last_row = max(rows, default=0)
+    for top, bottom, column in sheet.merged:  # A cell that is merged down several rows belongs to each of them.
+        for number in range(top + 1, min(bottom, last_row) + 1):
+            sheet.put(number, column, rows.get(top, {}).get(column, ""))
+    filled = set().union(*rows.values())
+    if hidden := filled & sheet.hidden_columns:
+        note(f"left out {plural(len(hidden), 'hidden column')}")
+    columns = sorted(filled - hidden)
+    numbers = sorted({*rows, *(number + 1 for number in rows)})
+    return [(number, [rows.get(number, {}).get(column, "") for column in columns]) for number in numbers]
+
+
+def _open_tabs(file: BinaryIO) -> list[Tab]:
     """Return a workbook's sheets, unread. A damaged one raises whatever its parser does."""
     file.seek(0)
     if file.read(len(OFFICE_97_MAGIC)) == OFFICE_97_MAGIC:

@@ -5,16 +5,14 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from ...base.errors import UserError
-from ..layouts import check_columns, detect_layout, read_row
-from ..layouts.fields import BadField, as_fields, check_depth
-from ..layouts.labels import LABEL_TABLE_NAMES
-from ..layouts.problems import annotations_to_tool_calls, has_annotations, remove_annotations
-from ..layouts.row import KNOWN_NAMES, Preview, Row, SkipRecord, WrongLayout, parse_columns, top_level_names
-from ..records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of, with_system
-from ..settings import DataSettings
-from .formats.header import ColumnNames
-from .passages import passages
+from ..base.errors import UserError
+from .files.passages import passages
+from .layouts import check_columns, detect_layout, read_row
+from .layouts.fields import BadField, as_fields, check_depth
+from .layouts.problems import annotations_to_tool_calls, has_annotations, remove_annotations
+from .layouts.row import KNOWN_NAMES, Preview, Row, SkipRecord, WrongLayout, parse_columns, top_level_names
+from .records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of, with_system
+from .settings import DataSettings
 from .stats import ReadStats
 
 MAX_CONVERSATION_CHARS = 1_000_000  # A conversation is tokenized whole, and no sequence could hold more.
@@ -38,11 +36,9 @@ class RowParser:
         check_columns(self._columns, stage)
         if settings.system and stage in ("pretrain", "choice"):
             raise UserError(f"--system applies to conversations, and this reads {STAGES[stage]}. Leave it out.")
-        self.known_names = ColumnNames(KNOWN_NAMES | LABEL_TABLE_NAMES, top_level_names(self._columns))
+        self.given_names = top_level_names(self._columns)
+        self.used_flags: set[str] = set()  # Those that have applied to some row so far.
         self._columns_required = columns_required
-        self._used_columns = False  # Whether --columns has applied to any file so far.
-        self._found_annotations = False
-        self._found_dialogue = False
         self._spellings: dict[str, str] = {}  # The form in which each label is taught, by its NFC form.
         self.start_file([])
 
@@ -76,7 +72,7 @@ class RowParser:
             raise
         layout, record = read_row(row, layout, self._stage)
         if isinstance(record, Conversation) and has_annotations(record):
-            self._found_annotations = True
+            self.used_flags.add("calculator_calls")
             convert = annotations_to_tool_calls if self._settings.calculator_calls else remove_annotations
             record = convert(record)
         if isinstance(record, Conversation):
@@ -97,22 +93,7 @@ class RowParser:
         if not isinstance(value, dict):
             return False
         names = as_fields(value, "").keys()
-        return names.isdisjoint(KNOWN_NAMES) and names.isdisjoint(self.known_names.given)
-
-    def check_flags_were_used(self) -> None:
-        """Raise if a flag applied to no row. Files may differ in layout, so it need not apply to all of them."""
-        if self._settings.columns and not self._used_columns:
-            raise UserError(
-                "--columns has nothing to act on: no file has all of those fields. "
-                f"The fields found are: {', '.join(self._stats.fields) or 'none'}."
-            )
-        if self._settings.system and not self._found_dialogue:
-            raise UserError("--system has nothing to act on: the data holds no conversations. Leave it out.")
-        if self._settings.calculator_calls and not self._found_annotations:
-            raise UserError(
-                "--calculator_calls has nothing to act on: no reply to learn from has annotations such as <<6*7=42>>. "
-                "Leave it out."
-            )
+        return names.isdisjoint(KNOWN_NAMES) and names.isdisjoint(self.given_names)
 
     def _spell(self, reply: str) -> str:
         """Return a label, or a JSON array of labels, in the Unicode form in which each was first met."""
@@ -123,7 +104,7 @@ class RowParser:
 
     def _add_system(self, record: Dialogue) -> Dialogue:
         """Return the record with --system, unless it has a system message of its own."""
-        self._found_dialogue = True
+        self.used_flags.add("system")
         if not self._settings.system:
             return record
         own = next((message["content"] for message in messages_of(record) if message["role"] == "system"), None)
@@ -144,7 +125,7 @@ class RowParser:
                 raise
             return Row(value, {}, self._preview), error
         self._file_has_columns = True
-        self._used_columns = True
+        self.used_flags.add("columns")
         return row, None
 
     def _note_fields(self, row: Row) -> None:

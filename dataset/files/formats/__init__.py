@@ -1,1 +1,0 @@
-"""Readers of the formats that hold rows: JSON, CSV, workbooks, Parquet and Arrow."""

@@ -1,1 +1,0 @@
-"""Search a user's documents: split them into passages, and keep those in SQLite's full-text index."""
