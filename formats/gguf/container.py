@@ -1,6 +1,6 @@
 """Parse a GGUF file: its keys, and where each tensor lies.
 
-The gguf package's reader makes several arrays for every string, and so takes tens of seconds over a large vocabulary.
+The gguf package's reader makes several arrays for every string, and so takes about twenty times as long.
 """
 
 import mmap
@@ -24,10 +24,7 @@ MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 CHUNK = 1 << 22  # This many weights are quantized or dequantized at a time.
 FLOAT_TYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
-NUMBER_TYPES = {
-    ValueType[name.upper()]: np.dtype(name).newbyteorder("<")
-    for name in "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float32 float64 bool".split()
-}
+NUMBER_TYPES = gguf.GGUFReader.gguf_scalar_to_np
 
 
 class StoredTensor(NamedTuple):
@@ -129,7 +126,7 @@ class Header:
     def _numbers(self, value_type: int, count: int) -> np.ndarray[Any, Any]:
         if value_type not in NUMBER_TYPES:
             raise ValueError(f"a key has the unknown type {value_type}")
-        dtype = NUMBER_TYPES[ValueType(value_type)]
+        dtype = np.dtype(NUMBER_TYPES[ValueType(value_type)]).newbyteorder("<")
         return np.frombuffer(self._take(count * dtype.itemsize), dtype)
 
     def _string(self) -> str:

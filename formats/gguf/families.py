@@ -8,7 +8,7 @@ from torch import Tensor
 from ...base.errors import UserError
 from ..config import Llama3Scaling
 from ..weights import Weights
-from .family import ROPE_FREQS, Family, Fields, Metadata, derived_head_dim
+from .family import ROPE_FREQS, Family, Fields, Metadata
 from .layouts import Layout, adjacent_pairs
 
 
@@ -52,18 +52,14 @@ class Llama(AdjacentRope):
 
 class Mistral(Llama):
     model_type = "mistral"
-
-    def context_limit(self, fields: Fields) -> tuple[int, str] | None:
-        return _ignored_window(fields)
+    ignores_window = True
 
 
 class Ministral3(AdjacentRope):
     model_type = "ministral3"
     architecture = "mistral3"
     rope_types = {"yarn": "factor original_max_position_embeddings mscale mscale_all_dim llama_4_scaling_beta"}
-
-    def context_limit(self, fields: Fields) -> tuple[int, str] | None:
-        return _ignored_window(fields)
+    ignores_window = True
 
     def unsupported_option(self, fields: Fields) -> str | None:
         rope = self.rope(fields)
@@ -108,9 +104,7 @@ class Granite(AdjacentRope):
 
 class Qwen2(Family):
     model_type = architecture = "qwen2"
-
-    def required(self, fields: Fields) -> Fields:
-        return self.fixed | derived_head_dim(fields)
+    derives_head_dim = True
 
 
 class Qwen3(Family):
@@ -125,25 +119,13 @@ class Qwen3Moe(Family):
         "expert_used_count": ("num_experts_per_tok", int),
         "expert_feed_forward_length": ("moe_intermediate_size", int),
     }
-    names = Family.names | {
-        "mlp.gate": "ffn_gate_inp",
-        "mlp.experts.gate_proj": "ffn_gate_exps",
-        "mlp.experts.up_proj": "ffn_up_exps",
-        "mlp.experts.down_proj": "ffn_down_exps",
-    }
     fixed = Family.fixed | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
 class Olmo2(Family):
     model_type = architecture = "olmo2"
-    names = Family.names | {
-        "post_attention_layernorm": "post_attention_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    }
     can_tie_head = False
-
-    def required(self, fields: Fields) -> Fields:
-        return self.fixed | derived_head_dim(fields)
+    derives_head_dim = True
 
     def to_fields(self, metadata: Metadata, tensors: Weights) -> Fields:
         if metadata.get("attention.sliding_window"):
@@ -153,19 +135,17 @@ class Olmo2(Family):
 
 class Phi3(Family):
     model_type = architecture = "phi3"
-    names = Family.names | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+    ignores_window = True
     factors = {"rope_factors_long.weight": "long_factor", "rope_factors_short.weight": "short_factor"}
     rope_types = {
         "default": "partial_rotary_factor original_max_position_embeddings",
         "longrope": "partial_rotary_factor original_max_position_embeddings factor attention_factor "
         "long_factor short_factor",
     }
-
-    def required(self, fields: Fields) -> Fields:
-        return self.fixed | derived_head_dim(fields)
+    derives_head_dim = True
 
     def context_limit(self, fields: Fields) -> tuple[int, str] | None:
-        window = _ignored_window(fields)
+        window = super().context_limit(fields)
         rope = self.rope(fields)
         if rope["rope_type"] != "longrope":
             return window
@@ -207,8 +187,3 @@ class Phi3(Family):
             }
         window = metadata.get("attention.sliding_window") or None
         return fields | {"sliding_window": window, "original_max_position_embeddings": original}
-
-
-def _ignored_window(fields: Fields) -> tuple[int, str] | None:
-    window = fields.get("sliding_window")
-    return (window, "llama.cpp ignores this family's sliding window") if window else None

@@ -4,6 +4,7 @@
 """
 
 import re
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from .layouts import UNCHANGED, Layout
 Fields = dict[str, Any]
 Metadata = dict[str, Any]
 
+EXPERT = re.compile(r"\.experts\.(\d+)\.")  # A file has all of a layer's experts stacked in one tensor.
 ROPE_FREQS = "rope_freqs.weight"  # A divisor for each of RoPE's frequencies.
 ROPE_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
 # These options are in every family's keys, or change nothing in how text is computed.
@@ -36,35 +38,23 @@ class Family:
         "attention.value_length": ("head_dim", int),
         "attention.layer_norm_rms_epsilon": ("rms_norm_eps", float),
     }
-    # llama.cpp's name for each layer or tensor. With two names, the tensor's rows are split in half.
-    names = {
-        "model.embed_tokens": "token_embd",
-        "model.norm": "output_norm",
-        "lm_head": "output",
-        "input_layernorm": "attn_norm",
-        "self_attn.q_proj": "attn_q",
-        "self_attn.k_proj": "attn_k",
-        "self_attn.v_proj": "attn_v",
-        "self_attn.o_proj": "attn_output",
-        "self_attn.q_norm": "attn_q_norm",
-        "self_attn.k_norm": "attn_k_norm",
-        "post_attention_layernorm": "ffn_norm",
-        "mlp.gate_proj": "ffn_gate",
-        "mlp.up_proj": "ffn_up",
-        "mlp.down_proj": "ffn_down",
-    }
+    # The block's tensors that the gguf package has no right name for. With two names, the rows are split in half.
+    names: dict[str, str] = {}
     # The kinds of RoPE that llama.cpp computes for this family, and the options that each may have.
     rope_types = {"default": "", "linear": "factor", "yarn": "factor original_max_position_embeddings"}
     fixed: Fields = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
     can_tie_head = True  # Whether llama.cpp uses the embedding if a file has no head.
+    derives_head_dim = False  # Whether llama.cpp assumes that the heads add up to the model's width.
+    ignores_window = False  # Whether llama.cpp attends to the whole context, even if the model has a sliding window.
 
     def required(self, fields: Fields) -> Fields:
         """Return the fields that no key can set, with the values that llama.cpp assumes for this model."""
-        return self.fixed
+        return self.fixed | (derived_head_dim(fields) if self.derives_head_dim else {})
 
     def context_limit(self, fields: Fields) -> tuple[int, str] | None:
         """Return the length past which llama.cpp computes something else than the model, and the reason."""
-        return None
+        window = fields.get("sliding_window") if self.ignores_window else None
+        return (window, "llama.cpp ignores this family's sliding window") if window else None
 
     def layouts(self, fields: Fields) -> dict[str, Layout]:
         """Return the tensors that are stored differently, by their GGUF names without the block."""
@@ -128,23 +118,23 @@ class Family:
         return None
 
     def gguf_names(self, name: str) -> list[str]:
-        """Return the GGUF names of one of the model's tensors. There are none if the table lacks it."""
-        block = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", re.sub(r"experts\.\d+", "experts", name))
-        prefix, inner = (f"blk.{block[1]}.", block[2]) if block else ("", name)
-        if inner in self.names:
-            return [prefix + self.names[inner]]
-        layer, _, suffix = inner.rpartition(".")
-        return [f"{prefix}{part}.{suffix}" for part in self.names.get(layer, "").split()]
+        """Return the GGUF names of one of the model's tensors. There are none if llama.cpp has no place for it."""
+        name = EXPERT.sub(".experts.", name)
+        block = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+        if block and block[2] in self.names:
+            return [f"blk.{block[1]}.{part}" for part in self.names[block[2]].split()]
+        in_first_block = f"model.layers.0.{block[2]}" if block else name
+        found = _name_map(self.architecture).get_name(in_first_block, try_suffixes=(".weight", ".bias"))
+        return [found.replace("blk.0.", f"blk.{block[1]}.") if block else found] if found else []
 
-    def model_name(self, gguf_name: str) -> str | None:
-        """Return the model's name for a tensor of a file, or None if the table lacks it."""
-        names = {part: name for name, parts in self.names.items() for part in parts.split()}  # A subclass's come last.
-        block = re.fullmatch(r"blk\.(\d+)\.(.+)", gguf_name)
-        prefix, inner = (f"model.layers.{block[1]}.", block[2]) if block else ("", gguf_name)
-        if inner in names:
-            return prefix + names[inner]
-        layer, _, suffix = inner.rpartition(".")
-        return f"{prefix}{names[layer]}.{suffix}" if layer in names else None
+
+@cache
+def _name_map(architecture: str) -> Any:
+    """Return the table by which llama.cpp's converter names the tensors of a model with one block."""
+    import gguf  # Training asks this folder whether a model can be exported, and must run without the package.
+
+    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(number, 1)
 
 
 def _single_value(value: Any) -> Any:
@@ -157,7 +147,6 @@ def layout_of(gguf_name: str, layouts: dict[str, Layout]) -> Layout:
 
 
 def derived_head_dim(fields: Fields) -> Fields:
-    """Return the head size that llama.cpp assumes in the families whose heads must add up to the model's width."""
     return {"head_dim": fields["hidden_size"] // fields["num_attention_heads"]}
 
 

@@ -7,18 +7,13 @@ from torch import Tensor
 
 from ..weights import Weights
 from .family import ROPE_FREQS, Family, Fields, Metadata, full_attention_period, periodic_layers
-from .layouts import PLUS_ONE, Layout
+from .layouts import NORMS_PLUS_ONE, Layout
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 PATTERN = "attention.sliding_window_pattern"
 
 
 class Gemma(Family):
-    names = Family.names | {
-        "post_attention_layernorm": "post_attention_norm",
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    }
     fixed = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False}
 
     def rope(self, fields: Fields) -> Fields:
@@ -65,7 +60,7 @@ class Gemma3(Gemma):
         }
 
     def layouts(self, fields: Fields) -> dict[str, Layout]:
-        return {f"{name}.weight": PLUS_ONE for name in self.names.values() if name.endswith("norm")}
+        return NORMS_PLUS_ONE
 
     def to_metadata(self, fields: Fields) -> Metadata:
         return super().to_metadata(fields) | {PATTERN: full_attention_period(fields["layer_types"])}
@@ -88,15 +83,7 @@ class Gemma4(Gemma):
         "attention.shared_kv_layers": ("num_kv_shared_layers", int),
         "embedding_length_per_layer_input": ("hidden_size_per_layer_input", int),
     }
-    names = Gemma.names | {
-        "model.embed_tokens_per_layer": "per_layer_token_embd",
-        "model.per_layer_model_projection": "per_layer_model_proj",
-        "model.per_layer_projection_norm": "per_layer_proj_norm",
-        "per_layer_input_gate": "inp_gate",
-        "per_layer_projection": "proj",
-        "post_per_layer_input_norm": "post_norm",
-        "layer_scalar": "layer_output_scale.weight",
-    }
+    names = {"layer_scalar": "layer_output_scale.weight"}
     rope_types = {"proportional": "partial_rotary_factor"}
 
     def required(self, fields: Fields) -> Fields:

@@ -4,8 +4,8 @@ import re
 
 from ..weights import Weights
 from .families import Granite
-from .family import Family, Fields, Metadata, derived_head_dim, full_attention_period, periodic_layers
-from .layouts import AS_COLUMN, AS_ROW, CONVOLUTION, NEGATIVE_EXP, PLUS_ONE, Layout, tiled_heads
+from .family import Family, Fields, Metadata, full_attention_period, periodic_layers
+from .layouts import AS_COLUMN, AS_ROW, CONVOLUTION, NEGATIVE_EXP, NORMS_PLUS_ONE, Layout, tiled_heads
 
 KV_HEADS = "attention.head_count_kv"
 ATTENTION_TYPES = ("full_attention", "attention")
@@ -20,18 +20,7 @@ class Qwen35(Family):
         "ssm.group_count": ("linear_num_key_heads", int),
         "ssm.time_step_rank": ("linear_num_value_heads", int),
     }
-    names = Family.names | {
-        "post_attention_layernorm": "post_attention_norm",
-        "linear_attn.in_proj_qkv": "attn_qkv",
-        "linear_attn.in_proj_z": "attn_gate",
-        "linear_attn.in_proj_a": "ssm_alpha",
-        "linear_attn.in_proj_b": "ssm_beta",
-        "linear_attn.conv1d": "ssm_conv1d",
-        "linear_attn.A_log": "ssm_a",
-        "linear_attn.dt_bias": "ssm_dt.bias",
-        "linear_attn.norm": "ssm_norm",
-        "linear_attn.out_proj": "ssm_out",
-    }
+    names = {"linear_attn.dt_bias": "ssm_dt.bias"}
     rope_types = {kind: f"{options} partial_rotary_factor" for kind, options in Family.rope_types.items()}
 
     def required(self, fields: Fields) -> Fields:
@@ -46,8 +35,7 @@ class Qwen35(Family):
         size = fields["linear_value_head_dim"]
         per_head = tiled_heads(*heads, 1)
         after_queries_and_keys = tiled_heads(*heads, size, after=2 * heads[0] * fields["linear_key_head_dim"])
-        norms = [name for name in self.names.values() if name.endswith("norm") and name != "ssm_norm"]
-        return {f"{name}.weight": PLUS_ONE for name in norms} | {
+        return NORMS_PLUS_ONE | {
             "attn_qkv.weight": after_queries_and_keys,
             "attn_gate.weight": tiled_heads(*heads, size),
             "ssm_alpha.weight": per_head,
@@ -90,23 +78,8 @@ class Lfm2(Family):
         "attention.layer_norm_rms_epsilon": ("norm_eps", float),
         "shortconv.l_cache": ("conv_L_cache", int),
     }
-    names = Family.names | {
-        "model.embedding_norm": "token_embd_norm",
-        "operator_norm": "attn_norm",
-        "self_attn.out_proj": "attn_output",
-        "self_attn.q_layernorm": "attn_q_norm",
-        "self_attn.k_layernorm": "attn_k_norm",
-        "conv.conv": "shortconv.conv",
-        "conv.in_proj": "shortconv.in_proj",
-        "conv.out_proj": "shortconv.out_proj",
-        "ffn_norm": "ffn_norm",
-        "feed_forward.w1": "ffn_gate",
-        "feed_forward.w3": "ffn_up",
-        "feed_forward.w2": "ffn_down",
-    }
-
-    def required(self, fields: Fields) -> Fields:
-        return {"conv_bias": False} | derived_head_dim(fields)
+    fixed = {"conv_bias": False}
+    derives_head_dim = True
 
     def layouts(self, fields: Fields) -> dict[str, Layout]:
         return {"shortconv.conv.weight": CONVOLUTION}
@@ -137,16 +110,10 @@ class GraniteHybrid(Granite):
         "ssm.group_count": ("mamba_n_groups", int),
         "ssm.time_step_rank": ("mamba_n_heads", int),
     }
-    names = Granite.names | {
-        "shared_mlp.input_linear": "ffn_gate ffn_up",
-        "shared_mlp.output_linear": "ffn_down",
-        "mamba.in_proj": "ssm_in",
-        "mamba.conv1d": "ssm_conv1d",
+    names = {
+        "shared_mlp.input_linear.weight": "ffn_gate.weight ffn_up.weight",
+        "shared_mlp.output_linear.weight": "ffn_down.weight",
         "mamba.dt_bias": "ssm_dt.bias",
-        "mamba.A_log": "ssm_a",
-        "mamba.D": "ssm_d",
-        "mamba.norm": "ssm_norm",
-        "mamba.out_proj": "ssm_out",
     }
     # llama.cpp normalizes each group by itself and transformers all together, so they agree only on a single group.
     fixed = Family.fixed | {"num_local_experts": 0, "mamba_expand": 2, "mamba_proj_bias": False, "mamba_n_groups": 1}

@@ -21,6 +21,8 @@ class Layout(NamedTuple):
 UNCHANGED = Layout(lambda x: x, lambda x: x)
 # Some norms multiply by 1 + weight. llama.cpp stores the sum.
 PLUS_ONE = Layout(lambda x: x.float() + 1, lambda x: x.float() - 1)
+NORMS = "attn_norm attn_q_norm attn_k_norm post_attention_norm ffn_norm post_ffw_norm output_norm".split()
+NORMS_PLUS_ONE = {f"{name}.weight": PLUS_ONE for name in NORMS}
 # A state-space layer learns log(-A). llama.cpp stores A.
 NEGATIVE_EXP = Layout(lambda x: -x.float().exp(), lambda x: (-x.float()).log())
 # A depthwise convolution is [channels, 1, width] in torch.

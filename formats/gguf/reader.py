@@ -1,8 +1,7 @@
 """Open a GGUF file as a saved model. Its tensors are dequantized one at a time, when they are asked for."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -17,9 +16,9 @@ from ..lineage import LATER_FIELDS, LINEAGE_PREFIX, Lineage
 from ..saved_model import SavedModel
 from ..weights import LazyWeights, Weights
 from .container import GgufFile
-from .family import Family, Fields, Metadata, layout_of
+from .family import EXPERT, Family, Fields, Metadata, layout_of
 from .support import BY_ARCHITECTURE
-from .tokenizer import read_tokenizer
+from .vocabulary import read_tokenizer
 
 CHATS_KEY = "kindling.chats"  # Older exports have this. It is false if a model with a template cannot chat.
 USE_FOLDER = "Use the transformers folder that it was made from."
@@ -96,31 +95,20 @@ def _check_sizes(file: GgufFile, family: Family, metadata: Metadata) -> None:
 
 def _checked_weights(file: GgufFile, family: Family, fields: Fields, config: Config) -> Weights:
     """Return the weights in the model's order. The check needs only their shapes, so it dequantizes nothing."""
-    shapes = config.from_checkpoint(_restore(file, family, fields, file.meta_tensor), "it")
-    return LazyWeights(shapes, _restore(file, family, fields, file.read).__getitem__)
-
-
-def _restore(file: GgufFile, family: Family, fields: Fields, read: Callable[[str], Tensor]) -> Weights:
-    """Return the tensors with transformers' names and layout."""
-    layouts = family.layouts(fields)
-    names: dict[str, None] = {}
-    experts: dict[str, dict[str, int]] = defaultdict(dict)
-    for gguf_name, stored in file.tensors.items():
-        if family.is_unused(gguf_name, fields):
-            continue
-        name = family.model_name(gguf_name)
-        if name is None:
+    parts = {name: family.gguf_names(name) for name in config.shapes()}
+    needed = set().union(*parts.values())
+    for gguf_name in file.tensors:
+        if gguf_name not in needed and not family.is_unused(gguf_name, fields):
             raise UserError(f"its tensor {gguf_name} is not part of a {family.model_type} model. {USE_FOLDER}")
-        if ".experts." in name:
-            experts[gguf_name] = {name.replace(".experts.", f".experts.{i}."): i for i in range(stored.shape[0])}
-        names |= dict.fromkeys(experts.get(gguf_name, [name]))
-    read_stack = lru_cache(maxsize=1)(read)  # A layer's experts are stacked, and are asked for one after another.
+    layouts = family.layouts(fields)
 
-    def restore(name: str) -> Tensor:
-        parts = family.gguf_names(name)
-        if parts[0] in experts:
-            return read_stack(parts[0])[experts[parts[0]][name]]
-        tensors = [layout_of(part, layouts).restore(read(part)) for part in parts]
+    def restore(read: Callable[[str], Tensor], name: str) -> Tensor:
+        if expert := EXPERT.search(name):
+            return read(parts[name][0])[int(expert[1])]
+        tensors = [layout_of(part, layouts).restore(read(part)) for part in parts[name]]
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
-    return LazyWeights(names, restore)
+    present = [name for name, own in parts.items() if own and all(part in file.tensors for part in own)]
+    shapes = config.from_checkpoint(LazyWeights(present, partial(restore, file.meta_tensor)), "it")
+    read_stack = lru_cache(maxsize=1)(file.read)  # The experts of one stack are asked for one after another.
+    return LazyWeights(shapes, lambda name: restore(read_stack if EXPERT.search(name) else file.read, name))

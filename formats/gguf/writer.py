@@ -40,7 +40,8 @@ NEVER_QUANTIZED = r"\.(ffn_gate_inp|ssm_conv1d|shortconv\.conv|ssm_norm|ssm_a|ss
 def write_model(path: Path, saved: SavedModel, name: str, quant: str, sampling: dict[str, Any]) -> None:
     """Write the weights and tokenizer of a model that has no `gguf_obstacle`. An unmerged adapter is left out."""
     family, fields = family_of(saved.config)
-    writer = _writer(path, family, name_for_tokenizer(name, saved.tokenizer))
+    writer = GGUFWriter(path, family.architecture)
+    writer.add_name(name_for_tokenizer(name, saved.tokenizer))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     context, _ = gguf_context(saved.config)
@@ -63,7 +64,8 @@ def write_adapter(path: Path, adapter: Adapter, config: Config, name: str) -> No
     """Write a LoRA adapter for llama.cpp's --lora. It is small, so it stays in float32."""
     family, fields = family_of(config)
     layouts = family.layouts(fields)
-    writer = _writer(path, family, name)
+    writer = GGUFWriter(path, family.architecture)
+    writer.add_name(name)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, adapter.alpha)
@@ -90,17 +92,11 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def _writer(path: Path, family: Family, name: str) -> GGUFWriter:
-    writer = GGUFWriter(path, family.architecture)
-    writer.add_name(name)
-    return writer
-
-
 def _model_tensors(family: Family, fields: Fields, weights: Weights) -> Weights:
     """Return the tensors with GGUF's names and layout. Each is converted when it is asked for."""
     layouts = family.layouts(fields)
     extra_tensors = family.extra_tensors(fields)
-    sources: dict[str, list[str]] = defaultdict(list)  # GGUF stacks a layer's experts into one tensor.
+    sources: dict[str, list[str]] = defaultdict(list)
     for name in weights:
         for gguf_name in _gguf_names(family, name):
             sources[gguf_name].append(name)

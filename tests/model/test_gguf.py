@@ -1,6 +1,8 @@
 """Each family's GGUF file computes in llama.cpp what transformers computes."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -22,8 +24,7 @@ from kindling.formats.gguf.pre_tokenizers import (
     why_combining_marks_differ,
 )
 from kindling.formats.gguf.support import gguf_obstacle
-from kindling.formats.gguf.tokenizer import read_tokenizer
-from kindling.formats.gguf.vocabulary import NEVER_STRIPPING
+from kindling.formats.gguf.vocabulary import NEVER_STRIPPING, read_tokenizer
 from kindling.formats.lookup import open_model
 from kindling.model import load
 from kindling.model.loading import save
@@ -174,6 +175,16 @@ def test_training_says_beforehand_that_a_family_has_no_gguf_and_names_the_other_
     assert "--format transformers" in refusal("export", load_from="lora")
     kindling("export", load_from="lora", format="transformers", output="folder")
     assert (tmp_path / "folder/model.safetensors").is_file()
+
+
+def test_asking_whether_a_model_can_be_exported_needs_no_gguf_package(tmp_path):
+    save(random_model(), tmp_path / "model")
+    code = (
+        "import sys, pathlib; sys.modules['gguf'] = None; from kindling.formats.lookup import open_model; "
+        "from kindling.formats.gguf.support import gguf_obstacle; saved = open_model('model', pathlib.Path()); "
+        "assert gguf_obstacle(saved.config, saved.tokenizer) is None"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
