@@ -6,9 +6,11 @@ Each tensor is dequantized when it is asked for. The rest of Kindling sees float
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ...base.errors import UserError
 from ...base.files import read_json
-from ..weights import Weights, open_tensors, read_weights
+from ..weights import LazyWeights, Weights, open_tensors, read_weights
 from . import bnb, mlx, mlx_layout
 
 QUANTIZATION_FIELDS = ("quantization", "quantization_config", "_pre_quantization_dtype")
@@ -31,12 +33,24 @@ def read_plain_weights(folder: Path) -> Weights:
     family = str(fields.get("model_type"))
     method = _method(fields)
     if method == "bitsandbytes":
-        return bnb.dequantized(stored, family, folder)
+        return _reporting_damage(bnb.dequantized(stored, family), folder)
     if method == "mlx":
-        stored = mlx.dequantized(stored, _settings(fields), folder)
+        stored = _reporting_damage(mlx.dequantized(stored, _settings(fields)), folder)
     if method == "mlx" or _written_by_mlx(folder):
         return mlx_layout.restore(stored, family)
     return stored
+
+
+def _reporting_damage(weights: Weights, folder: Path) -> Weights:
+    def get_tensor(name: str) -> Tensor:
+        try:
+            return weights[name]
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"{folder}: the quantized tensor {name} is incomplete or damaged ({error}). Copy or download it again."
+            ) from None
+
+    return LazyWeights(weights, get_tensor)
 
 
 def _settings(fields: dict[str, Any]) -> Any:

@@ -2,13 +2,11 @@
 
 import json
 import math
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.errors import UserError
 from ...device.precision import DTYPES
 from ..weights import LazyWeights, Weights
 
@@ -18,24 +16,19 @@ PART_SUFFIXES = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map",
 TRANSPOSED_FAMILIES = ("gpt2", "openai-gpt")
 
 
-def dequantized(stored: Weights, family: str, source: Path) -> Weights:
+def dequantized(stored: Weights, family: str) -> Weights:
     """Return the weights as floats. The modules that were not quantized are passed through."""
     states = {name.partition(STATE_MARK)[0]: name for name in stored if STATE_MARK in name}
     names = [name for name in stored if STATE_MARK not in name and not name.endswith(PART_SUFFIXES)]
 
     def get_tensor(name: str) -> Tensor:
         row_scales = name.removesuffix("weight") + "SCB"
-        try:
-            if name in states:
-                weight = _from_4_bits(stored, name, states[name])
-            elif row_scales in stored:  # LLM.int8 (Dettmers et al. 2022) stores each row's largest magnitude.
-                weight = stored[name] * (stored[row_scales].float()[:, None] / 127)
-            else:
-                return stored[name]
-        except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-            raise UserError(
-                f"{source}: the quantized tensor {name} is incomplete or damaged ({error}). Copy or download it again."
-            ) from None
+        if name in states:
+            weight = _from_4_bits(stored, name, states[name])
+        elif row_scales in stored:  # LLM.int8 (Dettmers et al. 2022) stores each row's largest magnitude.
+            weight = stored[name] * (stored[row_scales].float()[:, None] / 127)
+        else:
+            return stored[name]
         return weight.T.contiguous() if family in TRANSPOSED_FAMILIES and name != "lm_head.weight" else weight
 
     return LazyWeights(names, get_tensor)

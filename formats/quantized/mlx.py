@@ -1,6 +1,5 @@
 """Dequantize what mlx-lm saves. A layer's `weight` is a stream of bits, and each group of its values has a scale."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def check_settings(settings: dict[str, Any]) -> None:
             )
 
 
-def dequantized(stored: Weights, settings: dict[str, Any], source: Path) -> Weights:
+def dequantized(stored: Weights, settings: dict[str, Any]) -> Weights:
     """Return the weights as floats, under mlx-lm's names. A layer that has no scales is passed through."""
     layers = {name.removesuffix(".scales") for name in stored if name.endswith(".scales")}
     parts = {f"{layer}.{part}" for layer in layers for part in ("scales", "biases")}
@@ -38,12 +37,7 @@ def dequantized(stored: Weights, settings: dict[str, Any], source: Path) -> Weig
         if part != "weight" or layer not in layers:
             return stored[name]
         own = settings[layer] if isinstance(settings.get(layer), dict) else settings
-        try:
-            return _dequantize(stored, layer, own.get("mode", "affine"), own.get("bits") or settings["bits"])
-        except (KeyError, RuntimeError) as error:
-            raise UserError(
-                f"{source}: the quantized tensor {name} is incomplete or damaged ({error}). Copy or download it again."
-            ) from None
+        return _dequantize(stored, layer, own.get("mode", "affine"), own.get("bits") or settings["bits"])
 
     return LazyWeights([name for name in stored if name not in parts], get_tensor)
 

@@ -6,7 +6,7 @@ Only a shifted norm would pass unnoticed.
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -55,14 +55,10 @@ def restore(stored: Weights, family: str) -> Weights:
             return tensor - 1
         return tensor
 
-    last_stack: dict[str, Tensor] = {}  # Experts are read in turn, so each projection's latest stack is kept.
+    read_stack = lru_cache(maxsize=3)(read)  # Experts are read in turn, so each projection's latest stack is kept.
 
     def read_expert(name: str, index: int) -> Tensor:
-        if name not in last_stack:
-            if len(last_stack) == 3:
-                last_stack.clear()
-            last_stack[name] = read(name)
-        return last_stack[name][index].clone()
+        return read_stack(name)[index].clone()
 
     def read_fused(gate_name: str) -> Tensor:
         return torch.cat([read(gate_name), read(gate_name.replace(GATE, UP))])
