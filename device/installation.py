@@ -6,8 +6,9 @@ import re
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -19,13 +20,14 @@ TORCH_RELEASE = "2.13.0"
 MIN_DRIVER = {12: 525, 13: 580}  # NVIDIA's oldest driver for each major version of CUDA.
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
-# PCI device IDs of the cards that some build of torch can use. AMD's and Intel's integrated graphics lie outside them.
-VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x8086: "Intel"}
-CARD_IDS = {
-    "NVIDIA": [range(0x1340, 0x10000)],  # From Maxwell on.
-    "AMD": [range(0x7310, 0x7600)],  # From the Radeon RX 5000 on.
-    "Intel": [range(0x5690, 0x5700), range(0xE200, 0xE300)],  # Arc A and Arc B.
-}
+# The PCI vendor and device IDs of the cards that some build of torch can use, which integrated graphics lie outside.
+# Nothing else shows a card whose driver or build of torch is missing.
+CARD_IDS = [
+    ("NVIDIA", 0x10DE, range(0x1340, 0x10000)),  # From Maxwell on.
+    ("AMD", 0x1002, range(0x7310, 0x7600)),  # From the Radeon RX 5000 on.
+    ("Intel", 0x8086, range(0x5690, 0x5700)),  # Arc A.
+    ("Intel", 0x8086, range(0xE200, 0xE300)),  # Arc B.
+]
 
 
 def unusable_gpus() -> list[str]:
@@ -33,15 +35,15 @@ def unusable_gpus() -> list[str]:
     if platform.system() == "Darwin":
         return [] if is_usable("mps") else _diagnose_mac()
     problems = list(cards_without_kernels().values())
-    cards = _windows_cards() if platform.system() == "Windows" else _linux_cards()
+    cards = _cards_on_bus()
     with _without_torchs_diagnosis():
         cuda_started = torch.cuda.is_available()
     if not (torch.version.cuda and cuda_started) and not _hidden("CUDA"):
-        problems += _diagnose_nvidia([name for vendor, name in cards if vendor == "NVIDIA"])
+        problems += _diagnose_nvidia(cards["NVIDIA"])
     if not (torch.version.hip and cuda_started) and not _hidden("CUDA", "HIP", "ROCR"):
-        problems += [_diagnose_amd(name) for vendor, name in cards if vendor == "AMD"]
+        problems += map(_diagnose_amd, cards["AMD"])
     if not is_usable("xpu"):
-        problems += [_diagnose_intel(name) for vendor, name in cards if vendor == "Intel"]
+        problems += map(_diagnose_intel, cards["Intel"])
     return list(dict.fromkeys(problems))
 
 
@@ -88,8 +90,7 @@ def cards_without_kernels() -> dict[int, str]:
             cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
         except RuntimeError:
             return {}  # CUDA did not start. Torch raises this again, with its reason, when a card is first used.
-    compiled = torch.cuda.get_arch_list()
-    if not compiled:
+    if not (compiled := torch.cuda.get_arch_list()):
         return {}
     problems = {}
     for index, card in enumerate(cards):
@@ -141,10 +142,8 @@ def _cuda_remedy(capability: float, driver: int) -> str:
     build, needed = ("cu126", MIN_DRIVER[12]) if use_cuda_12 else ("cu130", MIN_DRIVER[13])
     if driver >= needed:
         return f"Run: {_install_line(build)}"
-    update = f"Update NVIDIA's driver to {needed} or newer"
-    return (
-        f"{update}." if _cuda_major() == (12 if use_cuda_12 else 13) else f"{update}, and run: {_install_line(build)}"
-    )
+    has_build = _cuda_major() == (12 if use_cuda_12 else 13)
+    return f"Update NVIDIA's driver to {needed} or newer" + ("." if has_build else f", and run: {_install_line(build)}")
 
 
 def _rocm_remedy(architecture: str, compiled: list[str]) -> str:
@@ -156,15 +155,13 @@ def _rocm_remedy(architecture: str, compiled: list[str]) -> str:
 
 
 def _diagnose_amd(name: str) -> str:
-    on_windows = platform.system() == "Windows"
     if torch.version.hip:
-        join_groups = (
-            "Check that the amdgpu driver is loaded, and log in again after: sudo usermod -aG render,video $USER"
-        )
-        return _message(name, "ROCm does not find it", "Install AMD's current driver." if on_windows else join_groups)
-    amds_build = "On Windows, install AMD's own build of torch: see https://rocm.docs.amd.com"
-    remedy = amds_build if on_windows else f"Run: {_install_line('rocm7.2')}"
-    return _message(name, f"torch {torch.__version__} is built without ROCm", remedy)
+        cause, on_windows = "ROCm does not find it", "Install AMD's current driver."
+        remedy = "Check that the amdgpu driver is loaded, and log in again after: sudo usermod -aG render,video $USER"
+    else:
+        cause, remedy = f"torch {torch.__version__} is built without ROCm", f"Run: {_install_line('rocm7.2')}"
+        on_windows = "On Windows, install AMD's own build of torch: see https://rocm.docs.amd.com"
+    return _message(name, cause, on_windows if platform.system() == "Windows" else remedy)
 
 
 def _diagnose_intel(name: str) -> str:
@@ -190,32 +187,27 @@ def _diagnose_mac() -> list[str]:
     return [_message("This Mac's GPU", cause, remedy)]
 
 
-def _linux_cards() -> list[tuple[str, str]]:
-    """Return the vendor and the name of each card on the PCI bus, whether or not it has a driver."""
-    cards = []
-    for folder in sorted(PCI_DEVICES.glob("*")):
-        try:
-            pci_class, vendor, device = (int((folder / name).read_text(), 16) for name in ("class", "vendor", "device"))
-        except OSError:
-            continue  # A sandbox may list a device and refuse to describe it.
-        if pci_class >> 16 == 0x03 and _is_card(vendor, device):  # Class 3 is display controllers.
-            cards.append((VENDORS[vendor], f"The {VENDORS[vendor]} card with PCI ID {vendor:04x}:{device:04x}"))
+def _cards_on_bus() -> dict[str, list[str]]:
+    """Return the names of each vendor's cards, whether or not they have a driver."""
+    cards = defaultdict(list)
+    for vendor_id, device_id, name in _display_adapters():
+        for vendor, known_id, devices in CARD_IDS:
+            if vendor_id == known_id and device_id in devices:
+                cards[vendor].append(name or f"The {vendor} card with PCI ID {vendor_id:04x}:{device_id:04x}")
     return cards
 
 
-def _windows_cards() -> list[tuple[str, str]]:
-    """Return the vendor and the name of each card. The listing's labels are translated, so only its layout is read."""
-    listing = _output("pnputil", "/enum-devices", "/class", "Display", "/connected")
-    adapters = re.findall(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4}).*\n.*?: *(.+)", listing)
-    return [
-        (VENDORS[int(vendor, 16)], name.strip())
-        for vendor, device, name in adapters
-        if _is_card(int(vendor, 16), int(device, 16))
-    ]
-
-
-def _is_card(vendor: int, device: int) -> bool:
-    return vendor in VENDORS and any(device in ids for ids in CARD_IDS[VENDORS[vendor]])
+def _display_adapters() -> Iterator[tuple[int, int, str]]:
+    """Yield each one's vendor ID and device ID, and on Windows its name."""
+    if platform.system() == "Windows":  # The listing's labels are translated, so only its layout is read.
+        listing = _output("pnputil", "/enum-devices", "/class", "Display", "/connected")
+        for ids in re.findall(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4}).*\n.*?: *(.+)", listing):
+            yield int(ids[0], 16), int(ids[1], 16), ids[2].strip()
+    for folder in sorted(PCI_DEVICES.glob("*")):
+        with suppress(OSError):  # A sandbox may list a device and refuse to describe it.
+            pci_class, vendor, device = (int((folder / name).read_text(), 16) for name in ("class", "vendor", "device"))
+            if pci_class >> 16 == 0x03:  # Class 3 is display controllers.
+                yield vendor, device, ""
 
 
 def _hidden(*prefixes: str) -> bool:

@@ -31,7 +31,7 @@ class ChatTemplate:
         # transformers' {% generation %} block only marks the replies, which the renderer finds for itself.
         source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
-        functions = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        functions = {"raise_exception": _raise_exception, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._compiled = sandbox.from_string(source, globals=functions | special_tokens)
         except jinja2.TemplateError as error:
@@ -47,10 +47,6 @@ class ChatTemplate:
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Replace Jinja's own filter, which sorts keys and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
 
 
 def _raise_exception(reason: str) -> NoReturn:

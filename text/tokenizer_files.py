@@ -1,8 +1,8 @@
-"""Read a tokenizer's files as transformers does. What they say is spread over up to seven of them."""
+"""Read a tokenizer's files as transformers does. Importing its AutoTokenizer would slow the start of every chat."""
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base.errors import UserError
 from ..base.files import RUN_FILE, read_json
@@ -20,17 +20,8 @@ TOKENIZER_FILES = (
 ADDED_TOKEN_DEFAULTS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
-class TokenizerFiles(NamedTuple):
-    """What a folder says about its tokenizer. These are the fields of a `Tokenizer`."""
-
-    definition: Json
-    roles: dict[str, str]
-    template: str | None
-    sentencepiece: bytes | None
-    stop_tokens: tuple[str, ...]
-
-
-def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+def read_tokenizer_files(folder: Path) -> tuple[Json, dict[str, str], str | None, bytes | None, tuple[str, ...]]:
+    """Return the fields of a `Tokenizer`."""
     definition = _read_definition(folder)
     config = _read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older versions of transformers kept the special tokens apart.
@@ -57,7 +48,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     template = _read_chat_template(folder, config)
     if (folder / RUN_FILE).is_file():  # In a copy that lacks this file, only the template has the defaults.
         template = without_defaults(template)
-    return TokenizerFiles(definition, roles, template, sentencepiece, stop_tokens)
+    return definition, roles, template, sentencepiece, stop_tokens
 
 
 def tokens_by_id(definition: Json) -> dict[int, str]:
