@@ -12,7 +12,7 @@ from ..chat.conversation import Assistant
 from ..chat.documents import Documents
 from ..chat.structured import Structure
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
-from ..dataset.search.index import DocumentIndex
+from ..dataset.documents.index import DocumentIndex
 from ..device.runtime import Runtime
 from ..formats.config import Task, Yarn
 from ..formats.hub import is_hub_id

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from ..base.errors import UserError
-from ..dataset.files.sample import text_sample
+from ..dataset.reader import text_sample
 from ..dataset.starter import starter_text
 from ..text.vocabulary import train_bpe
 from ..trainer.planning.presets import VOCAB_SIZE

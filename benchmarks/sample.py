@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from ..base.errors import UserError
-from ..dataset.files.reader import Reader
+from ..dataset.reader import Reader
 from ..dataset.records import Conversation, Dialogue, Pair, Problem, Record
 from ..dataset.settings import DataSettings
 from ..dataset.starter.stories import story

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..base.wording import plural
-from ..dataset.search.passages import Passage
+from ..dataset.documents.passages import Passage
 from ..model.inference.completion import Completion, TokenOptions
 from ..model.inference.context import check_length
 from ..model.inference.generation import Scheduler

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 
-from ..dataset.files.documents.paragraph import UNSPACED
+from ..dataset.documents.paragraph import UNSPACED
+from ..dataset.documents.terms import QUESTION_WORDS
 from ..dataset.layouts.problems import BOXED
-from ..dataset.search.terms import QUESTION_WORDS
 
 NUMBER = re.compile(
     r"(?:(?<![a-zA-Z\d)）])[-−]\$?)?"  # A minus sign, unless it subtracts from what comes before it.

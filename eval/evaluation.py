@@ -14,9 +14,9 @@ from ..base.errors import UserError
 from ..base.settings import Settings, setting
 from ..chat.documents import Documents
 from ..dataset.corpus import Corpus, read_corpus
-from ..dataset.files.reader import Reader
 from ..dataset.fingerprints import fingerprint
 from ..dataset.packing import Part
+from ..dataset.reader import Reader
 from ..dataset.records import Conversation
 from ..dataset.settings import EVALUATION, DataSettings, SplitSettings
 from ..device.settings import DeviceSettings

@@ -15,10 +15,10 @@ from ..base.errors import UserError
 from ..base.wording import plural
 from ..chat.conversation import Assistant
 from ..chat.tools import Toolbox, calculate_math
-from ..dataset.files.stage_detection import detect_stage
 from ..dataset.fingerprints import fingerprint
 from ..dataset.labeled import likelihood_group, reward_group, step_labels, steps_group
 from ..dataset.packing import ChatRows
+from ..dataset.reader import detect_stage
 from ..dataset.records import Choice, Conversation, Problem, Record
 from ..dataset.split import held_out_conversations
 from ..dataset.starter import exams

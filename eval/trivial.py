@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..dataset.documents.terms import words
 from ..dataset.records import Problem
-from ..dataset.search.terms import words
 from ..dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
 from .statistics import wins
 

@@ -54,6 +54,10 @@ class Config(ABC):
         """The model's parts, and how large they are."""
 
     @abstractmethod
+    def shapes(self) -> Shapes:
+        """Return the shape of each of the model's tensors, in the network's order."""
+
+    @abstractmethod
     def to_json(self, with_defaults: bool = False) -> dict[str, Any]:
         """Return the fields of config.json."""
 
@@ -192,7 +196,6 @@ class ModelConfig(Config):
         )
 
     def shapes(self) -> Shapes:
-        """Return the shape of each of a checkpoint's tensors, in the network's order."""
         block = self._block_shapes()
         shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, self.hidden_size)}
         for index in range(self.num_hidden_layers):

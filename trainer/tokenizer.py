@@ -7,7 +7,7 @@ from pathlib import Path
 from ..base.settings import Settings
 from ..base.wording import quoted
 from ..dataset.cache import Cache
-from ..dataset.files.sample import text_sample
+from ..dataset.reader import text_sample
 from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_chats, starter_text
 from ..formats.lineage import Lineage

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
 from ...base.wording import plural, quoted, shell_line
-from ...dataset.files.sample import text_sample
+from ...dataset.reader import text_sample
 from ...dataset.settings import DataSettings
 from ...dataset.starter import QUIZ_KINDS, starter_chats
 from ...dataset.starter.exams import quiz

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ...base.errors import UserError
 from ...base.interrupt import Interrupted
+from ...dataset.documents.index import find_documents
 from ...dataset.files.paths import find_files
-from ...dataset.search.index import find_documents
 from ...device.training import awake
 from ...eval.client import is_url
 from ...formats.lookup import locate_config

@@ -11,9 +11,9 @@ from ...chat.documents import Documents
 from ...chat.json_schema import Schema
 from ...chat.reply import ReplyParser
 from ...chat.structured import classifies, last_text_alone, reply_structure, text_grammar
+from ...dataset.documents.passages import Passage
 from ...dataset.layouts.fields import BadField, as_text
 from ...dataset.layouts.turns import read_tools, read_turns
-from ...dataset.search.passages import Passage
 from ...model.inference.completion import TokenOptions
 from ...model.inference.context import PromptTooLong, check_length, check_prompt, raw_prompt
 from ...model.inference.labels import label_constraint

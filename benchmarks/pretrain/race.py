@@ -19,8 +19,8 @@ from ...base.errors import UserError
 from ...base.files import read_json, write_json
 from ...dataset.cache import INDEX, Tokens
 from ...dataset.files.passages import passages
-from ...dataset.files.sample import text_sample
 from ...dataset.packing import ChatRows, Part
+from ...dataset.reader import text_sample
 from ...dataset.starter import starter_text
 from ...device.precision import dtype_name
 from ...eval.likelihood import likelihood_metrics, record_totals

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto as auto
 
-from ..config import HEAD_SUFFIXES, ID2LABEL, Config, Structure, Task
-from ..weights import Weights
+from ..config import HEAD_SUFFIXES, ID2LABEL, Config, Shapes, Structure, Task
+from ..weights import Weights, stored_tensors
 from .modules import CausalLM, build_causal_lm, parse_config
 from .weights import from_checkpoint, to_checkpoint
 
@@ -46,6 +46,10 @@ class HfConfig(Config):
 
     def causal_lm(self) -> CausalLM:
         return build_causal_lm(parse_config(self.fields))
+
+    def shapes(self) -> Shapes:
+        causal_lm = self.causal_lm()
+        return {causal_lm.common_name(name): tuple(tensor.shape) for name, tensor in stored_tensors(causal_lm.module)}
 
     def to_json(self, with_defaults: bool = False) -> dict[str, Any]:
         if with_defaults:

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from kindling.dataset.files import reader
+from kindling.dataset import reader
 from support import exchange, kindling, refusal, write_rows
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...base.errors import UserError
 from ...base.settings import setting
-from ...dataset.files.stage_detection import detect_stage
+from ...dataset.reader import detect_stage
 from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
 from ...device.kernels.cross_entropy import IGNORED, in_chunks

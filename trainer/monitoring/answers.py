@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dataset.files.reader import Reader
 from ...dataset.fingerprints import fingerprint
 from ...dataset.packing import ChatRows
+from ...dataset.reader import Reader
 from ...dataset.records import Conversation
 from ...eval.match import greedy_replies, is_match, measure_match, reply_limit
 from ...eval.statistics import Score

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ...base.errors import UserError
 from ...base.files import atomic_write
-from ...dataset.files.reader import Reader
-from ...dataset.files.stage_detection import detect_stage
+from ...dataset.reader import Reader, detect_stage
 from ...dataset.records import Choice, Conversation, Dialogue, Passage, tools_of
 from ...formats.replacement import BEST
 from ...text.messages import Message

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...base.errors import UserError
-from ...dataset.files.stage_detection import detect_stage
+from ...dataset.reader import detect_stage
 from ...dataset.records import messages_of
 from ...formats.lookup import open_model
 from ...formats.minimind import find_pth

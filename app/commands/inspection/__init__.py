@@ -10,8 +10,7 @@ from pathlib import Path
 from ....base.errors import UserError
 from ....base.settings import Settings, setting
 from ....dataset.corpus import Corpus, read_corpus
-from ....dataset.files.reader import Reader
-from ....dataset.files.stage_detection import detect_stage
+from ....dataset.reader import Reader, detect_stage
 from ....dataset.records import STAGES, Passage
 from ....dataset.settings import SplitSettings
 from ....dataset.starter import starter_chats

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from ....dataset.corpus import Corpus, describe_packing
 from ....dataset.files.paths import format_paths
-from ....dataset.mixing import mix_sources
+from ....dataset.order import mix_sources
 from ....dataset.records import STAGES
 from ....dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
 from ...cli.console import printable

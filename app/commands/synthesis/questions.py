@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ....dataset.documents.passages import Passage
 from ....dataset.records import Conversation
-from ....dataset.search.passages import Passage
 from ....eval.client import Client
 from ....model.inference.sampling import Sampling
 from ....text.messages import is_valid_text

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from ....base.errors import UserError
 from ....base.settings import Flag, Settings
-from ....dataset.files.reader import Reader
-from ....dataset.files.stage_detection import detect_stage
+from ....dataset.reader import Reader, detect_stage
 from ....dataset.settings import DataSettings
 from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
 from ...cli.commands import COMMANDS, find_command

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ....base.errors import UserError
-from ....dataset.files.containers import RowStream, open_container
-from ....dataset.files.row_parser import RowParser
-from ....dataset.files.stats import ReadStats
+from ....dataset.files.containers import RowStream
+from ....dataset.reader import Reader
 from ....dataset.settings import DataSettings
 from ...cli.commands import COMMANDS
 from ...cli.flags import parse
@@ -42,8 +41,7 @@ def render_preview(settings: InspectSettings, goal: Goal) -> str:
 def column_names(settings: DataSettings) -> list[str]:
     """Return the fields of the first row of a table or a JSON file. Other files, and unreadable ones, have none."""
     try:
-        known = RowParser(settings, None, ReadStats(), columns_required=False).known_names
-        with open_container(settings.files().found[0].path, settings, known, False, lambda _: None) as container:
+        with Reader(settings.files(), settings, None).open(0) as container:
             _, first_row = next(iter(container.values), (0, None)) if isinstance(container, RowStream) else (0, None)
     except (UserError, ValueError):  # The preview reports the cause.
         return []
