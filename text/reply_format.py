@@ -59,6 +59,12 @@ class ReasoningMarks(NamedTuple):
         return self.start in text or self.end in text
 
 
+def without_partial_mark(text: str, marks: Sequence[str]) -> str:
+    """Return a text that is still growing, without an ending that may turn out to be the start of one of the marks."""
+    partial = [size for mark in marks for size in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:size])]
+    return text[: len(text) - max(partial, default=0)]
+
+
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 

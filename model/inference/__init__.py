@@ -1,1 +1,1 @@
-"""Generating text: the scheduler, the KV cache and sampling."""
+"""Generating tokens. `scheduler.py` drives it: `prefill.py` reads prompts, and `decode.py` adds a token to each."""

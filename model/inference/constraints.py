@@ -5,7 +5,7 @@ llguidance is imported only when a grammar is used, since training has to run wi
 
 import re
 from copy import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +15,7 @@ from ...base.errors import UserError
 from ...text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
 _VOCABULARIES: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
 
@@ -23,17 +23,27 @@ _VOCABULARIES: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
 class ConstraintFailed(UserError):
     """A grammar reached one of llguidance's limits on work, or a place where no token can follow."""
 
-    def __init__(self, constraint: "Constraint", reason: str) -> None:
+    def __init__(self, constraint: "Grammar", reason: str) -> None:
         super().__init__(f"No reply can follow this schema ({reason.splitlines()[0][:200]}). Simplify it.")
         self.constraint = constraint
 
 
-class Constraint:
-    """One completion's place in a grammar."""
+class Grammar:
+    """A grammar in llguidance's dialect of Lark, compiled for one tokenizer, and a place in it."""
 
-    def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
+    def __init__(self, tokenizer: Tokenizer, lark: str) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self._vocab_size = len(tokenizer)
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(_vocabulary(tokenizer), lark, log_level=0, limits=limits)
+        self.start().allowed_tokens()  # A grammar that cannot even begin is refused before it joins a batch.
+
+    def start(self) -> Self:
+        """Return a copy for one completion to advance, so that many can share the work of compiling."""
+        started = copy(self)
+        started._matcher = self._matcher.deep_copy()
+        return started
 
     def allowed_tokens(self) -> NDArray[np.bool_]:
         """Return which tokens may come next. A stop token may only once the text is complete."""
@@ -46,21 +56,6 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # A failure stays in the matcher, and `allowed_tokens` reports it.
-
-
-class Grammar:
-    """A grammar in llguidance's dialect of Lark, compiled for one tokenizer. Many completions can share it."""
-
-    def __init__(self, tokenizer: Tokenizer, lark: str) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
-        self._vocab_size = len(tokenizer)
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(_vocabulary(tokenizer), lark, log_level=0, limits=limits)
-        self.start().allowed_tokens()  # A grammar that cannot even begin is refused before it joins a batch.
-
-    def start(self) -> Constraint:
-        return Constraint(self._matcher.deep_copy(), self._vocab_size)
 
 
 class _TokenBytes:

@@ -21,39 +21,41 @@ class Prefiller:
         self._running = running
         self.prefix_cache = model.prefix_cache if runner.can_resume else None
 
-    def prefill_all(self) -> None:
-        """Read every new prompt. One that is repeated is computed once, and then copied."""
+    def sources(self) -> dict[int, int]:
+        """Return each row that has unread tokens, with the row that computes them. A repeated prompt is read once."""
         running = self._running
-        new_rows = [row for row, completion in enumerate(running) if completion.unread]
-        if not new_rows:
-            return
-        self._runner.reserve(len(running), max(completion.length for completion in running))
+        unread = [row for row, completion in enumerate(running) if completion.unread]
+        if not unread:
+            return {}
         row_of_prompt: dict[tuple[int, ...], int] = {}
-        candidates = range(len(running)) if self._runner.can_rewind else new_rows
-        for row in sorted(candidates, key=lambda row: -running[row].cached):
-            row_of_prompt.setdefault(tuple(running[row].prompt), row)
-        sources = {row: row_of_prompt[tuple(running[row].prompt)] for row in new_rows}
-        own_rows = [row for row in new_rows if sources[row] == row]
-        for row in own_rows:
-            self._resume(row)
-        while rows := [row for row in own_rows if running[row].unread]:
-            self._read_together(sorted(rows, key=lambda row: -running[row].unread))
-        for row, source in sources.items():
-            if source != row:
-                self._copy_prompt(source, row)
+        for row in sorted(range(len(running)), key=lambda row: -running[row].cached):
+            if self._runner.can_rewind or not running[row].ids:
+                row_of_prompt.setdefault(tuple(running[row].prompt), row)
+        return {row: row_of_prompt[tuple(running[row].prompt)] for row in unread}
 
-    def prefill_chunk(self, row: int, max_tokens: int) -> int:
-        """Read some more of one prompt, and return how many tokens were computed."""
+    def longest_rows(self, rows: list[int]) -> list[int]:
+        """Return the row that has the most tokens left, and those with nearly as many, which need little padding."""
+        rows = sorted(rows, key=lambda row: -self._running[row].unread)
+        longest = min(self._running[rows[0]].unread, PREFILL_CHUNK)
+        max_rows = PREFILL_TOKENS // self._runtime.round_up(longest)
+        return [row for row in rows if 2 * self._running[row].unread > longest][:max_rows]
+
+    def read(self, rows: list[int], max_tokens: int) -> int:
+        """Read the next chunk of each row's prompt, in one pass. Return how many tokens were computed."""
+        for row in rows:
+            self._resume(row)
+        chunks = {row: chunk for row in rows if (chunk := _next_chunk(self._running[row], max_tokens))}
+        if chunks:
+            self._runner.prefill(list(chunks), list(chunks.values()), [self._running[row].cached for row in chunks])
+        for row, chunk in chunks.items():
+            self._running[row].cached += len(chunk)
+            self.keep(row)
+        return sum(map(len, chunks.values()))
+
+    def copy_prompt(self, source: int, row: int) -> None:
         completion = self._running[row]
-        for source, other in enumerate(self._running):
-            if self._runner.can_rewind and not other.unread and other.prompt == completion.prompt:
-                self._copy_prompt(source, row)
-                return 0
-        self._resume(row)
-        start = completion.cached
-        if completion.unread:
-            self._read([row], max_tokens if self._runner.can_resume else completion.unread)
-        return completion.cached - start
+        completion.cached = completion.reused = len(completion.prompt) - 1
+        self._runner.copy_row(source, row, completion.cached)
 
     def keep(self, row: int) -> None:
         """Add the row to the prefix cache, if it has finished or has reached one of its checkpoints."""
@@ -81,26 +83,6 @@ class Prefiller:
         if not self._runner.can_rewind:  # Where two prompts part, as after a system prompt, others are likely to.
             places = {len(wanted) - RECURRENT_MARGIN, self.prefix_cache.shared_length(wanted)}
         completion.checkpoints |= {place for place in places if place - completion.cached >= MIN_CHECKPOINT_TOKENS}
-
-    def _copy_prompt(self, source: int, row: int) -> None:
-        completion = self._running[row]
-        completion.cached = len(completion.prompt) - 1
-        completion.reused = completion.cached
-        self._runner.copy_row(source, row, completion.cached)
-
-    def _read_together(self, rows: list[int]) -> None:
-        """Read a chunk of the first row, which has the most tokens left, and of the rows with nearly as many."""
-        longest = min(self._running[rows[0]].unread, PREFILL_CHUNK)
-        max_rows = PREFILL_TOKENS // self._runtime.round_up(longest)
-        self._read([row for row in rows if 2 * self._running[row].unread > longest][:max_rows], longest)
-
-    def _read(self, rows: list[int], max_tokens: int) -> None:
-        completions = [self._running[row] for row in rows]
-        chunks = [_next_chunk(completion, max_tokens) for completion in completions]
-        self._runner.prefill(rows, chunks, [completion.cached for completion in completions])
-        for row, completion, chunk in zip(rows, completions, chunks, strict=True):
-            completion.cached += len(chunk)
-            self.keep(row)
 
 
 def _next_chunk(completion: Completion, max_tokens: int) -> list[int]:

@@ -3,15 +3,15 @@ from collections import Counter
 import pytest
 import torch
 
+from kindling.chat.conversation import Assistant
 from kindling.device.runtime import Runtime
 from kindling.formats.config import Yarn
 from kindling.model import Sampling, generate
-from kindling.model.inference import generation, prefill
-from kindling.model.inference.completion import TokenOptions
+from kindling.model.inference import prefill
+from kindling.model.inference.completion import TextStream, TokenOptions
 from kindling.model.inference.context import PromptTooLong, raw_prompt
-from kindling.model.inference.generation import Scheduler, stream
 from kindling.model.inference.sampling import distribution, next_tokens, penalize_repeats
-from kindling.model.inference.streaming import TextStream
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.transformer import Block
 from kindling.text.renderer import Renderer
 from simulated import simulate
@@ -65,8 +65,9 @@ def test_samples_of_one_prompt_differ_from_the_first_token():
 
 def test_the_stream_equals_the_whole_reply():
     model, sampling = random_model(), Sampling(temperature=3, max_new_tokens=60, seed=0)
-    pieces = [completion.latest for completion in stream(model, PROMPTS[1], sampling)]
-    assert "".join(pieces) == model.tokenizer.decode(generate(model, [PROMPTS[1]], sampling)[0].ids)
+    pieces = [event.text for event in Assistant(model, sampling).continue_text("Once")]
+    prompt = model.tokenizer.encode("Once")
+    assert "".join(pieces) == model.tokenizer.decode(generate(model, [prompt], sampling)[0].ids)
 
 
 def test_generation_ends_at_the_context_and_a_longer_prompt_is_refused():
@@ -160,9 +161,8 @@ def test_a_decoding_step_gives_the_logits_of_a_whole_pass(shape, rows):
     model = random_model(hidden_size=256, intermediate_size=512, **shape)
     scheduler, prompts = Scheduler(model), [list(range(5, 12 + 9 * row)) for row in range(rows)]
     for prompt in prompts:
-        completion = scheduler.add(prompt, GREEDY)
-        scheduler.admit()
-        scheduler.prefill_chunk(completion)
+        scheduler.add(prompt, GREEDY)
+        scheduler.prefill()
     found = scheduler.runner.decode([prompt[-1] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
     expected = torch.stack([logits(model, [prompt])[0, -1] for prompt in prompts])
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
@@ -190,7 +190,7 @@ def alike_prompts(count=9, shared=50):
 @pytest.mark.parametrize("shape", [{}, MOE, {"model_type": "qwen2"}], ids=["dense", "moe", "qwen2"])
 def test_a_shared_beginning_does_not_change_the_replies(shape, monkeypatch):
     monkeypatch.setattr(prefill, "PREFILL_CHUNK", 4)
-    monkeypatch.setattr(generation, "MAX_BATCH_ROWS", 4)
+    monkeypatch.setattr("kindling.model.inference.scheduler.MAX_BATCH_ROWS", 4)
     with_capabilities(monkeypatch, working_set=3000)  # Attention then takes the rows in several slices.
     model, prompts = random_model(tie_word_embeddings=False, **shape), alike_prompts(6)
     prompts += [prompts[2], prompts[2][:-1], prompts[0][:-1]]

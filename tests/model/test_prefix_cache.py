@@ -9,7 +9,7 @@ import pytest
 from families import save_family
 from kindling.model import Sampling, generate, load
 from kindling.model.inference import prefill
-from kindling.model.inference.generation import CPU_TOKENS_BETWEEN_STEPS, Scheduler, stream
+from kindling.model.inference.scheduler import CPU_TOKENS_BETWEEN_STEPS, Scheduler
 from kindling.model.prefix_cache import PrefixCache
 from support import random_ids, random_model
 
@@ -38,7 +38,7 @@ def caching(model, max_bytes=1 << 30):
 
 def reply(model, prompt):
     """Return the completion, after checking it against that of the same model without a prefix cache."""
-    *_, completion = stream(model, prompt, GREEDY)
+    (completion,) = generate(model, [prompt], GREEDY)
     assert completion.ids == generate(replace(model, prefix_cache=None), [prompt], GREEDY)[0].ids
     return completion
 
@@ -106,27 +106,24 @@ def test_the_cache_stays_within_its_limit_and_drops_what_was_used_least_recently
 
 def test_a_stopped_reply_leaves_its_prompt_in_the_cache(model_of):
     model = caching(model_of("own"))
-    next(stream(model, FIRST, GREEDY))
+    scheduler = Scheduler(model)
+    scheduler.add(FIRST, GREEDY)
+    scheduler.step()
     assert reply(model, FIRST).reused == len(FIRST) - 1
 
 
 @pytest.mark.parametrize("name", [*KEYS_AND_VALUES, *RECURRENT, "mamba"])
 def test_a_reply_keeps_flowing_while_long_prompts_are_read(name, model_of):
     model = model_of(name)
-    scheduler = Scheduler(caching(model))
+    scheduler = Scheduler(caching(model), interleave=True)
     flowing = scheduler.add(THIRD[:5], GREEDY)
     scheduler.step()
     late = [scheduler.add(prompt, GREEDY) for prompt in (FIRST + SECOND, FIRST + SECOND, FIRST + THIRD[:50], [30])]
-    while scheduler.can_admit:
-        scheduler.admit()
     computed = [0]
     while scheduler.busy:
-        if completion := scheduler.due_for_prefill:
-            scheduler.prefill_chunk(completion)
-        else:
-            scheduler.decode()
-            if not flowing.finish:
-                computed.append(sum(each.cached - each.reused for each in late))
+        scheduler.step()
+        if not flowing.finish:
+            computed.append(sum(each.cached - each.reused for each in late))
     for completion in (flowing, *late):
         assert completion.ids == generate(model, [completion.prompt], GREEDY)[0].ids
     if name != "mamba":  # Its own cache takes a prompt only whole.

@@ -1,17 +1,20 @@
 """Continuous batching: sequences join and leave the batch between steps, so a short one never waits for a long one."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Sequence
+from itertools import islice
+from random import Random
 
 from ...base.errors import UserError
 from ...formats.config import TASK_NAMES
 from ..language_model import LanguageModel
-from .completion import Completion, TokenOptions
+from .completion import Completion, TextStream, TokenOptions
+from .constraints import ConstraintFailed
+from .context import check_prompt
+from .decode import sampling_groups
 from .labels import label_constraint
+from .log_probs import score_prompt
 from .prefill import PREFILL_CHUNK, Prefiller
-from .sampler import Sampler
 from .sampling import Sampling
 
 CPU_TOKENS_BETWEEN_STEPS = 64  # A CPU reads this many tokens of a prompt in the time of a few decoding steps.
@@ -20,15 +23,20 @@ MIN_SHARED_FRACTION = 0.1  # A prefix that saves less of the prompts' tokens is 
 
 
 class Scheduler:
-    """The scheduler. `running[i]` owns row i of the KV cache, which holds all of its tokens but the last.
+    """Drives all generation: `add` prompts, and call `step` while it is `busy`.
 
-    `step` does everything that is due. A server calls `admit`, `prefill_chunk` and `decode` by turns instead, so that a
-    long prompt does not hold up the other replies.
+    `running[i]` owns row i of the KV cache, which holds all of its tokens but the last.
     """
 
     def __init__(
-        self, model: LanguageModel, max_rows: int = 64, record_log_probs: bool = False, use_graphs: bool = True
+        self,
+        model: LanguageModel,
+        max_rows: int = 64,
+        record_log_probs: bool = False,
+        use_graphs: bool = True,
+        interleave: bool = False,
     ) -> None:
+        """`interleave` is for a server. Prompts are then read one at a time, in chunks between the others' tokens."""
         if model.backbone.config.task != "text":
             raise UserError(f"This is {TASK_NAMES[model.backbone.config.task]}, which scores text and writes none.")
         self.model = model
@@ -36,33 +44,22 @@ class Scheduler:
         self.runner = model.runner(model.backbone, model.runtime, len(model.tokenizer), record_log_probs, use_graphs)
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
+        self._to_score: deque[Completion] = deque()  # Those whose prompts need log-probabilities first.
+        self._scheduled: list[Completion] = []  # Those that are being computed.
         self._records_log_probs = record_log_probs
+        self._interleaves = interleave and self.runner.can_resume
         self._prefix: list[int] = []
         self._prefiller = Prefiller(model, self.runner, self.running)
         self._tokens_between_steps = PREFILL_CHUNK if model.runtime.is_accelerator else CPU_TOKENS_BETWEEN_STEPS
-        self._prefilled_since_step = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
-
-    @property
-    def can_admit(self) -> bool:
-        return bool(self.waiting) and len(self.running) < self.max_rows
-
-    @property
-    def due_for_prefill(self) -> Completion | None:
-        """Return the prompt to read next, which is the nearest to its end. Return None if it is time to decode."""
-        unread = [completion for completion in self.running if completion.unread]
-        if len(unread) < len(self.running) and self._prefilled_since_step >= self._tokens_between_steps:
-            return None
-        return min(unread, key=lambda completion: completion.unread, default=None)
+        return bool(self.waiting or self.running or self._to_score)
 
     def add(
         self,
         prompt: Sequence[int],
         sampling: Sampling,
-        stop: Sequence[str] = (),
         draw: int = 0,
         after: Completion | None = None,
         options: TokenOptions | None = None,
@@ -71,13 +68,20 @@ class Scheduler:
 
         A prompt that continues the finished completion `after` takes over its row, and prefills only new tokens.
         """
-        completion = Completion.begin(self.model, prompt, sampling, stop, draw, options)
+        options = options or TokenOptions()
+        rng = Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
+        ids = check_prompt(self.model, list(prompt))
+        constraint = options.grammar.start() if options.grammar else None
+        completion = Completion(ids, sampling, rng, TextStream(options.stop), options, constraint)
         if self._prefix:
-            assert completion.prompt[:-1][: len(self._prefix)] == self._prefix, "The prompt lacks the shared prefix."
+            assert ids[:-1][: len(self._prefix)] == self._prefix, "The prompt lacks the shared prefix."
             completion.cached = len(self._prefix)
         if after:
             completion.cached = after.cached
+            self.runner.reserve(len(self.running), completion.length)
             self.running[self.running.index(after)] = completion
+        elif options.score_prompt:
+            self._to_score.append(completion)
         else:
             self.waiting.append(completion)
         return completion
@@ -109,20 +113,9 @@ class Scheduler:
             if last is not completion:
                 self.runner.copy_row(len(self.running), row, last.cached)
                 self.running[row] = last
-        elif completion in self.waiting:
-            self.waiting.remove(completion)
-
-    def admit(self) -> None:
-        """Give a row of the KV cache to the prompt that has waited longest."""
-        completion = self.waiting[0]
-        self.runner.reserve(len(self.running) + 1, completion.length)
-        self.running.append(self.waiting.popleft())
-
-    def prefill_chunk(self, completion: Completion) -> None:
-        """Read some more of a running prompt. The chunk is short if other replies are waiting for their next token."""
-        others_wait = any(not other.unread for other in self.running)
-        max_tokens = self._tokens_between_steps if others_wait else PREFILL_CHUNK
-        self._prefilled_since_step += self._prefiller.prefill_chunk(self.running.index(completion), max_tokens)
+        for queue in (self.waiting, self._to_score):
+            if completion in queue:
+                queue.remove(completion)
 
     def shrink(self) -> None:
         """Free a large KV cache, if nothing is running."""
@@ -130,36 +123,80 @@ class Scheduler:
             self.runner.shrink()
 
     def step(self) -> list[Completion]:
-        """Admit what fits, give every running completion one more token, and return those completions."""
-        while self.can_admit:
-            self.running.append(self.waiting.popleft())
-        self._prefiller.prefill_all()
-        return self.decode()
+        """Read new prompts, give one more token to each completion that is ready for it, and return those."""
+        scored = self._score_prompt(self._to_score.popleft()) if self._to_score else []
+        self.prefill()
+        return scored + self.decode()
+
+    def at_fault(self, error: Exception) -> list[Completion]:
+        """Return the completions for which `step` raised this error. Once they are removed, the others can go on."""
+        if isinstance(error, ConstraintFailed):
+            return [completion for completion in self._scheduled if completion.constraint is error.constraint]
+        return self._scheduled
+
+    def prefill(self) -> None:
+        """Admit the prompts that have room, and read them: to their ends, or when interleaving, for one chunk."""
+        running = self.running
+        while self.waiting and len(running) < self.max_rows:
+            self._scheduled = list(islice(self.waiting, 1 if self._interleaves else self.max_rows - len(running)))
+            self.runner.reserve(len(running) + len(self._scheduled), max(each.length for each in self._scheduled))
+            running += [self.waiting.popleft() for _ in self._scheduled]
+
+        sources = self._prefiller.sources()
+        tokens_read = 0
+        while rows := [row for row, source in sources.items() if row == source and running[row].unread]:
+            max_tokens = PREFILL_CHUNK
+            if self._interleaves:  # The prompt that is nearest to its end goes alone, so it also fails alone.
+                rows = [min(rows, key=lambda row: running[row].unread)]
+                if not all(completion.unread for completion in running):
+                    max_tokens = self._tokens_between_steps
+                if tokens_read >= max_tokens:
+                    break
+            else:
+                rows = self._prefiller.longest_rows(rows)
+            self._scheduled = [running[row] for row in rows]
+            tokens_read += self._prefiller.read(rows, max_tokens)
+
+        for row, source in sources.items():
+            if row != source and not running[source].unread:
+                self._scheduled = [running[row]]
+                self._prefiller.copy_prompt(source, row)
 
     def decode(self) -> list[Completion]:
         """Give one more token to each completion whose prompt has been read, and return those completions.
 
         The batch has no holes, so a row whose prompt is still being read takes part too, with its next prompt token.
         """
-        runtime = self.model.runtime
-        ready_rows = [row for row, completion in enumerate(self.running) if not completion.unread]
-        still_reading = [completion for completion in self.running if completion.unread]
-        batch = [self.running[row] for row in ready_rows]
-        sampler = Sampler(self.model, batch, self._records_log_probs)
-        padding = [0] * (runtime.round_up(len(batch)) - len(batch))
-        selected = runtime.put(np.array(ready_rows + padding)) if still_reading else None
-        tokens = [completion.next_input for completion in self.running]
-        logits = self.runner.decode(tokens, [completion.cached for completion in self.running])
-        sampler.sample(logits if selected is None else logits.index_select(0, selected))
-        for completion in still_reading:
-            completion.cached += 1
-        for row in range(len(self.running)):
+        batch = self._scheduled = list(self.running)
+        ready = [row for row, completion in enumerate(batch) if not completion.unread]
+        if not ready:
+            return []
+        groups = sampling_groups(self.model, batch, ready)
+        logits = self.runner.decode([each.next_input for each in batch], [each.cached for each in batch])
+        for group in groups:
+            group.sample(logits, self._records_log_probs)
+        for row, completion in enumerate(batch):
+            if completion.unread:
+                completion.cached += 1
             self._prefiller.keep(row)
         for completion in batch:
             if completion.finish and not completion.keep_cache:
                 self.remove(completion)
-        self._prefilled_since_step = 0
-        return batch
+        return [batch[row] for row in ready]
+
+    def _score_prompt(self, completion: Completion) -> list[Completion]:
+        """Score a prompt, and return its completion if that has finished. One token needs no other pass or cache."""
+        self._scheduled = [completion]
+        options = completion.options
+        completion.scored_prompt, logits = score_prompt(self.model, completion.prompt, options.top_log_probs or 0)
+        if options.score_only:
+            completion.finish = "length"
+        elif completion.sampling.max_new_tokens == 1:
+            (group,) = sampling_groups(self.model, [completion], [0])
+            group.sample(logits.expand(self.model.runtime.round_up(1), -1), self._records_log_probs)
+        else:
+            self.waiting.append(completion)
+        return [completion] if completion.finish else []
 
 
 def _shared_prefix(prompts: list[list[int]]) -> list[int]:
@@ -182,13 +219,3 @@ def generate(
     while scheduler.busy:
         scheduler.step()
     return completions
-
-
-def stream(
-    model: LanguageModel, prompt: Sequence[int], sampling: Sampling, options: TokenOptions | None = None
-) -> Iterator[Completion]:
-    """Complete one prompt, yielding it after each token."""
-    scheduler = Scheduler(model)
-    scheduler.add(prompt, sampling, options=options)
-    while scheduler.busy:
-        yield from scheduler.step()
