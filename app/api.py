@@ -2,32 +2,26 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import UserError
 from ..base.settings import Settings
+from ..chat.conversation import Assistant, finish_all, read_messages
 from ..chat.json_schema import Schema, read_schema
-from ..chat.structured import reply_structure, text_grammar
-from ..dataset.layouts.fields import BadField
-from ..dataset.layouts.turns import read_turns
 from ..device.proof.fast_path import keep_proofs_in
 from ..device.settings import DeviceSettings
-from ..model.inference import generation
-from ..model.inference.completion import TokenOptions
-from ..model.inference.context import document_prompt
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
 from ..text.messages import Message, with_default_system
-from ..text.renderer import Renderer
 from ..trainer import train as training
 from ..trainer.algorithm import Stage
 from .cli.commands import find_command
 from .cli.console import show_logs
 from .cli.values import from_values
 from .commands import export as exporting
-from .loading import AssistantSettings, SourceSettings
+from .inference_settings import AssistantSettings, SourceSettings
 
 __all__ = ["Reply", "UserError", "chat", "export", "generate", "load", "train"]
 
@@ -55,15 +49,14 @@ def generate(
     model: LanguageModel, text: str, *, json_schema: Schema | str | Path | None = None, **sampling: Any
 ) -> str:
     """Return the text that the model writes after `text`. With `json_schema`, that is complete, valid JSON."""
-    prompt = document_prompt(model, text)
-    options = TokenOptions(text_grammar(model.tokenizer, _schema(json_schema)))
     chosen = from_values(Sampling, sampling, "generate").for_model(model.lineage)
-    *_, completion = generation.stream(model, prompt, chosen, options)
-    if options.grammar and completion.finish == "length":
+    exchange = Assistant(model, chosen, schema=_schema(json_schema)).continue_text(text)
+    finish_all(exchange.scheduler, [exchange])
+    if json_schema is not None and not exchange.finished:
         raise UserError(
-            f"The JSON was cut off after {len(completion.ids)} tokens. Raise max_new_tokens, or limit the schema."
+            f"The JSON was cut off after {exchange.tokens} tokens. Raise max_new_tokens, or limit the schema."
         )
-    return completion.text
+    return exchange.text
 
 
 def chat(
@@ -83,28 +76,16 @@ def chat(
     chosen = from_values(AssistantSettings, settings, "chat")
     if not model.lineage.chats:
         raise UserError('This model has not been tuned to chat. Use generate, or train("sft") on it first.')
-    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-    try:
-        history = read_turns(turns, "messages").messages
-    except BadField as error:
-        raise UserError(str(error)) from None
-    if not history:
-        raise UserError("There is no message to answer.")
-    system = model.lineage.choose_system(chosen.system)
-    if system and chosen.system:  # It replaces the one that an earlier reply's messages begin with.
-        history = [{"role": "system", "content": system}, *history[history[0]["role"] == "system" :]]
-    else:
-        history = with_default_system(history, system)
-    toolbox = chosen.toolbox(model, functions)
-    if not isinstance(tool_choice, str) or tool_choice not in ("auto", "required", *toolbox.names):
+    assistant = chosen.assistant(model, functions)
+    history, _ = read_messages([{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages))
+    if assistant.system and chosen.system:  # It replaces the one that an earlier reply's messages begin with.
+        history = [{"role": "system", "content": assistant.system}, *history[history[0]["role"] == "system" :]]
+    history = with_default_system(history, assistant.system)
+    if not isinstance(tool_choice, str) or tool_choice not in ("auto", "required", *assistant.toolbox.names):
         raise UserError(f'tool_choice must be "auto", "required" or the name of a tool, not {tool_choice!r:.80}.')
-    schema = _schema(json_schema)
     must_call = {"auto": False, "required": True}.get(tool_choice, tool_choice)
-    renderer = Renderer(model.tokenizer)
-    first = reply_structure(renderer, schema, toolbox.schemas, must_call)
-    later = reply_structure(renderer, schema, toolbox.schemas)
-    (answer,) = chosen.assistant(model, toolbox, first, later).answer_all([history])
-    return Reply(answer.text, [*history, *answer.messages], answer.finished)
+    (exchange,) = replace(assistant, schema=_schema(json_schema), must_call=must_call).answer_all([history])
+    return Reply(exchange.text, [*history, *exchange.messages], exchange.finished)
 
 
 def train(stage: str, **settings: Any) -> Path:

@@ -1,4 +1,4 @@
-"""Tools, and the conversation in which a model calls them."""
+"""From messages to a reply, with tools, schemas, labels and documents. The path is in `conversation.py`."""
 
 from .calculator import safe_math_eval
 

@@ -17,6 +17,8 @@ Number = int | float
 MAX_CHARS = 1000
 MAX_DEPTH = 200  # The deepest nesting of operations.
 MAX_DIGITS = 1000
+OVERFLOW = "the result is beyond the limit of about 1.8e308 for numbers that are not whole"
+TOO_DEEP = f"the expression chains more operations than the limit of {MAX_DEPTH}"
 
 
 def safe_math_eval(expression: str) -> Number:
@@ -31,18 +33,18 @@ def safe_math_eval(expression: str) -> Number:
     except SyntaxError:
         raise ValueError("this is not a complete arithmetic expression") from None
     except (RecursionError, MemoryError):  # Python's parser raises these for deep nesting.
-        raise _too_deep_error() from None
+        raise ValueError(TOO_DEEP) from None
     try:
         return _evaluate(tree.body, MAX_DEPTH)
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
     except OverflowError:
-        raise _overflow_error() from None
+        raise ValueError(OVERFLOW) from None
 
 
 def _evaluate(node: ast.expr, depth_left: int) -> Number:
     if depth_left == 0:
-        raise _too_deep_error()
+        raise ValueError(TOO_DEEP)
     match node:
         case ast.Constant(value=int() | float() as value):
             result = value
@@ -57,7 +59,7 @@ def _evaluate(node: ast.expr, depth_left: int) -> Number:
         case _:
             raise ValueError("only numbers, + - * / // % ** and calls such as sqrt(2) are allowed")
     if isinstance(result, float) and not math.isfinite(result):
-        raise _overflow_error()
+        raise ValueError(OVERFLOW)
     _check_digits(_digits(result))
     return result
 
@@ -84,14 +86,6 @@ def _digits(value: Number) -> float:
 def _check_digits(digits: float) -> None:
     if digits >= MAX_DIGITS:
         raise _TooLarge(f"the result would be longer than the limit of {MAX_DIGITS} digits")
-
-
-def _overflow_error() -> ValueError:
-    return ValueError("the result is beyond the limit of about 1.8e308 for numbers that are not whole")
-
-
-def _too_deep_error() -> ValueError:
-    return ValueError(f"the expression chains more operations than the limit of {MAX_DEPTH}")
 
 
 def _multiply(a: Number, b: Number) -> Number:

@@ -1,107 +1,173 @@
-"""The conversation loop of chat, evaluation and RL: generate a reply, run its tool calls, add the results, repeat."""
+"""The one path from messages to a reply, for the terminal, the page, the server, Python, evaluation and rollouts.
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+`Assistant.prompt` turns messages into a `Prompt`. An `Exchange` gives that to the scheduler, parses the text that comes
+back, runs the reply's tool calls, adds their results, and goes on until a reply calls no tool.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from ..base.errors import UserError
 from ..base.wording import plural
 from ..dataset.documents.passages import Passage
+from ..dataset.layouts.fields import BadField
+from ..dataset.layouts.turns import read_tools, read_turns
+from ..dataset.search.passages import Passage
 from ..model.inference.completion import Completion, TokenOptions
-from ..model.inference.context import check_length
-from ..model.inference.generation import Scheduler
+from ..model.inference.context import check_prompt, document_prompt
 from ..model.inference.labels import label_constraint
 from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import Scheduler
 from ..model.language_model import LanguageModel
-from ..text.messages import Message
+from ..text.messages import Message, ToolSchema, with_default_system
 from ..text.renderer import Renderer
-from .documents import Documents, cite
-from .reply import Reply, ReplyParser, parse_tool_call
-from .structured import Structure, classifies, last_text_alone
+from .documents import Documents
+from .json_schema import Schema
+from .reply import ReplyParser, ReplyParts, parse_tool_call
+from .structured import reply_structure, text_grammar
 from .tools import Toolbox
+from .window import ContextWindow
 
 
-class Event(NamedTuple):
-    """Something to show the user while an answer is streamed."""
+def read_messages(messages: object, tools: object = None) -> tuple[list[Message], list[ToolSchema]]:
+    """Check a caller's messages and tools. They are read as training data is, so that both give the same prompt."""
+    try:
+        conversation = read_turns(messages, "messages")
+        schemas = read_tools(tools) + conversation.tools
+    except BadField as error:
+        raise UserError(str(error)) from None
+    if not conversation.messages:
+        raise UserError("messages has no message to answer")
+    return conversation.messages, schemas
 
-    kind: Literal["reasoning", "content", "call", "result", "notice", "system", "sources"]
-    text: str  # Reasoning and content come in pieces; the others come whole.
+
+class Prompt(NamedTuple):
+    """The tokens that a reply follows, with all that it takes to generate and read that reply."""
+
+    assistant: "Assistant"
+    ids: list[int]
+    options: TokenOptions
+    parser: ReplyParser | None = None  # None for plain text, which has no reasoning and no calls.
+    messages: Sequence[Message] = ()  # What `ids` were rendered from.
+    passages: list[Passage] | None = None  # Those in the last question. None if no documents were searched.
+    dropped: int = 0  # The number of earlier messages that did not fit.
 
 
 @dataclass(frozen=True)
 class Assistant:
-    """A model together with its sampling settings and its tools."""
+    """A model, and how it is to answer."""
 
     model: LanguageModel
     sampling: Sampling = field(default_factory=Sampling)
     toolbox: Toolbox = field(default_factory=Toolbox)
     thinking: bool | None = None  # None leaves it to the model's template.
     max_turns: int = 6  # The most replies to one question, which is one more than the rounds of tool calls.
-    first_structure: Structure | None = None  # What the first reply to a question must be. None leaves it free.
-    later_structure: Structure | None = None  # The same for the replies to tool results.
+    system: str | None = None  # The system prompt for a conversation that has none.
     documents: Documents | None = None  # They are searched for each question.
+    schema: Schema | None = None  # A reply that calls no tool is JSON that follows it.
+    schema_place: str = "json_schema"  # What a message about the schema calls it.
+    must_call: bool | str = False  # Whether the first reply has to call a tool, or the name of the one to call.
+    parallel_calls: bool = True  # Whether one reply may make several calls.
+    options: TokenOptions = field(default_factory=TokenOptions)
 
-    def stream(self, messages: Sequence[Message]) -> "Answer":
-        """Return an answer that is generated as it is iterated over."""
-        return Answer(self, Scheduler(self.model), Renderer(self.model.tokenizer), messages)
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.model.tokenizer)
 
-    def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Answer"]:
+    def stream(self, messages: Sequence[Message]) -> "Exchange":
+        """Return an exchange that is generated as it is iterated over."""
+        return Exchange(Scheduler(self.model), self.prompt(messages))
+
+    def continue_text(self, text: str) -> "Exchange":
+        """Return the same for plain text, which the model continues."""
+        (prompt,) = self.text_prompts([document_prompt(self.model, text)])
+        return Exchange(Scheduler(self.model), prompt)
+
+    def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Exchange"]:
         """Answer all of the conversations in one batch."""
         scheduler = Scheduler(self.model)
-        renderer = Renderer(self.model.tokenizer)
-        answers = [Answer(self, scheduler, renderer, messages, draw) for draw, messages in enumerate(conversations)]
+        exchanges = [Exchange(scheduler, self.prompt(messages), draw) for draw, messages in enumerate(conversations)]
         scheduler.plan_batch()
-        finish_all(scheduler, answers)
-        return answers
+        finish_all(scheduler, exchanges)
+        return exchanges
+
+    def prompt(self, messages: Sequence[Message], truncate: bool = True) -> Prompt:
+        """Choose what the model sees of a conversation, and render it. One too long is truncated, or else refused."""
+        assistant, model, tools = self, self.model, self.toolbox.schemas
+        messages = with_default_system(messages, self.system)
+        if model.lineage.labels and self.schema is None and not (tools or self.thinking):  # It is to classify.
+            messages = _last_text_alone(messages)
+            assistant = replace(self, thinking=None, options=replace(self.options, grammar=label_constraint(model)))
+        window = ContextWindow(model, self.sampling.max_new_tokens, tools)
+        if not truncate:
+            window.check(messages)
+        passages = None
+        if self.documents:
+            messages, passages = self.documents.ground(messages, model, self.sampling.max_new_tokens, tools)
+        kept = window.truncate(messages) if truncate else messages
+        return assistant.render(kept)._replace(passages=passages, dropped=len(messages) - len(kept))
+
+    def render(self, messages: Sequence[Message], ids: list[int] | None = None) -> Prompt:
+        """Return the prompt of exactly these messages. After a tool call, `ids` has the tokens that were sampled."""
+        tools = self.toolbox.schemas
+        must_call = False if ids else self.must_call
+        structure = reply_structure(
+            self.renderer, self.schema, tools, must_call, self.parallel_calls, self.schema_place
+        )
+        ids = check_prompt(self.model, ids or self.renderer.prompt(messages, tools, self.thinking))
+        parser, options = ReplyParser.after(self.model.tokenizer, ids, tools), self.options
+        if structure:
+            parser, grammar = structure.prepare(self.renderer, ids, self.thinking)
+            options = replace(options, grammar=grammar)
+        elif tools and not self.parallel_calls:
+            options = replace(options, stop=[*options.stop, parser.form.calls.end])
+        return Prompt(self, ids, options, parser, messages)
+
+    def text_prompts(self, texts: Iterable[list[int]]) -> list[Prompt]:
+        """Return the prompts for continuing these tokens as plain text."""
+        options = replace(self.options, grammar=text_grammar(self.model.tokenizer, self.schema, self.schema_place))
+        return [Prompt(self, check_prompt(self.model, ids), options) for ids in texts]
 
 
-class Answer:
-    """The model's response to one user message: its replies and their tool results, up to a reply that calls no tool.
+def _last_text_alone(messages: list[Message]) -> list[Message]:
+    """Return the system prompt and the last user turn, which is all that a classifier saw in training."""
+    system = [message for message in messages if message["role"] == "system"]
+    return system[:1] + [message for message in messages if message["role"] == "user"][-1:] or messages
 
-    `draw` selects the answer's random stream. `prompt` is the history's token ids, if the caller already has them.
-    Only a rollout does, and it must sample from the whole policy, so it is not kept among a classifier's labels.
-    """
 
-    _parsed: Reply  # The current reply, as far as it has been generated.
-    _parser: ReplyParser
+class Event(NamedTuple):
+    """Something to show the user while an exchange is streamed."""
 
-    def __init__(
-        self,
-        assistant: Assistant,
-        scheduler: Scheduler,
-        renderer: Renderer,
-        history: Sequence[Message],
-        draw: int = 0,
-        prompt: list[int] | None = None,
-    ) -> None:
-        self._assistant = assistant
-        self._scheduler = scheduler
-        self._renderer = renderer
+    kind: Literal["reasoning", "content", "call", "result", "notice", "system", "sources"]
+    text: str  # Reasoning and content come in pieces; the others come whole.
+
+
+class Exchange:
+    """All that follows one prompt: the model's replies and their tool results, up to a reply that calls no tool."""
+
+    parts: ReplyParts  # The current reply, as far as it has been generated.
+    _parser: ReplyParser | None
+
+    def __init__(self, scheduler: Scheduler, prompt: Prompt, draw: int = 0) -> None:
+        """Queue the first reply. `draw` selects the exchange's random stream."""
+        self.scheduler = scheduler
+        self.prompt = prompt
         self._draw = draw
-        self.messages: list[Message] = []  # Those that follow the history.
+        self.messages: list[Message] = []  # Those that follow the prompt's.
         self.completions: list[Completion] = []  # One for each reply.
-        self.tokens = 0  # The number generated so far.
-        self.done = False
-        thinking = assistant.thinking
-        options = None
-        if not prompt and classifies(assistant.model, assistant.first_structure, assistant.toolbox.schemas, thinking):
-            history, thinking, options = last_text_alone(history), None, TokenOptions(label_constraint(assistant.model))
-        self._history = list(history)
-        self.passages: list[Passage] = []  # Those of the documents that were put into the question.
-        if assistant.documents:
-            self._history, self.passages = assistant.documents.ground(
-                history, assistant.model, assistant.sampling.max_new_tokens, assistant.toolbox.schemas
-            )
-        if not prompt:
-            self._history = self._truncate_history(self._history)
-            prompt = renderer.prompt(self._history, assistant.toolbox.schemas, thinking)
-        self._dropped = len(history) - len(self._history)
-        self._begin_reply(prompt, options)
+        self._begin_reply(prompt)
 
     @property
     def completion(self) -> Completion:
         """The reply being generated."""
         return self.completions[-1]
+
+    @property
+    def tokens(self) -> int:
+        """The number of tokens generated so far."""
+        return sum(len(completion.ids) for completion in self.completions)
 
     @property
     def text(self) -> str:
@@ -111,101 +177,79 @@ class Answer:
     @property
     def finished(self) -> bool:
         """Whether it ended by itself, rather than at a limit."""
-        return self.done and self.completion.finish == "stop" and not self._parsed.calls
+        return self.done and self.completion.finish == "stop" and not self.parts.calls
 
     def __iter__(self) -> Iterator[Event]:
-        if self._dropped:
-            dropped = plural(self._dropped, "earlier message")
-            yield Event("notice", f"Left out {dropped} to fit the model's context.")
+        prompt = self.prompt
+        if prompt.dropped:
+            yield Event("notice", f"Left out {plural(prompt.dropped, 'earlier message')} to fit the model's context.")
         while not self.done:
-            self._scheduler.step()
-            self.tokens += 1
+            self.scheduler.step()
             yield from self.advance()
-        if self.passages:
-            yield Event("sources", "; ".join(cite(self.passages)))
-        elif self._assistant.documents:
+        if prompt.passages:
+            yield Event("sources", "; ".join(dict.fromkeys(passage.source for passage in prompt.passages)))
+        elif prompt.passages is not None:
             yield Event("notice", "Nothing in the documents matches the question, so the reply has no source.")
 
     def advance(self) -> list[Event]:
         """Return events for the text that the scheduler has added. If the reply has ended, also run its tool calls."""
-        completion = self.completion
-        previous = self._parsed
-        reply = self._parser.parse(completion.text, bool(completion.finish))
-        self._parsed = reply
+        completion, previous = self.completion, self.parts
+        text, ended = completion.text, bool(completion.finish)
+        self.parts = self._parser.parse(text, ended) if self._parser else ReplyParts(content=text)
         pieces = [
-            Event("reasoning", reply.reasoning[len(previous.reasoning) :]),
-            Event("content", reply.content[len(previous.content) :]),
+            Event("reasoning", self.parts.reasoning[len(previous.reasoning) :]),
+            Event("content", self.parts.content[len(previous.content) :]),
         ]
         events = [piece for piece in pieces if piece.text]
-        if completion.finish:
-            events += self._end_reply(reply)
-            self._scheduler.remove(completion)
+        if ended:
+            events += self._end_reply()
+            self.scheduler.remove(completion)
         return events
 
-    def _begin_reply(self, prompt: list[int], options: TokenOptions | None = None) -> None:
-        assistant = self._assistant
-        earlier = self.completions[-1] if self.completions else None
-        self._parsed = Reply()
-        self._parser = ReplyParser.after(assistant.model.tokenizer, prompt, assistant.toolbox.schemas)
-        if structure := assistant.later_structure if earlier else assistant.first_structure:
-            self._parser, options = structure.prepare(self._renderer, prompt, assistant.thinking)
+    def _begin_reply(self, prompt: Prompt) -> None:
+        assistant = prompt.assistant
+        self.done = False
+        self.parts = ReplyParts()
+        self._parser = prompt.parser
+        earlier = self.completion if self.completions else None
         draw = self._draw * assistant.max_turns + len(self.completions)
-        completion = self._scheduler.add(prompt, assistant.sampling, draw=draw, after=earlier, options=options)
-        self.completions.append(completion)
+        self.completions.append(self.scheduler.add(prompt.ids, assistant.sampling, draw, earlier, prompt.options))
         self.completion.keep_cache = True
 
-    def _end_reply(self, reply: Reply) -> list[Event]:
-        """Run the reply's tool calls and begin the next reply, or end the answer."""
-        assistant = self._assistant
-        completion = self.completion
+    def _end_reply(self) -> list[Event]:
+        """Run the reply's tool calls and begin the next reply, or end the exchange."""
+        assistant, completion = self.prompt.assistant, self.completion
         self.done = True
-        self.messages.append(reply.message())
-        if completion.finish == "length":
+        if not assistant.parallel_calls:  # In some formats, the mark that stops the reply closes a list of calls.
+            self.parts = replace(self.parts, calls=self.parts.calls[:1])
+        self.messages.append(self.parts.message())
+        if completion.finish == "length" and (self._parser or completion.constraint):  # Plain text has no end to miss.
             return [Event("notice", f"The reply was cut off after {plural(len(completion.ids), 'token')}.")]
-        if not reply.calls:
+        if not self.parts.calls:
             return []
         if len(self.completions) >= assistant.max_turns:
             limit = plural(assistant.max_turns, "turn")
             return [Event("notice", f"The model was still calling tools at the limit of {limit}.")]
         events = []
-        for call in reply.calls:
+        for call in self.parts.calls:
             result = assistant.toolbox.run(parse_tool_call(call))
             self.messages.append({"role": "tool", "content": result})
             events += [Event("call", call), Event("result", result)]
-        results = self._renderer.ids_after_reply(
-            [*self._history, *self.messages], assistant.toolbox.schemas, assistant.thinking
-        )
-        prompt = completion.prompt + completion.ids + results
-        if len(prompt) >= assistant.model.context:
+        messages = [*self.prompt.messages, *self.messages]
+        results = assistant.renderer.ids_after_reply(messages, assistant.toolbox.schemas, assistant.thinking)
+        ids = completion.prompt + completion.ids + results
+        if len(ids) >= assistant.model.context:
             return [*events, Event("notice", "The tools' results do not fit in the model's context.")]
-        self.done = False
-        self._begin_reply(prompt)
+        self._begin_reply(assistant.render(messages, ids))
         return events
 
-    def _truncate_history(self, history: list[Message]) -> list[Message]:
-        """Drop the oldest exchanges until there is room to reply. The system prompt and the last question stay."""
-        assistant = self._assistant
-        # A model is of little use past the sequence length that it was trained with.
-        limit = assistant.model.lineage.length or assistant.model.context
-        max_prompt_len = limit - min(assistant.sampling.max_new_tokens, limit // 4)
-        check_length(assistant.model, history[-1]["content"])
-        starts = [index for index, message in enumerate(history) if message["role"] == "user"] or [0]
 
-        def keep_from(start: int) -> list[Message]:
-            return history[: starts[0]] + history[start:]
-
-        def fits(start: int) -> bool:
-            return self._renderer.prompt_length(keep_from(start), assistant.toolbox.schemas) <= max_prompt_len
-
-        return keep_from(starts[bisect_left(starts[:-1], True, key=fits)])
-
-
-def finish_all(scheduler: Scheduler, answers: Sequence[Answer]) -> None:
-    """Generate the answers to their ends, in one batch. One that calls a tool keeps its KV cache for the next reply."""
-    answer_of = {answer.completion: answer for answer in answers}
+def finish_all(scheduler: Scheduler, exchanges: Sequence[Exchange]) -> None:
+    """Generate the exchanges to their ends, in one batch. One that calls a tool keeps its KV cache for what follows."""
+    exchange_of = {exchange.completion: exchange for exchange in exchanges}
     while scheduler.busy:
         for completion in scheduler.step():
             if completion.finish:
-                answer = answer_of.pop(completion)
-                answer.advance()
-                answer_of[answer.completion] = answer
+                exchange = exchange_of.pop(completion)
+                exchange.advance()
+                exchange_of[exchange.completion] = exchange

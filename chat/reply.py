@@ -4,19 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..model.inference.streaming import unfinished_length
 from ..text.dialect import dialect_of
 from ..text.messages import Message, ToolCall, ToolSchema
-from ..text.reply_format import TAGGED_JSON, THINK_TAGS, CallFormat, ReplyFormat
+from ..text.reply_format import TAGGED_JSON, CallFormat, ReplyFormat, without_partial_mark
 from ..text.tokenizer import Tokenizer
-
-THINK, END_THINK, _ = THINK_TAGS
-CALL = TAGGED_JSON.start
-END_CALL = TAGGED_JSON.end
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplyParts:
     reasoning: str = ""
     content: str = ""
     calls: list[str] = field(default_factory=list)  # Each call as JSON, or as the model wrote it if it is malformed.
@@ -54,7 +49,7 @@ class ReplyParser:
         ending = b"".join(tokenizer.output_bytes[token] for token in prompt[-24:])
         return cls(form, ending.rstrip().endswith(form.reasoning.start.encode()), tools or None)
 
-    def parse(self, text: str, finished: bool = True) -> Reply:
+    def parse(self, text: str, finished: bool = True) -> ReplyParts:
         """Parse a reply, or as much of it as has been generated.
 
         Each part of an unfinished reply is a prefix of what it will be, so a stream can send whatever has been added.
@@ -66,37 +61,28 @@ class ReplyParser:
                 text = text.lstrip().removeprefix(start)
             reasoning, closed, text = text.partition(end)
             if not (closed or finished):
-                reasoning = _strip_partial_mark(reasoning, end)
+                reasoning = without_partial_mark(reasoning, [end])
             reasoning = reasoning.strip()
             text = text.lstrip("\n")
         elif not finished and start.startswith(text.lstrip()):
-            return Reply()
+            return ReplyParts()
         if self.form.leading_space:
             text = text.lstrip()
         if self.tools is None:
-            return Reply(reasoning, text)
+            return ReplyParts(reasoning, text)
 
         call_format = self.form.calls
         if not finished:
-            text = _strip_partial_mark(text, call_format.start)
+            text = without_partial_mark(text, [call_format.start])
         content, blocks = call_format.split(text, finished)
         calls = []
         for block in blocks:
             parsed = call_format.parse(block, self.tools)
             calls += [json.dumps(call["function"], ensure_ascii=False) for call in parsed] or [block]
-        return Reply(reasoning, content if finished and not blocks else content.rstrip(), calls, call_format)
-
-
-def parse_reply(text: str, finished: bool, thinking: bool = False, tools: bool = True) -> Reply:
-    """Parse a reply in the format of Kindling's own template. `thinking` says that the prompt has opened <think>."""
-    return ReplyParser(ReplyFormat(), thinking, () if tools else None).parse(text, finished)
+        return ReplyParts(reasoning, content if finished and not blocks else content.rstrip(), calls, call_format)
 
 
 def parse_tool_call(text: str) -> ToolCall | None:
     """Parse one of a reply's `calls`. Return None if it is not a valid call."""
     calls = TAGGED_JSON.parse(text)
     return calls[0] if len(calls) == 1 else None
-
-
-def _strip_partial_mark(text: str, mark: str) -> str:
-    return text[: len(text) - unfinished_length(text, [mark])]

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..base.errors import UserError
-from ..model.inference.completion import TokenOptions
 from ..model.inference.constraints import Grammar
-from ..model.language_model import LanguageModel
 from ..text.dialect import QUESTION
-from ..text.messages import Message, ToolCall, ToolSchema
+from ..text.messages import ToolCall, ToolSchema
 from ..text.renderer import Renderer
 from ..text.tokenizer import Tokenizer
 from .call_grammar import call_layout, call_rules
 from .json_schema import Schema, check_size, literal, schema_rule
-from .reply import Reply, ReplyParser
+from .reply import ReplyParser, ReplyParts
 
 
 @dataclass(frozen=True)
@@ -46,29 +44,32 @@ class Structure:
         ]
         return Grammar(tokenizer, "\n".join(rules))
 
-    def prepare(self, renderer: Renderer, prompt: list[int], thinking: bool | None) -> tuple[ReplyParser, TokenOptions]:
-        """Return the parser and the options for replies to `prompt`, which was rendered with the switch `thinking`."""
-        free = ReplyParser.after(renderer.tokenizer, prompt, self.tools)
-        parser = StructuredParser(free.form, free.thinking, free.tools)
-        return parser, TokenOptions(self.grammar(renderer.tokenizer, parser, _may_think(renderer, thinking)))
+    def prepare(self, renderer: Renderer, prompt: list[int], thinking: bool | None) -> tuple[ReplyParser, Grammar]:
+        """Return the parser and the grammar for replies to `prompt`, which was rendered with the switch `thinking`."""
+        parser = StructuredParser.after(renderer.tokenizer, prompt, self.tools)
+        # The model may open its own reasoning, as Qwen3 does, unless its prompt forbids that.
+        may_think = renderer.prompt([QUESTION], thinking=thinking) != renderer.prompt([QUESTION], thinking=False)
+        return parser, self.grammar(renderer.tokenizer, parser, may_think)
 
 
 class StructuredParser(ReplyParser):
     """Parses replies that follow a grammar. They are JSON or calls, never both, so marks inside strings stay text."""
 
-    def parse(self, text: str, finished: bool = True) -> Reply:
+    def parse(self, text: str, finished: bool = True) -> ReplyParts:
         reply = ReplyParser(self.form, self.thinking).parse(text, finished)
         rest = reply.content.lstrip()
         start = self.form.calls.start or "{"
         if not (self.tools and start.startswith(rest[: len(start)])):
             return replace(reply, content=rest)
         if not finished:
-            return Reply(reply.reasoning)
+            return ReplyParts(reply.reasoning)
         calls = []
         while found := self._first_block(rest):
             calls += [json.dumps(call["function"], ensure_ascii=False) for call in found[0]]
             rest = found[1].lstrip()
-        return Reply(reply.reasoning, rest, calls, self.form.calls)  # A call that was cut off stays in the content.
+        return ReplyParts(
+            reply.reasoning, rest, calls, self.form.calls
+        )  # A call that was cut off stays in the content.
 
     def _first_block(self, text: str) -> tuple[list[ToolCall], str] | None:
         """Return the calls of the shortest block that can be read at the start of `text`, and the text after it."""
@@ -116,24 +117,6 @@ def reply_structure(
     return Structure(None if must_call else json_rule, rules, list(chosen.values()))
 
 
-def classifies(
-    model: LanguageModel, structure: Structure | None, tools: Sequence[ToolSchema], thinking: bool | None
-) -> bool:
-    """Return whether the reply is a label. A classifier's is, unless a schema, tools or reasoning are asked for."""
-    return bool(model.lineage.labels) and not (structure or tools or thinking)
-
-
-def last_text_alone(messages: Sequence[Message]) -> list[Message]:
-    """Return the system prompt and the last user turn, which is all that a classifier saw in training."""
-    system = [message for message in messages if message["role"] == "system"]
-    return system[:1] + [message for message in messages if message["role"] == "user"][-1:] or list(messages)
-
-
 def text_grammar(tokenizer: Tokenizer, schema: Schema | None, place: str = "json_schema") -> Grammar | None:
     """Return the grammar for continuing plain text with JSON that follows the schema, if there is one."""
     return None if schema is None else Structure(schema_rule(schema, place)).grammar(tokenizer)
-
-
-def _may_think(renderer: Renderer, thinking: bool | None) -> bool:
-    """Return whether the model may open its own reasoning, as Qwen3 does: its prompt does not forbid it."""
-    return renderer.prompt([QUESTION], thinking=thinking) != renderer.prompt([QUESTION], thinking=False)

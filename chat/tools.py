@@ -11,10 +11,10 @@ from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ..base.errors import UserError
-from ..text.messages import ToolCall
+from ..text.messages import ToolCall, ToolSchema
 from .calculator import safe_math_eval
 from .python_file import run_python_file
-from .schema import ToolSignature
+from .tool_signature import ToolSignature
 from .units import convert_units
 
 MAX_RESULT_CHARS = 2000
@@ -44,9 +44,10 @@ BUILT_IN_TOOLS: list[Callable[..., Any]] = [calculate_math, convert_units, get_c
 class Toolbox:
     """The tools that a model may call. Whatever a call does, the model gets a short text back and can continue."""
 
-    def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
+    def __init__(self, functions: Iterable[Callable[..., Any]] = (), declared: Iterable[ToolSchema] = ()) -> None:
+        """`declared` tools are only offered. A client of the server runs those itself."""
         self._tools = {function.__name__: (function, ToolSignature(function)) for function in functions}
-        self.schemas = [signature.schema for _, signature in self._tools.values()]
+        self.schemas = [signature.schema for _, signature in self._tools.values()] + list(declared)
 
     @property
     def names(self) -> list[str]:

@@ -14,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 from ..base.errors import UserError
 from .dialect import ANSWER, QUESTION, dialect_of
 from .messages import Message, ToolSchema, is_valid_text, tool_call
-from .reply_format import CallFormat
 from .tokenizer import Tokenizer
 
 # While the template runs, this is inserted into each control token in a message, to tell it from the template's own.
@@ -166,13 +165,9 @@ class Renderer:
         return self._input_ids([Span(after_reply[stop.start() :])])[1:] if stop else []
 
     @property
-    def call_format(self) -> CallFormat | None:
-        """How the model writes tool calls, or None if its template has no tools, or calls that cannot be read."""
-        return self.dialect.call_format
-
-    @property
     def supports_tools(self) -> bool:
-        return self.call_format is not None
+        """Whether the template lists tools, and writes calls that can be read back."""
+        return self.dialect.call_format is not None
 
     def require_tools(self) -> None:
         if not self.supports_tools:

@@ -8,19 +8,13 @@ from dataclasses import dataclass, replace
 
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
-from ...chat.conversation import Event
-from ...chat.documents import Documents
+from ...chat.conversation import Assistant, Event
 from ...chat.json_schema import Schema, read_schema
-from ...chat.structured import reply_structure, text_grammar
 from ...device.settings import DeviceSettings
-from ...model.inference.completion import TokenOptions
-from ...model.inference.context import document_prompt
-from ...model.inference.generation import stream
 from ...model.language_model import LanguageModel
-from ...text.messages import Message, excerpt, with_default_system
-from ...text.renderer import Renderer
+from ...text.messages import Message, excerpt
 from ..cli.console import printable
-from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
+from ..inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 
 log = logging.getLogger(__name__)
 
@@ -73,51 +67,27 @@ def responder(
 ) -> Callable[[str], None]:
     """Return a function that prints the model's reply to a text. A chat model also adds both to `history`."""
     settings.search.require_chat(model)
-    return (
-        _chat_responder(model, settings.assistant, history, schema, settings.search.open(settings.model.save_dir))
-        if model.lineage.chats
-        else _completion_responder(model, settings, schema)
-    )
+    if not model.lineage.chats:
+        not_a_chat_model = f"{settings.model.load_from} has not been tuned to chat"
+        for name in ("system", "open_thinking", "tools", "tools_file"):
+            if getattr(settings.assistant, name):
+                raise UserError(f"{not_a_chat_model}, so --{name} cannot apply. Run `kindling sft` on it first.")
+        log.info(f"{not_a_chat_model}, so it continues your text.")
+        writer = Assistant(model, settings.assistant.sampling, schema=schema)
+        return lambda text: _print_events(writer.continue_text(text))
 
-
-def _chat_responder(
-    model: LanguageModel,
-    settings: AssistantSettings,
-    history: list[Message],
-    schema: Schema | None,
-    documents: Documents | None,
-) -> Callable[[str], None]:
-    toolbox = settings.toolbox(model)
-    chosen = reply_structure(Renderer(model.tokenizer), schema, toolbox.schemas)
-    assistant = replace(settings.assistant(model, toolbox, chosen, chosen), documents=documents)
-    system = model.lineage.choose_system(settings.system)
-    if system and settings.system is None:
-        log.info(f"Using the model's system prompt: {excerpt(system)}")
+    documents = settings.search.open(settings.model.save_dir)
+    assistant = replace(settings.assistant.assistant(model), schema=schema, documents=documents)
+    if assistant.system and settings.assistant.system is None:
+        log.info(f"Using the model's system prompt: {excerpt(assistant.system)}")
 
     def respond(text: str) -> None:
         question: Message = {"role": "user", "content": text}
-        answer = assistant.stream(with_default_system([*history, question], system))
-        _print_events(answer)
-        history.extend([question, *answer.messages])
+        exchange = assistant.stream([*history, question])
+        _print_events(exchange)
+        history.extend([question, *exchange.messages])
 
     return respond
-
-
-def _completion_responder(model: LanguageModel, settings: ChatSettings, schema: Schema | None) -> Callable[[str], None]:
-    not_a_chat_model = f"{settings.model.load_from} has not been tuned to chat"
-    for name in ("system", "open_thinking", "tools", "tools_file"):
-        if getattr(settings.assistant, name):
-            raise UserError(f"{not_a_chat_model}, so --{name} cannot apply. Run `kindling sft` on it first.")
-    log.info(f"{not_a_chat_model}, so it continues your text.")
-    options = TokenOptions(text_grammar(model.tokenizer, schema))
-
-    def events(text: str) -> Iterator[Event]:
-        for completion in stream(model, document_prompt(model, text), settings.assistant.sampling, options):
-            yield Event("content", completion.latest)
-            if options.grammar and completion.finish == "length":
-                yield Event("notice", "The reply was cut off inside its JSON. Raise --max_new_tokens.")
-
-    return lambda text: _print_events(events(text))
 
 
 def _print_events(events: Iterable[Event]) -> None:

@@ -14,8 +14,8 @@ from ...device.settings import DeviceSettings
 from ...model.inference.sampling import Sampling
 from ...model.loading import load_saved
 from ...text.messages import excerpt
+from ..inference_settings import DocumentSettings, PrefixCacheSettings, SourceSettings
 from ..listening import AddressSettings, GuardMiddleware, run_app
-from ..loading import DocumentSettings, PrefixCacheSettings, SourceSettings
 from .engine import Engine
 from .routes import make_app
 

@@ -1,24 +1,18 @@
-"""Continuous batching for the server. One worker thread owns the model, and decodes concurrent requests together."""
+"""The server's worker thread. It owns the model, and steps the scheduler for all requests together."""
 
 import asyncio
 import logging
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, Self
 
 from ...base.errors import UserError
 from ...base.wording import plural
-from ...model.inference.completion import Completion, TokenOptions
-from ...model.inference.constraints import ConstraintFailed
-from ...model.inference.generation import Scheduler
-from ...model.inference.log_probs import ScoredToken, score_prompt
-from ...model.inference.sampler import Sampler
-from ...model.inference.sampling import Sampling
+from ...chat.conversation import Event, Exchange, Prompt
+from ...model.inference.scheduler import Scheduler
 from ...model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -33,88 +27,61 @@ class GenerationFailed(Exception):
 
 
 class Update(NamedTuple):
-    """The state of one choice after a decoding step."""
+    """What is new in one of a request's replies. The worker may have gone further by the time that this is read."""
 
-    choice_index: int
-    text: str  # All of the text so far.
-    num_tokens: int
-    finish_reason: str | None
-    scored: list[ScoredToken]  # The tokens since the last update, if the request asks for log-probabilities.
-    scored_prompt: list[ScoredToken]  # The prompt's tokens, in the first update of a request that echoes them.
-    cached_tokens: int = 0  # How many of the prompt's tokens did not have to be computed.
+    choice: int
+    exchange: Exchange
+    events: list[Event]
+    tokens: slice  # The new ones among the completion's.
+    finish: str | None
 
 
-@dataclass(eq=False)
-class Job:
-    """One request's prompts, one for each choice. A job is created and read on the event loop."""
+class Submission:
+    """One request's prompts, one for each choice. It is made and read on the event loop, and the worker fills it in."""
 
-    prompts: list[list[int]]
-    sampling: Sampling
-    stop: list[str]
-    options: TokenOptions
-    echo: bool = False  # Whether the response repeats the prompt.
-    generates: bool = True  # False if the prompt is all that it holds.
-    _finished: int = 0
-    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    _queue: asyncio.Queue[Update | Exception] = field(default_factory=asyncio.Queue)
+    def __init__(self, prompts: list[Prompt], streams: bool) -> None:
+        self.prompts = prompts
+        self.exchanges: list[Exchange] = []
+        self.unfinished = len(prompts)  # A reply that has finished does not count, even if its client has not read it.
+        self._streams = streams  # Otherwise each choice has only one update, which is the whole reply.
+        self._reported = [0] * len(prompts)  # The number of each choice's tokens that have been sent.
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
 
-    @property
-    def unfinished(self) -> int:
-        """How many replies are running or queued. One that has finished is not, even if its client has not read it."""
-        return len(self.prompts) - self._finished
+    async def updates(self) -> AsyncIterator[Update]:
+        """Yield updates until every choice has finished."""
+        left = len(self.prompts)
+        while left:
+            item = await self._queue.get()
+            if isinstance(item, Exception):
+                raise item
+            left -= bool(item.finish)
+            yield item
+
+    def report(self) -> None:
+        """Send what the scheduler's last step has added."""
+        for choice, exchange in enumerate(self.exchanges):
+            start, end, finish = self._reported[choice], len(exchange.completion.ids), exchange.completion.finish
+            if not exchange.done and (finish or (self._streams and start < end)):
+                self._reported[choice] = end
+                self.unfinished -= bool(finish)
+                self.send(Update(choice, exchange, exchange.advance(), slice(start, end), finish))
 
     def send(self, item: Update | Exception) -> None:
         """Pass an update or an error from the worker thread to the event loop."""
         with suppress(RuntimeError):  # The server is shutting down, and its loop has closed.
-            self._loop.call_soon_threadsafe(self._receive, item)
-
-    def _receive(self, item: Update | Exception) -> None:
-        if isinstance(item, Exception):
-            self._finished = len(self.prompts)
-        elif item.finish_reason:
-            self._finished += 1
-        self._queue.put_nowait(item)
-
-    async def updates(self) -> AsyncIterator[Update]:
-        """Yield updates until every choice has finished."""
-        unfinished = len(self.prompts)
-        while unfinished:
-            item = await self._queue.get()
-            if isinstance(item, Exception):
-                raise item
-            if item.finish_reason is not None:
-                unfinished -= 1
-            yield item
-
-
-@dataclass
-class Choice:
-    """What the worker knows of one reply, beyond its completion."""
-
-    job: Job
-    index: int
-    scored_prompt: list[ScoredToken] = field(default_factory=list)  # These have yet to be sent.
-
-    def send(self, completion: Completion) -> None:
-        """Report a step that added a token."""
-        scored = completion.scored[-1:]
-        if completion.latest or completion.finish or scored:
-            tokens = len(completion.ids)
-            update = Update(self.index, completion.text, tokens, completion.finish, scored, self.scored_prompt)
-            self.job.send(update._replace(cached_tokens=completion.reused))
-            self.scored_prompt = []
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
 
 class Engine:
-    """Runs jobs on the worker thread. The event loop calls the public methods, and the worker runs the private ones."""
+    """Runs submissions. The event loop calls the public methods, and the worker thread runs the private ones."""
 
     def __init__(self, model: LanguageModel, max_batch: int, max_queue: int) -> None:
         self.model = model
         self.capacity = max_batch + max_queue
-        self._scheduler = Scheduler(model, max_batch)
-        self._accepted: set[Job] = set()  # Only the event loop uses this.
-        self._owners: dict[Completion, Choice] = {}  # Only the worker uses this, and the next.
-        self._to_score: deque[Choice] = deque()  # Those whose prompts need log-probabilities first.
+        self._scheduler = Scheduler(model, max_batch, interleave=True)
+        self._accepted: set[Submission] = set()  # Only the event loop uses this.
+        self._started: set[Submission] = set()  # Only the worker uses this.
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the worker.
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -129,7 +96,7 @@ class Engine:
     @property
     def num_replies(self) -> int:
         """Return the number of replies that are running or queued."""
-        return sum(job.unfinished for job in self._accepted)
+        return sum(submission.unfinished for submission in self._accepted)
 
     def check_capacity(self, new_replies: int) -> None:
         """Raise QueueFull if this many more replies do not fit."""
@@ -137,102 +104,52 @@ class Engine:
             limit = plural(self.capacity, "reply", "replies")
             raise QueueFull(f"The server is at its limit of {limit}, running or queued. Try again shortly.")
 
-    def submit(self, job: Job) -> None:
-        self.check_capacity(len(job.prompts))
-        self._accepted.add(job)
-        self._commands.put(partial(self._add, job))
+    def submit(self, submission: Submission) -> None:
+        self.check_capacity(len(submission.prompts))
+        self._accepted.add(submission)
+        self._commands.put(partial(self._start, submission))
 
-    def release(self, job: Job) -> None:
-        """Free the job's slots, because it has finished or its client has disconnected."""
-        if job in self._accepted:
-            self._accepted.remove(job)
-            self._commands.put(partial(self._abort, job, GenerationFailed("The request was canceled.")))
+    def release(self, submission: Submission) -> None:
+        """Free the submission's slots, because it has finished or its client has disconnected."""
+        if submission in self._accepted:
+            self._accepted.remove(submission)
+            self._commands.put(partial(self._end, submission, GenerationFailed("The request was canceled.")))
 
     def _run(self) -> None:
         while True:
-            if self._commands.empty() and (self._scheduler.busy or self._to_score):
-                if self._to_score:
-                    self._score(self._to_score.popleft())
-                if self._scheduler.busy:
-                    self._step()
-                continue
+            while self._commands.empty() and self._scheduler.busy:
+                self._step()
             command = self._commands.get()
             if command is None:
                 return
             command()
 
-    def _add(self, job: Job) -> None:
-        job.sampling = job.sampling.for_model(self.model.lineage)
-        for index in range(len(job.prompts)):
-            choice = Choice(job, index)
-            if job.echo and job.options.top_log_probs is not None:
-                self._to_score.append(choice)
-            else:
-                self._start(choice)
-
-    def _start(self, choice: Choice) -> None:
-        job = choice.job
-        if not job.generates:
-            job.send(Update(choice.index, "", 0, "length", [], choice.scored_prompt))
-            return
-        prompt = job.prompts[choice.index]
-        completion = self._scheduler.add(prompt, job.sampling, job.stop, draw=choice.index, options=job.options)
-        self._owners[completion] = choice
-
-    def _score(self, choice: Choice) -> None:
-        """Compute a prompt's log-probabilities. A reply of one token comes from the same pass, and needs no cache."""
-        job = choice.job
-        prompt = job.prompts[choice.index]
-        try:
-            choice.scored_prompt, logits = score_prompt(self.model, prompt, job.options.top_log_probs or 0)
-            if job.generates and job.sampling.max_new_tokens == 1:
-                completion = Completion.begin(self.model, prompt, job.sampling, job.stop, choice.index, job.options)
-                Sampler(self.model, [completion]).sample(logits.expand(self.model.runtime.round_up(1), -1))
-                choice.send(completion)
-            else:
-                self._start(choice)
-        except Exception as error:  # noqa: BLE001  Whatever went wrong, the next request must still be served.
-            self._fail({job}, error)
-
-    def _fail(self, jobs: set[Job], error: Exception) -> None:
-        log.error(f"A request failed: {error!r}", exc_info=error)
-        for job in jobs:
-            message = f"Generation failed: {type(error).__name__}. The server's log has the details."
-            self._abort(job, GenerationFailed(message))
-
-    def _abort(self, job: Job, error: GenerationFailed | UserError) -> None:
-        completions = [completion for completion, choice in self._owners.items() if choice.job is job]
-        for completion in completions:
-            self._scheduler.remove(completion)
-            del self._owners[completion]
-        self._to_score = deque(choice for choice in self._to_score if choice.job is not job)
-        job.send(error)
-        self._scheduler.shrink()
+    def _start(self, submission: Submission) -> None:
+        submission.exchanges = [Exchange(self._scheduler, each, draw) for draw, each in enumerate(submission.prompts)]
+        self._started.add(submission)
 
     def _step(self) -> None:
-        """Admit one waiting prompt, or prefill a chunk of one, or else decode one token for the whole batch.
-
-        Prompts are taken one at a time, so that one that runs out of memory fails alone.
-        """
-        scheduler = self._scheduler
-        alone = scheduler.waiting[0] if scheduler.can_admit else scheduler.due_for_prefill
-        batch = [alone] if alone else list(scheduler.running)
         try:
-            if scheduler.can_admit:
-                scheduler.admit()
-                return
-            if alone:
-                scheduler.prefill_chunk(alone)
-                return
-            batch = scheduler.decode()
-        except ConstraintFailed as error:  # The step has changed nothing, so the others take it again.
-            failed = next(completion for completion in batch if completion.constraint is error.constraint)
-            self._abort(self._owners[failed].job, error)
-            return
-        except Exception as error:  # noqa: BLE001  Whatever went wrong, the next request must still be served.
-            self._fail({self._owners[completion].job for completion in batch}, error)
-            return
-        for completion in batch:
-            self._owners[completion].send(completion)
-            if completion.finish:
-                del self._owners[completion]
+            self._scheduler.step()
+        except Exception as error:  # noqa: BLE001  Whatever went wrong, the other requests must still be served.
+            at_fault = self._scheduler.at_fault(error)
+            for submission in list(self._started):
+                if any(exchange.completion in at_fault for exchange in submission.exchanges):
+                    self._end(submission, error)
+        for submission in list(self._started):
+            try:
+                submission.report()
+            except Exception as error:  # noqa: BLE001  The same holds for a reply that cannot be parsed.
+                self._end(submission, error)
+
+    def _end(self, submission: Submission, error: Exception) -> None:
+        """Take a submission's replies out of the batch, and give its reader the reason."""
+        if not isinstance(error, UserError | GenerationFailed):
+            log.error(f"A request failed: {error!r}", exc_info=error)
+            error = GenerationFailed(f"Generation failed: {type(error).__name__}. The server's log has the details.")
+        self._started.discard(submission)
+        for exchange in submission.exchanges:
+            self._scheduler.remove(exchange.completion)
+        submission.unfinished = 0
+        submission.send(error)
+        self._scheduler.shrink()

@@ -2,8 +2,10 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+from ...model.inference.completion import Completion
 from ...model.inference.log_probs import ScoredToken
 from ...text.tokenizer import Tokenizer
 
@@ -13,7 +15,7 @@ def spell(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return b"".join(_bytes(tokenizer, token) for token in ids).decode(errors="replace")
 
 
-def chat_logprobs(tokenizer: Tokenizer, scored: Sequence[ScoredToken]) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, completion: Completion, new: slice) -> dict[str, Any]:
     """Return a chat choice's `logprobs`. The token that ends the reply is left out, as it is from the text."""
 
     def entry(token: int, log_prob: float | None) -> dict[str, Any]:
@@ -21,58 +23,43 @@ def chat_logprobs(tokenizer: Tokenizer, scored: Sequence[ScoredToken]) -> dict[s
 
     content = [
         entry(token, log_prob) | {"top_logprobs": [entry(*other) for other in top]}
-        for token, log_prob, top in scored
+        for token, log_prob, top in completion.scored[new]
         if token not in tokenizer.stop_ids
     ]
     return {"content": content, "refusal": None}
 
 
-class TextLogProbs:
-    """The `logprobs` of one choice of /v1/completions, as they grow. Every sampled token is listed."""
+def text_logprobs(tokenizer: Tokenizer, completion: Completion, new: slice, echo: str) -> dict[str, list[Any]]:
+    """Return the `logprobs` of a choice of /v1/completions for its `new` tokens. The first have the prompt's too."""
+    earlier = b"".join(tokenizer.output_bytes[token] for token in completion.ids[: new.start])
+    starts = _starts([earlier, *(tokenizer.output_bytes[token] for token in completion.ids[new])])[1:]
+    scored, offsets = completion.scored[new], [len(echo) + start for start in starts]
+    if completion.scored_prompt and not new.start:
+        added = len(spell(tokenizer, completion.prompt)) - len(echo)  # The tokenizer may add a BOS token or a space.
+        starts = _starts([_bytes(tokenizer, token) for token in completion.prompt])
+        scored, offsets = completion.scored_prompt + scored, [max(0, start - added) for start in starts] + offsets
+    return {
+        "tokens": [_name(tokenizer, each.token) for each in scored],
+        "token_logprobs": [each.log_prob for each in scored],
+        "top_logprobs": [_top(tokenizer, each) for each in scored],
+        "text_offset": offsets,
+    }
 
-    def __init__(self, tokenizer: Tokenizer, echo: str) -> None:
-        self._tokenizer = tokenizer
-        self._echo_length = len(echo)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset = 0  # Where the next token begins in the choice's text, in characters.
-        self.whole: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
-    def add(self, prompt: Sequence[ScoredToken], sampled: Sequence[ScoredToken]) -> dict[str, list[Any]]:
-        """Add the echoed prompt's tokens and newly sampled ones, and return the part that they make up."""
-        tokenizer = self._tokenizer
-        offsets = []
-        if prompt:
-            starts = [self._advance(_bytes(tokenizer, each.token)) for each in prompt]
-            self._advance(b"", final=True)
-            added = self._offset - self._echo_length  # The tokenizer may put a BOS token or a space before the text.
-            offsets = [max(0, start - added) for start in starts]
-            self._offset = self._echo_length
-        offsets += [self._advance(tokenizer.output_bytes[each.token]) for each in sampled]
-        scored = [*prompt, *sampled]
-        part: dict[str, list[Any]] = {
-            "tokens": [_name(tokenizer, each.token) for each in scored],
-            "token_logprobs": [each.log_prob for each in scored],
-            "top_logprobs": [self._top(each) for each in scored],
-            "text_offset": offsets,
-        }
-        for key, values in part.items():
-            self.whole[key] += values
-        return part
+def _starts(pieces: list[bytes]) -> list[int]:
+    """Return where each piece begins in their joined text, in characters."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    return list(accumulate((len(decoder.decode(piece)) for piece in pieces[:-1]), initial=0))
 
-    def _advance(self, data: bytes, final: bool = False) -> int:
-        """Pass over a token's bytes, and return the offset at which it began."""
-        start = self._offset
-        self._offset += len(self._decoder.decode(data, final))
-        return start
 
-    def _top(self, scored: ScoredToken) -> dict[str, float] | None:
-        """Return the likeliest tokens and the token itself. Of two with the same text, the likelier one stays."""
-        if scored.log_prob is None:
-            return None
-        top: dict[str, float] = {}
-        for token, log_prob in [*scored.top, (scored.token, scored.log_prob)]:
-            top.setdefault(_name(self._tokenizer, token), log_prob)
-        return top
+def _top(tokenizer: Tokenizer, scored: ScoredToken) -> dict[str, float] | None:
+    """Return the likeliest tokens and the token itself. Of two with the same text, the likelier one stays."""
+    if scored.log_prob is None:
+        return None
+    top: dict[str, float] = {}
+    for token, log_prob in [*scored.top, (scored.token, scored.log_prob)]:
+        top.setdefault(_name(tokenizer, token), log_prob)
+    return top
 
 
 def _bytes(tokenizer: Tokenizer, token: int) -> bytes:

@@ -1,10 +1,12 @@
-"""The server's routes, and the HTTP response for each kind of error."""
+"""The server's routes, and the HTTP response for each kind of error.
+
+`requests.py` turns a body into `chat`'s prompts, `engine.py` generates their replies, and `responses.py` writes them.
+"""
 
 import asyncio
-import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -14,21 +16,22 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message, Send
 
 from ...base.errors import UserError
+from ...chat.conversation import Assistant
 from ...chat.documents import Documents
-from ...dataset.layouts.fields import BadField
 from ...model.inference.context import PromptTooLong
 from ...model.inference.sampling import Sampling
 from ..listening import error_body, error_response
-from .choices import ChatChoice, Json, TextChoice
-from .engine import Engine, GenerationFailed, Job, QueueFull
-from .logprobs import TextLogProbs
-from .requests import ChatRequest, PreparedRequest, TextRequest
+from .engine import Engine, GenerationFailed, QueueFull, Submission
+from .requests import ChatRequest, TextRequest
+from .responses import Json, ResponseWriter
 
 STALL_SECONDS = 60  # A streaming client that takes nothing for this long is dropped.
 
 
 def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Documents | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation page would load scripts from another host.
+    # A request has one turn, so tool calls go back to the client and are never run here.
+    assistant = Assistant(engine.model, defaults, max_turns=1, system=engine.model.lineage.system, documents=documents)
     model_info = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "kindling"}
     disconnect_watchers: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
 
@@ -40,23 +43,21 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Doc
                 f"The request asks for {request.num_replies} replies. The server takes at most {engine.capacity}: "
                 "split the request, or raise --max_queue."
             )
-        if isinstance(request, ChatRequest):
-            prepared = await run_in_threadpool(request.prepare, engine.model, documents, defaults)
-        else:
-            prepared = await run_in_threadpool(request.prepare, engine.model)
-        prompts = [prompt for prompt in prepared.prompts for _ in range(request.n)]
-        job = Job(prompts, request.sampling(defaults), prepared.stop, prepared.options, request.echo, request.generates)
-        engine.submit(job)
+        prompts = await run_in_threadpool(request.prompts, assistant)
+        submission = Submission([prompt for prompt in prompts for _ in range(request.n)], request.stream)
+        engine.submit(submission)
 
-        watcher = asyncio.create_task(_release_on_disconnect(http_request, engine, job))
+        watcher = asyncio.create_task(_release_on_disconnect(http_request, engine, submission))
         disconnect_watchers.add(watcher)
         watcher.add_done_callback(disconnect_watchers.discard)
 
-        builder = ResponseBuilder(engine, job, prepared, model_name, is_chat=request_type is ChatRequest)
+        writer = ResponseWriter(request, submission, model_name)
         if request.stream:
-            events = builder.stream(request.stream_options.include_usage)
-            return EventStream(events, on_stall=lambda: engine.release(job))
-        return JSONResponse(await builder.collect())
+            return EventStream(writer.stream(), on_end=lambda: engine.release(submission))
+        try:
+            return JSONResponse(await writer.whole())
+        finally:
+            engine.release(submission)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http_request: Request) -> Response:
@@ -80,7 +81,7 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Doc
     async def health() -> Json:
         return {"status": "ok", "replies": engine.num_replies}
 
-    for error_type in (UserError, BadField, ValidationError, QueueFull, GenerationFailed, HTTPException, Exception):
+    for error_type in (UserError, ValidationError, QueueFull, GenerationFailed, HTTPException, Exception):
         app.add_exception_handler(error_type, _handle_error)
     return app
 
@@ -88,9 +89,9 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Doc
 class EventStream(StreamingResponse):
     """Server-sent events, which end if the client stays connected but stops reading."""
 
-    def __init__(self, events: AsyncIterator[str], on_stall: Callable[[], None]) -> None:
+    def __init__(self, events: AsyncIterator[str], on_end: Callable[[], None]) -> None:
         super().__init__(events, media_type="text/event-stream")
-        self._on_stall = on_stall
+        self._on_end = on_end
 
     async def stream_response(self, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -98,96 +99,16 @@ class EventStream(StreamingResponse):
                 await send(message)
 
         try:
-            await super().stream_response(send_in_time)
-        except TimeoutError:
-            self._on_stall()
-
-
-class ResponseBuilder:
-    """Turns the updates of a submitted job into a response, either streamed or complete."""
-
-    def __init__(self, engine: Engine, job: Job, prepared: PreparedRequest, model_name: str, is_chat: bool) -> None:
-        self._engine = engine
-        self._job = job
-        self._is_chat = is_chat
-        self._choices_per_prompt = len(job.prompts) // len(prepared.prompts)
-        self._choices = [self._new_choice(index, prepared) for index in range(len(job.prompts))]
-        self._prompt_tokens = sum(map(len, prepared.prompts))
-        self._cached_tokens = [len(prompt) for prompt in prepared.prompts]  # The least of each prompt's choices.
-        self._completion_tokens = 0
-        id_prefix = "chatcmpl" if is_chat else "cmpl"
-        self._common_fields = {
-            "id": f"{id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model_name,
-        }
-        self._sources: Json = {}
-        if prepared.passages is not None:
-            self._sources = {"sources": [each._asdict() | {"source": each.source} for each in prepared.passages]}
-
-    def _new_choice(self, index: int, prepared: PreparedRequest) -> ChatChoice | TextChoice:
-        tokenizer = self._engine.model.tokenizer
-        if self._is_chat:
-            return ChatChoice(index, prepared, tokenizer)
-        echo = prepared.echoes[index // self._choices_per_prompt] if prepared.echoes else ""
-        return TextChoice(
-            index, echo, None if prepared.options.top_log_probs is None else TextLogProbs(tokenizer, echo)
-        )
-
-    async def collect(self) -> Json:
-        """Wait until every choice has finished, and return the complete response."""
-        async for _ in self._deltas():
-            pass
-        return self._common_fields | {
-            "object": "chat.completion" if self._is_chat else "text_completion",
-            "choices": [choice.to_json() for choice in self._choices],
-            "usage": self._usage(),
-            **self._sources,
-        }
-
-    async def stream(self, include_usage: bool) -> AsyncIterator[str]:
-        """Yield the response as server-sent events."""
-        chunk = self._common_fields | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        first_only = self._sources
-        try:
-            async for delta in self._deltas():
-                yield _server_sent_event(chunk | {"choices": [delta]} | first_only)
-                first_only = {}
-            if include_usage:
-                yield _server_sent_event(chunk | {"choices": [], "usage": self._usage()})
-        except (GenerationFailed, UserError) as error:  # Status 200 has been sent, so the error goes into the stream.
-            yield _server_sent_event(error_body(400 if isinstance(error, UserError) else 500, str(error)))
-        yield "data: [DONE]\n\n"
-
-    async def _deltas(self) -> AsyncIterator[Json]:
-        try:
-            async for update in self._job.updates():
-                if update.finish_reason:
-                    self._completion_tokens += update.num_tokens
-                    prompt = update.choice_index // self._choices_per_prompt
-                    self._cached_tokens[prompt] = min(self._cached_tokens[prompt], update.cached_tokens)
-                if delta := self._choices[update.choice_index].apply(update):
-                    yield delta
+            with suppress(TimeoutError):
+                await super().stream_response(send_in_time)
         finally:
-            self._engine.release(self._job)
-
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
-        }
+            self._on_end()
 
 
-async def _release_on_disconnect(http_request: Request, engine: Engine, job: Job) -> None:
+async def _release_on_disconnect(http_request: Request, engine: Engine, submission: Submission) -> None:
     while (await http_request.receive())["type"] != "http.disconnect":
         pass
-    engine.release(job)
-
-
-def _server_sent_event(value: object) -> str:
-    return f"data: {json.dumps(value)}\n\n"  # The JSON is ASCII, because some clients treat U+2028 as a line break.
+    engine.release(submission)
 
 
 def _handle_error(_: Request, error: Exception) -> Response:
@@ -200,7 +121,7 @@ def _handle_error(_: Request, error: Exception) -> Response:
         return error_response(400, message, param=param)
     if isinstance(error, PromptTooLong):
         return error_response(400, str(error), "context_length_exceeded")
-    if isinstance(error, UserError | BadField):
+    if isinstance(error, UserError):
         return error_response(400, str(error))
     if isinstance(error, QueueFull):
         return JSONResponse(error_body(429, str(error), "queue_full"), 429, {"Retry-After": "1"})

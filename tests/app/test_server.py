@@ -17,13 +17,14 @@ from pydantic import BaseModel, Field
 from uvicorn.protocols.http.flow_control import FlowControl
 
 from families import save_family
+from kindling.app.inference_settings import PrefixCacheSettings
 from kindling.app.listening import MAX_BODY_BYTES, GuardMiddleware
-from kindling.app.loading import PrefixCacheSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.model import Sampling, load
-from kindling.model.inference.constraints import Constraint, ConstraintFailed
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.constraints import ConstraintFailed, Grammar
+from kindling.model.inference.scheduler import Scheduler
+from kindling.model.runner import ModelRunner
 from kindling.text.messages import CALCULATOR
 from kindling.text.renderer import Renderer
 from parrot import MARKUP, SPLIT_CHARACTERS, WITH_CALLS
@@ -209,14 +210,14 @@ def test_a_schema_leaves_the_model_free_to_call_a_tool(client):
 
 
 def test_constrained_and_free_requests_share_a_batch_and_a_failed_grammar_fails_alone(client, held, monkeypatch):
-    allowed_tokens = Constraint.allowed_tokens
+    allowed_tokens = Grammar.allowed_tokens
 
     def fail_inside_a_string(constraint):
         if constraint._matcher.compute_ff_bytes() == b'"':
             raise ConstraintFailed(constraint, "too complex")
         return allowed_tokens(constraint)
 
-    monkeypatch.setattr(Constraint, "allowed_tokens", fail_inside_a_string)
+    monkeypatch.setattr(Grammar, "allowed_tokens", fail_inside_a_string)
     with ThreadPoolExecutor(3) as pool:
         free = pool.submit(said, client, "markup")
         good, bad = (pool.submit(said, client, "ping", response_format=schema_format({"const": c})) for c in (123, "1"))
@@ -373,32 +374,33 @@ def test_usage_counts_the_tokens_that_an_earlier_request_left_in_the_cache(clien
 
 
 def test_a_reply_goes_on_while_a_long_prompt_is_read(client, held, monkeypatch):
-    prefill, unread_by_step = Scheduler.prefill_chunk, {}
+    prefill, steps_with_prefill = ModelRunner.prefill, set()
 
-    def record(scheduler, completion):
-        unread_by_step[len(held.sizes)] = completion.unread
-        prefill(scheduler, completion)
+    def record(*arguments):
+        steps_with_prefill.add(len(held.sizes))
+        prefill(*arguments)
 
     with ThreadPoolExecutor(2) as pool:
         flowing = pool.submit(said, client, "markup")
         wait_for_load(client, 1)
-        monkeypatch.setattr(Scheduler, "prefill_chunk", record)
+        monkeypatch.setattr(ModelRunner, "prefill", record)
         long = pool.submit(said, client, "8" * 400, max_tokens=1)
         wait_for_load(client, 2)
         held.set()
         assert flowing.result() == MARKUP and not long.exception()
-    assert len(unread_by_step) >= 5
+    assert len(steps_with_prefill) >= 5
 
 
-def test_one_failed_request_disturbs_no_other(client, held, monkeypatch):
-    prefill = Scheduler.prefill_chunk
+@pytest.mark.parametrize("method", ["reserve", "prefill"])
+def test_one_failed_request_disturbs_no_other(client, held, monkeypatch, method):
+    working = getattr(ModelRunner, method)
 
-    def fail_when_long(scheduler, completion):
-        if len(completion.prompt) > 100:
+    def fail_when_long(runner, rows, *rest):
+        if (rest[0] if method == "reserve" else max(rest[1])) > 100:  # A length, or where a chunk starts.
             raise RuntimeError("out of memory")
-        prefill(scheduler, completion)
+        return working(runner, rows, *rest)
 
-    monkeypatch.setattr(Scheduler, "prefill_chunk", fail_when_long)
+    monkeypatch.setattr(ModelRunner, method, fail_when_long)
     with ThreadPoolExecutor(2) as pool:
         good = pool.submit(said, client, "dragon")
         wait_for_load(client, 1)
@@ -463,6 +465,7 @@ def test_what_is_not_a_request_is_refused_too(client):
     route = "/v1/chat/completions"
     for body in (b"{", b"[]", b"\xff", b"[" * 100_000, b'{"messages": [{"role": "user", "content": "\\ud800"}]}'):
         assert raw(client, route, body)[0] == 400
+    assert raw(client, "/v1/completions", b'{"prompt": "\\ud800"}')[0] == 400
     assert raw(client, route, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
     assert raw(client, route, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
     assert raw(client, "/v1/models", headers={"Host": "elsewhere.invalid"})[0] == 403

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from kindling.app.api import chat
 from kindling.model import load
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.text.renderer import Renderer
 from support import exchange, interrupted, kindling, read_run, refusal, write_rows
 

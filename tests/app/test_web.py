@@ -17,7 +17,7 @@ from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
 from kindling.base.errors import UserError
 from kindling.chat.conversation import Event
 from kindling.model import Sampling
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.text.messages import CALCULATOR
 from parrot import MARKUP
 from support import exchange, kindling, read_rows, refusal

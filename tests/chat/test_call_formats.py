@@ -14,8 +14,8 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Conversation, Problem
 from kindling.eval.client import LocalClient
 from kindling.model.inference.completion import Completion
-from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import Sampling
+from kindling.model.inference.scheduler import Scheduler
 from kindling.text.messages import CALCULATOR
 from kindling.text.renderer import Renderer, Span
 from kindling.text.reply_format import CALL_FORMATS
@@ -64,7 +64,7 @@ def test_a_call_is_read_everywhere(model):
     assert answer.messages == [CALL, RESULT, ANSWER]
 
     request = RolloutRequest(Problem(QUESTION, ["42"]), assistant, 0)
-    [[episode]] = sample_episodes(Scheduler(model, record_log_probs=True), Renderer(model.tokenizer), [request], 1)
+    [[episode]] = sample_episodes(Scheduler(model, record_log_probs=True), [request], 1)
     assert (episode.messages, is_well_formed(episode)) == ([CALL, RESULT, ANSWER], True)
 
     assert LocalClient(model).ask([Conversation(QUESTION, [CALCULATOR])], SAMPLING) == [CALL]
@@ -75,6 +75,26 @@ def test_a_call_is_read_everywhere(model):
     deltas = [json.loads(line[6:])["choices"][0]["delta"] for line in stream.splitlines() if line.startswith("data: {")]
     assert not any(delta.get("content") for delta in deltas)
     assert deltas[-1]["tool_calls"][0]["function"] == {"name": "calculate_math", "arguments": '{"expression": "6*7"}'}
+
+
+def test_the_server_keeps_a_malformed_call_as_text_and_can_stop_after_one_call(monkeypatch):
+    vocabulary, call = with_template("qwen2_5"), WRITTEN["qwen2_5"]
+    model = replace(random_model(vocab_size=len(vocabulary), max_position_embeddings=2048), tokenizer=vocabulary)
+    text = f"So.\n{call}\n<tool_call>\nnone\n</tool_call>"
+    ((ids, _),) = Renderer(vocabulary).encode([[Span(text, in_loss=True)]])
+    script, append = [*ids, vocabulary.stop_ids[0]], Completion.append
+    monkeypatch.setattr(Completion, "append", lambda self, _, model: append(self, script[len(self.ids)], model))
+    with Engine(model, 1, 1) as engine:
+        client = TestClient(make_app(engine, "model", SAMPLING))
+        whole, single, stream = (
+            client.post("/v1/chat/completions", json={"messages": QUESTION, "tools": [CALCULATOR], **fields})
+            for fields in ({}, {"parallel_tool_calls": False}, {"stream": True})
+        )
+    whole, single = (response.json()["choices"][0]["message"] for response in (whole, single))
+    deltas = [json.loads(line[6:])["choices"][0]["delta"] for line in stream.iter_lines() if line.startswith("data: {")]
+    assert whole["content"] == "So.\n<tool_call>\nnone\n</tool_call>"
+    assert "".join(delta.get("content", "") for delta in deltas) == whole["content"]
+    assert (len(whole["tool_calls"]), len(single["tool_calls"]), single["content"]) == (1, 1, "So.")
 
 
 @pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)

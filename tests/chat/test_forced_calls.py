@@ -75,7 +75,7 @@ def random_reply(name, grammar, rng):
 
 
 def test_every_format_has_a_template_here():
-    assert {renderer_for(name).call_format for name in TEMPLATES} == set(CALL_FORMATS)
+    assert {renderer_for(name).dialect.call_format for name in TEMPLATES} == set(CALL_FORMATS)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -104,8 +104,8 @@ def test_the_tokens_that_the_model_was_trained_on_are_allowed(name):
     reply = {"role": "assistant", "content": "", "tool_calls": calls[: 1 + renderer.dialect.supports_parallel_calls]}
     ids, mask = renderer.examples([*exchange("Go"), reply], tools)[-1]
     structure = reply_structure(renderer, None, tools, must_call=True)
-    _, options = structure.prepare(renderer, renderer.prompt(exchange("Go"), tools), None)
-    constraint = options.grammar.start()
+    _, grammar = structure.prepare(renderer, renderer.prompt(exchange("Go"), tools), None)
+    constraint = grammar.start()
     for index in np.flatnonzero(mask):
         assert constraint.allowed_tokens()[ids[index]], renderer.tokenizer.decode(ids[: index + 1])
         constraint.advance(ids[index])

@@ -10,16 +10,16 @@ from chat_templates import NAMES, with_template
 from fastapi.testclient import TestClient
 
 from kindling.app.api import chat
-from kindling.app.loading import AssistantSettings, PrefixCacheSettings, SourceSettings
+from kindling.app.inference_settings import AssistantSettings, PrefixCacheSettings, SourceSettings
 from kindling.app.web.catalog import Catalog
 from kindling.app.web.chatting.model_cache import ModelCache
 from kindling.chat.reply import ReplyParser
 from kindling.device.settings import DeviceSettings
 from kindling.formats.lineage import Lineage
 from kindling.model import load
-from kindling.model.inference.generation import Scheduler, generate
 from kindling.model.inference.labels import label_constraint
 from kindling.model.inference.sampling import Sampling
+from kindling.model.inference.scheduler import Scheduler, generate
 from kindling.text.dialect import dialect_of
 from kindling.text.renderer import Renderer
 from support import exchange, kindling, random_model, read_run, refusal

@@ -15,7 +15,7 @@ from kindling.chat.reply import ReplyParser
 from kindling.chat.structured import StructuredParser, reply_structure, text_grammar
 from kindling.model import Sampling, generate
 from kindling.model.inference.completion import TokenOptions
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.text.messages import CALCULATOR
 from kindling.text.renderer import Renderer
 from simulated import simulate
@@ -117,7 +117,7 @@ def test_reasoning_is_free_and_comes_only_where_the_prompt_allows_it():
 def test_a_model_that_opens_its_own_reasoning_may_unless_it_is_switched_off(thinking, allowed):
     turns = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
     qwen_like = replace(tokenizer(), template=turns + "{% if enable_thinking is false %}<think></think>{% endif %}")
-    grammar = structure(MOOD).prepare(Renderer(qwen_like), [7], thinking)[1].grammar
+    grammar = structure(MOOD).prepare(Renderer(qwen_like), [7], thinking)[1]
     assert grammar.start().allowed_tokens()[qwen_like.encode("<think>")[0]] == allowed
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kindling.base.errors import UserError
-from kindling.chat.reply import parse_reply, parse_tool_call
+from kindling.chat.reply import ReplyParser, parse_tool_call
 from kindling.chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
 from kindling.text.messages import tool_call
 
@@ -112,7 +112,8 @@ PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "a", 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), st.booleans())
 def test_nothing_streamed_is_ever_taken_back(text, thinking):
-    replies = [parse_reply(text[:end], False, thinking) for end in range(len(text) + 1)]
-    for earlier, later in zip(replies, [*replies[1:], parse_reply(text, True, thinking)], strict=True):
+    parser = ReplyParser(thinking=thinking, tools=())
+    replies = [parser.parse(text[:end], False) for end in range(len(text) + 1)]
+    for earlier, later in zip(replies, [*replies[1:], parser.parse(text)], strict=True):
         assert later.content.startswith(earlier.content)
         assert later.reasoning.startswith(earlier.reasoning)

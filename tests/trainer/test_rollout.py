@@ -15,10 +15,9 @@ from kindling.device.kernels.linear import Embedding
 from kindling.eval.reward_model import RewardModel, score_replies
 from kindling.model import Sampling, load
 from kindling.model.forward import completion_log_probs, forward_in_batches
-from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import token_log_probs
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
-from kindling.text.renderer import Renderer
 from kindling.trainer.algorithm import StepFailed
 from kindling.trainer.rl.rewards import choose_rewards, is_correct, is_well_formed
 from kindling.trainer.rl.rollout import Episode, RolloutRequest, sample_episodes, to_prefix_group
@@ -32,7 +31,7 @@ def sample(model, questions, samples, sampling=FREELY, tools=(), rows=64, **opti
     requests = [
         RolloutRequest(Problem(exchange(text), ["42"]), assistant, number) for number, text in enumerate(questions)
     ]
-    return sample_episodes(Scheduler(model, rows, record_log_probs=True), Renderer(model.tokenizer), requests, samples)
+    return sample_episodes(Scheduler(model, rows, record_log_probs=True), requests, samples)
 
 
 def episode(reply, finished=True, answer="12", before=()):

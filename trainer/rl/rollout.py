@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...chat.conversation import Answer, Assistant, finish_all
+from ...chat.conversation import Assistant, Exchange, finish_all
 from ...dataset.records import Problem
 from ...device.kernels.cross_entropy import IGNORED
 from ...model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
-from ...model.inference.generation import Scheduler
+from ...model.inference.scheduler import Scheduler
 from ...text.messages import Message
-from ...text.renderer import Renderer
 
 
 @dataclass(frozen=True)
@@ -79,22 +78,15 @@ class RolloutRequest(NamedTuple):
     sample_id: int  # With the seed it decides every random draw, whatever else is in the batch.
 
 
-def sample_episodes(
-    scheduler: Scheduler, renderer: Renderer, requests: Sequence[RolloutRequest], group_size: int
-) -> list[list[Episode]]:
+def sample_episodes(scheduler: Scheduler, requests: Sequence[RolloutRequest], group_size: int) -> list[list[Episode]]:
     """Return a group of episodes for each request. All are decoded in one batch, and each prompt is read once."""
     groups = []
     for problem, assistant, sample_id in requests:
-        prompt_ids = renderer.prompt(problem.prompt, assistant.toolbox.schemas, assistant.thinking)
-        streams = range(sample_id * group_size, (sample_id + 1) * group_size)  # Each episode has its own random stream.
-        groups.append(
-            [Answer(assistant, scheduler, renderer, problem.prompt, stream, prompt_ids) for stream in streams]
-        )
-    finish_all(scheduler, [answer for group in groups for answer in group])
-    return [
-        [_to_episode(request.problem, answer) for answer in group]
-        for request, group in zip(requests, groups, strict=True)
-    ]
+        prompt = assistant.render(problem.prompt)  # It samples from the whole policy, even a classifier's.
+        draws = range(sample_id * group_size, (sample_id + 1) * group_size)  # Each episode has its own random stream.
+        groups.append((problem, [Exchange(scheduler, prompt, draw) for draw in draws]))
+    finish_all(scheduler, [exchange for _, group in groups for exchange in group])
+    return [[_to_episode(problem, exchange) for exchange in group] for problem, group in groups]
 
 
 def to_prefix_group(episodes: Sequence[Episode]) -> PrefixGroup:
@@ -107,9 +99,9 @@ def to_prefix_group(episodes: Sequence[Episode]) -> PrefixGroup:
     return next_token_group(episodes[0].prompt_ids, completions)
 
 
-def _to_episode(problem: Problem, answer: Answer) -> Episode:
-    """Join an answer's turns. Each turn's prompt is the previous turn's prompt and reply, and then a tool's result."""
-    turns = answer.completions
+def _to_episode(problem: Problem, exchange: Exchange) -> Episode:
+    """Join an exchange's turns. Each turn's prompt is the previous prompt and its reply, and then a tool's result."""
+    turns = exchange.completions
     prompt_ids = turns[0].prompt
     loss_mask: list[bool] = []
     for turn in turns:
@@ -121,7 +113,7 @@ def _to_episode(problem: Problem, answer: Answer) -> Episode:
         completion_ids=(turns[-1].prompt + turns[-1].ids)[len(prompt_ids) :],
         loss_mask=loss_mask,
         log_probs=[log_prob for turn in turns for log_prob in turn.log_probs],
-        messages=answer.messages,
-        finished=answer.finished,
+        messages=exchange.messages,
+        finished=exchange.finished,
         raw_replies=[turn.text for turn in turns],
     )

@@ -1,15 +1,41 @@
 """The Chat tab. Every update draws the conversation as it is then, so a late one cannot bring back a cleared chat."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 import gradio as gr
+from pydantic import TypeAdapter, ValidationError
 
 from ..uploads import has_upload
 from ..widgets import Inputs, Updates, offer, on, picker, then
 from .controls import Controls, chat_window
-from .conversation import Conversation
-from .transcript import Turn
+from .transcript import Turn, stop
+
+
+@dataclass
+class Conversation:
+    """One browser tab's conversation. The browser stores a copy, so that it survives a reload and a restart."""
+
+    model: str | None = None
+    documents: str = ""  # The id of an upload.
+    turns: list[Turn] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, stored: object) -> "Conversation":
+        """Read the browser's copy. A first visit has none, and another version's may not fit: both start anew."""
+        try:
+            conversation = ADAPTER.validate_json(str(stored))
+        except ValidationError:
+            return cls()
+        stop(conversation.turns)
+        return conversation
+
+    def to_json(self) -> str:
+        return ADAPTER.dump_json(self).decode()
+
+
+ADAPTER = TypeAdapter(Conversation)
 
 
 class ChatTab:
@@ -19,6 +45,7 @@ class ChatTab:
         # Gradio encrypts what it stores. The key has to outlast a restart, and the browser is sent it anyway.
         self._stored = gr.BrowserState("", storage_key="kindling-conversation", secret="kindling")
         self.model = picker("Model")
+        self.refresh_inputs: list[gr.Component] = [self.model, self._state]
         self._window = chat_window("48vh")
         self._textbox = gr.Textbox(
             show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True, elem_id="message"
@@ -27,14 +54,14 @@ class ChatTab:
             self._buttons = [gr.Button(label, size="sm", min_width=80) for label in ("Stop", "Retry", "New chat")]
 
     def connect(self, page: gr.Blocks) -> None:
-        stop, retry, clear = self._buttons
+        stop_button, retry, clear = self._buttons
         upload_id = self._controls.upload_id
         inputs = [self._state, self._stored, self.model, upload_id]
         view = [self._state, self._stored, self._window]
         in_order = partial(on, concurrency_id="conversation")
         in_order(page.load, self._restore, [self._state, self._stored], [*view, self.model, upload_id])
         in_order([self.model.change, upload_id.change], self._remember, inputs, [self._state, self._stored])
-        in_order(stop.click, self._stop, inputs, view)
+        in_order(stop_button.click, self._stop, inputs, view)
         in_order([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
         asked = [
@@ -56,10 +83,6 @@ class ChatTab:
         if conversation is None:  # The page has yet to restore its choice.
             return {self.model: gr.update(choices=names)}
         return {self.model: offer(names, values[self.model] or conversation.model)}
-
-    @property
-    def refresh_inputs(self) -> list[gr.Component]:
-        return [self.model, self._state]
 
     def _restore(self, values: Inputs) -> Updates:
         conversation = values[self._state] or Conversation.from_json(values[self._stored])
@@ -97,19 +120,19 @@ class ChatTab:
 
     def _retry(self, values: Inputs) -> Updates:
         conversation = self._conversation(values)
-        conversation.stop()
+        stop(conversation.turns)
         if conversation.turns:
             conversation.turns[-1] = Turn(conversation.turns[-1].question, str(conversation.model))
         return self._view(conversation)
 
     def _stop(self, values: Inputs) -> Updates:
         conversation = self._conversation(values)
-        conversation.stop()
+        stop(conversation.turns)
         return self._view(conversation)
 
     def _clear(self, values: Inputs) -> Updates:
         conversation = self._conversation(values)
-        conversation.stop()
+        stop(conversation.turns)
         conversation.turns.clear()
         return self._view(conversation)
 

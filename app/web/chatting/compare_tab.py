@@ -11,7 +11,7 @@ import gradio as gr
 from ....base.wording import plural
 from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area, then
 from .controls import Controls, chat_window
-from .transcript import Turn
+from .transcript import Turn, stop
 from .votes import count_pairs, save_vote, tally
 
 
@@ -23,10 +23,6 @@ class Comparison:
     @property
     def awaits_vote(self) -> bool:
         return self.is_blind and bool(self.turns) and all(turn.state == "ended" for turn in self.turns)
-
-    def stop(self) -> None:
-        for turn in self.turns:
-            turn.state = "ended"
 
 
 class CompareTab:
@@ -47,10 +43,7 @@ class CompareTab:
         self.status = text_area("verdict")
         self._tally = text_area("tally")
         self.train = gr.Button("Train on my votes", visible=False)
-
-    @property
-    def refresh_outputs(self) -> list[gr.Component]:
-        return [*self.models, self._tally, self.train]
+        self.refresh_outputs: list[gr.Component] = [*self.models, self._tally, self.train]
 
     def connect(self) -> list[object]:
         """Return the events after which the tally changes."""
@@ -79,14 +72,14 @@ class CompareTab:
     def _ask(self, values: Inputs) -> Updates:
         comparison: Comparison = values[self._state]
         if values[self._textbox].strip():
-            comparison.stop()
+            stop(comparison.turns)
             turns = [Turn(values[self._textbox], str(values[model])) for model in self.models]
             comparison.turns = random.sample(turns, len(turns))
             comparison.is_blind = True
         return self._view(comparison) | {self.status: "", self._textbox: ""}
 
     def _stop(self, values: Inputs) -> Updates:
-        values[self._state].stop()
+        stop(values[self._state].turns)
         return self._view(values[self._state])
 
     def _reply(self, values: Inputs) -> Iterator[Updates]:

@@ -13,7 +13,7 @@ from ....base.errors import UserError
 from ....base.wording import plural
 from ....chat.conversation import Event
 from ....chat.documents import Documents
-from ...loading import DocumentSettings
+from ...inference_settings import DocumentSettings
 from ..uploads import keep_upload, upload_path
 from ..widgets import Inputs, Updates, note, on, reporting_to, text_area
 from .model_cache import ModelCache
@@ -56,11 +56,8 @@ class Controls:
             )
         if "temperature" not in self._sampling.given():
             self._sliders["temperature"].info = "Until you move it, a model that gives exact answers uses 0."
-
-    @property
-    def inputs(self) -> set[Any]:
         switches = {self._own_system, self._thinking, self._tools, self._search}
-        return {self._system, self.upload_id, *switches, *self._sliders.values()}
+        self.inputs: set[Any] = {self._system, self.upload_id, *switches, *self._sliders.values()}
 
     def render(self) -> None:
         self.upload_id.render()
@@ -121,7 +118,7 @@ class Controls:
             history = [message for earlier in earlier_turns for message in earlier.history()]
             yield from turn.generate(assistant, history)
         except UserError as error:
-            turn.fail(error)
+            turn.events.append(Event("notice", str(error)))
         finally:
             turn.state = "ended"
         yield

@@ -2,14 +2,14 @@
 
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 from ....chat.conversation import Assistant
 from ....chat.tools import Toolbox
 from ....formats.replacement import CONFIG_FILES
 from ....model.inference.sampling import Sampling
-from ....model.language_model import LanguageModel
-from ...loading import AssistantSettings, PrefixCacheSettings
+from ...inference_settings import AssistantSettings, PrefixCacheSettings
 from ..catalog import Catalog
 
 MAX_LOADED_MODELS = 2  # The Compare tab needs two.
@@ -23,17 +23,17 @@ class ModelCache:
         self.chat = chat
         self.runtime = catalog.hardware.runtime()
         self._prefix_cache = prefix_cache
-        self._loaded: OrderedDict[tuple[str, float], tuple[LanguageModel, Toolbox]] = OrderedDict()
+        self._loaded: OrderedDict[tuple[str, float], Assistant] = OrderedDict()
         self._lock = threading.Lock()
         if catalog.requested:  # Loading it now reports a wrong flag in the terminal, and not in the browser.
             self._load(catalog.requested.name)
 
     def assistant(self, name: str, sampling: Sampling, thinking: bool, tools: bool) -> Assistant:
-        model, toolbox = self._load(name)
-        sampling = sampling.for_model(model.lineage)
-        return Assistant(model, sampling, toolbox if tools else Toolbox(), thinking, self.chat.max_turns)
+        loaded = self._load(name)
+        toolbox = loaded.toolbox if tools else Toolbox()
+        return replace(loaded, sampling=sampling.for_model(loaded.model.lineage), toolbox=toolbox, thinking=thinking)
 
-    def _load(self, name: str) -> tuple[LanguageModel, Toolbox]:
+    def _load(self, name: str) -> Assistant:
         listed = self.catalog.model(name)
         source = listed.source
         folder = listed.folder or Path(source.root, source.load_from)
@@ -44,7 +44,6 @@ class ModelCache:
             if key not in self._loaded:
                 while len(self._loaded) >= MAX_LOADED_MODELS:
                     self._loaded.popitem(last=False)
-                model = self._prefix_cache.attach(source.load(self.runtime))
-                self._loaded[key] = (model, self.chat.toolbox(model))
+                self._loaded[key] = self.chat.assistant(self._prefix_cache.attach(source.load(self.runtime)))
             self._loaded.move_to_end(key)
             return self._loaded[key]

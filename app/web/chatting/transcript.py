@@ -4,19 +4,16 @@ import html
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 import gradio as gr
 from markdown_it import MarkdownIt
 
-from ....base.errors import UserError
 from ....base.wording import plural
-from ....chat.conversation import Assistant, Event
+from ....chat.conversation import Assistant, Event, Exchange
 from ....chat.documents import passage_prompt
-from ....model.inference.context import document_prompt
-from ....model.inference.generation import stream
-from ....text.messages import Message, with_default_system
+from ....text.messages import Message
 
 MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 PANEL_TITLES = {
@@ -36,7 +33,7 @@ class Turn:
 
     question: str
     model: str
-    state: Literal["waiting", "running", "ended"] = "waiting"  # Setting this to ended stops the reply.
+    state: Literal["waiting", "running", "ended"] = "waiting"
     system: str | None = None  # The system prompt that the reply was generated with.
     tools: list[dict[str, Any]] = field(default_factory=list)  # The schemas of the tools that were offered.
     passages: str = ""  # Those of the documents that the model was given, with their sources.
@@ -61,7 +58,8 @@ class Turn:
         """Generate the reply, and yield whenever the page should be redrawn."""
         started = time.perf_counter()
         last_redraw = 0.0
-        for event, num_tokens in self._stream_events(assistant, history):
+        exchange = self._ask(replace(assistant, system=self.system), history)
+        for event in exchange:
             if self.state == "ended":
                 return
             if self.events and event.kind == self.events[-1].kind and event.kind in ("content", "reasoning"):
@@ -69,36 +67,27 @@ class Turn:
             else:
                 self.events.append(event)
             now = time.perf_counter()
-            self.speed = f"{plural(num_tokens, 'token')}, {num_tokens / (now - started):,.0f} tokens/s"
+            self.speed = f"{plural(exchange.tokens, 'token')}, {exchange.tokens / (now - started):,.0f} tokens/s"
             if now - last_redraw >= REDRAW_SECONDS:
                 last_redraw = now
                 yield
+        self.messages = [dict(message) for message in exchange.messages]
+        self.is_whole = exchange.finished
 
-    def _stream_events(self, assistant: Assistant, history: Sequence[Message]) -> Iterator[tuple[Event, int]]:
-        """Yield each event with the number of tokens generated so far, and set `messages` at the end."""
-        model = assistant.model
+    def _ask(self, assistant: Assistant, history: Sequence[Message]) -> Exchange:
+        """Put the question to the model, and note what it was given."""
         self.asked = self.question
-        if model.lineage.chats:
-            question: Message = {"role": "user", "content": self.question}
-            answer = assistant.stream(with_default_system([*history, question], self.system))
-            self.tools = [dict(schema) for schema in assistant.toolbox.schemas]
-            self.asked = passage_prompt(self.question, answer.passages)
-            self.passages = "\n\n".join(f"{passage.source}:\n{passage.text}" for passage in answer.passages)
-            for event in answer:
-                yield event, answer.tokens
-            self.messages = [dict(message) for message in answer.messages]
-            self.is_whole = answer.finished
-            return
-        yield Event("notice", "This model has not been tuned to chat, so it continues your text."), 0
-        if assistant.documents:
-            yield Event("notice", "The documents are searched only for a chat model."), 0
-        for completion in stream(model, document_prompt(model, self.question), assistant.sampling):
-            yield Event("content", completion.latest), len(completion.ids)
-        self.messages = [{"role": "assistant", "content": completion.text}]
-        self.is_whole = completion.finish == "stop"
-
-    def fail(self, error: UserError) -> None:
-        self.events.append(Event("notice", str(error)))
+        if not assistant.model.lineage.chats:
+            self.events.append(Event("notice", "This model has not been tuned to chat, so it continues your text."))
+            if assistant.documents:
+                self.events.append(Event("notice", "The documents are searched only for a chat model."))
+            return assistant.continue_text(self.question)
+        exchange = assistant.stream([*history, {"role": "user", "content": self.question}])
+        passages = exchange.prompt.passages or []
+        self.tools = [dict(schema) for schema in assistant.toolbox.schemas]
+        self.asked = passage_prompt(self.question, passages)
+        self.passages = "\n\n".join(f"{passage.source}:\n{passage.text}" for passage in passages)
+        return exchange
 
     def render(self, blind: bool = False) -> list[gr.ChatMessage]:
         """Return the chat window's messages. `blind` leaves out what would tell which model replied."""
@@ -115,6 +104,12 @@ class Turn:
         if not blind and self.state == "ended":
             messages.append(gr.ChatMessage(_paragraph(" · ".join(filter(None, (self.model, self.speed))), "caption")))
         return messages
+
+
+def stop(turns: Sequence[Turn]) -> None:
+    """End these turns' replies, whether they are running or waiting."""
+    for turn in turns:
+        turn.state = "ended"
 
 
 def _render_event(event: Event, is_open: bool) -> gr.ChatMessage:

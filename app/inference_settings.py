@@ -10,7 +10,6 @@ from ..base.errors import UserError
 from ..base.settings import Settings, setting
 from ..chat.conversation import Assistant
 from ..chat.documents import Documents
-from ..chat.structured import Structure
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
 from ..dataset.documents.index import DocumentIndex
 from ..device.runtime import Runtime
@@ -137,28 +136,20 @@ class AssistantSettings(Settings):
         6, "the maximum number of replies to one question, if the model keeps calling tools", least=1
     )
 
-    def assistant(
-        self, model: LanguageModel, toolbox: Toolbox, first: Structure | None = None, later: Structure | None = None
-    ) -> Assistant:
-        sampling = self.sampling.for_model(model.lineage)
-        return Assistant(model, sampling, toolbox, self.open_thinking, self.max_turns, first, later)
-
-    def toolbox(self, model: LanguageModel, own: Sequence[Callable[..., Any]] = ()) -> Toolbox:
-        """Return the tools to offer: the built-in ones, the caller's `own` functions, and those in --tools_file.
+    def assistant(self, model: LanguageModel, own: Sequence[Callable[..., Any]] = ()) -> Assistant:
+        """Return an assistant that offers the built-in tools, the caller's `own` functions, and those in --tools_file.
 
         An unfamiliar tool confuses a small model, so one that was trained with built-in tools is offered only those.
         """
-        trained_with = [function for function in BUILT_IN_TOOLS if function.__name__ in model.lineage.tools]
-        built_in: Sequence[Callable[..., Any]] = []
-        if self.tools is None:
-            built_in = trained_with
-        elif self.tools:
-            built_in = trained_with or BUILT_IN_TOOLS
+        built_in = [function for function in BUILT_IN_TOOLS if function.__name__ in model.lineage.tools]
+        if self.tools is not None:
+            built_in = (built_in or BUILT_IN_TOOLS) if self.tools else []
         from_file = load_tools_file(Path(self.tools_file)) if self.tools_file else []
         toolbox = Toolbox([*built_in, *own, *from_file])
         if toolbox.names:
             Renderer(model.tokenizer).require_tools()
-        return toolbox
+        sampling, system = self.sampling.for_model(model.lineage), model.lineage.choose_system(self.system)
+        return Assistant(model, sampling, toolbox, self.open_thinking, self.max_turns, system)
 
 
 @dataclass(frozen=True, kw_only=True)
