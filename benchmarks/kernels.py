@@ -12,8 +12,8 @@ from ..dataset.starter.stories import story
 from ..device.distributed.world import SINGLE_PROCESS
 from ..device.runtime import Runtime
 from ..formats.config import ModelConfig
-from ..model.inference.generation import Scheduler
 from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import Scheduler
 from ..model.language_model import LanguageModel
 from ..model.transformer import new_model
 from ..text.vocabulary import byte_tokenizer

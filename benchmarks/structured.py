@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from ..app.loading import SourceSettings
+from ..app.inference_settings import SourceSettings
 from ..base.errors import UserError
 from ..chat.json_schema import Schema
 from ..chat.structured import text_grammar
 from ..model.inference.completion import Completion, TokenOptions
-from ..model.inference.generation import Scheduler, generate
 from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import Scheduler, generate
 from ..model.language_model import LanguageModel
 from ..text.renderer import Renderer
 from .report import Report
@@ -126,7 +126,7 @@ def _generate(model: LanguageModel, tasks: list[str]) -> tuple[list[Completion],
     while constrained.busy:
         order.reverse()
         for name in order:
-            _read_prompts(decoders[name])
+            decoders[name].prefill()
             with timed(name):
                 decoders[name].decode()
         for reply in [reply for reply in constrained.running if reply.finish]:
@@ -134,13 +134,6 @@ def _generate(model: LanguageModel, tasks: list[str]) -> tuple[list[Completion],
             constrained.remove(reply)
             free.remove(twins[reply])
     return list(twins), seconds
-
-
-def _read_prompts(scheduler: Scheduler) -> None:
-    while scheduler.can_admit:
-        scheduler.admit()
-        while scheduler.running[-1].unread:
-            scheduler.prefill_chunk(scheduler.running[-1])
 
 
 def _row(task: str, replies: list[Completion]) -> dict[str, Any]:

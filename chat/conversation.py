@@ -14,7 +14,6 @@ from ..base.wording import plural
 from ..dataset.documents.passages import Passage
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_tools, read_turns
-from ..dataset.search.passages import Passage
 from ..model.inference.completion import Completion, TokenOptions
 from ..model.inference.context import check_prompt, document_prompt
 from ..model.inference.labels import label_constraint
@@ -87,11 +86,7 @@ class Assistant:
 
     def answer_all(self, conversations: Sequence[Sequence[Message]]) -> list["Exchange"]:
         """Answer all of the conversations in one batch."""
-        scheduler = Scheduler(self.model)
-        exchanges = [Exchange(scheduler, self.prompt(messages), draw) for draw, messages in enumerate(conversations)]
-        scheduler.plan_batch()
-        finish_all(scheduler, exchanges)
-        return exchanges
+        return answer_together(self.model, map(self.prompt, conversations))
 
     def prompt(self, messages: Sequence[Message], truncate: bool = True) -> Prompt:
         """Choose what the model sees of a conversation, and render it. One too long is truncated, or else refused."""
@@ -242,6 +237,15 @@ class Exchange:
             return [*events, Event("notice", "The tools' results do not fit in the model's context.")]
         self._begin_reply(assistant.render(messages, ids))
         return events
+
+
+def answer_together(model: LanguageModel, prompts: Iterable[Prompt]) -> list[Exchange]:
+    """Return the prompts' finished exchanges, which are generated in one batch."""
+    scheduler = Scheduler(model)
+    exchanges = [Exchange(scheduler, prompt, draw) for draw, prompt in enumerate(prompts)]
+    scheduler.plan_batch()
+    finish_all(scheduler, exchanges)
+    return exchanges
 
 
 def finish_all(scheduler: Scheduler, exchanges: Sequence[Exchange]) -> None:

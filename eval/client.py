@@ -12,6 +12,8 @@ import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from threading import Event
@@ -19,19 +21,18 @@ from typing import Any, NamedTuple
 
 from ..base.errors import UserError
 from ..base.wording import plural
-from ..chat.conversation import Assistant
+from ..chat.conversation import Assistant, answer_together
 from ..chat.json_schema import Schema
-from ..chat.reply import ReplyParser, parse_tool_call
-from ..chat.structured import reply_structure
+from ..chat.reply import parse_tool_call
+from ..chat.tools import Toolbox
 from ..dataset.records import Conversation
 from ..device.settings import DeviceSettings
 from ..formats.lookup import open_model
-from ..model.inference.generation import generate
+from ..model.inference.context import PromptTooLong
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
 from ..text.messages import Message
-from ..text.renderer import Renderer
 
 log = logging.getLogger(__name__)
 
@@ -97,39 +98,28 @@ class LocalClient(Client):
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
-        self._renderer = Renderer(model.tokenizer)
 
     def respond(
         self, chats: Sequence[Conversation], sampling: Sampling, schema: Schema | None = None
     ) -> Iterator[Response]:
-        if not schema:
-            return self._generate(chats, sampling)
-        assistant = Assistant(
-            self.model, sampling, thinking=False, first_structure=reply_structure(self._renderer, schema)
-        )
-        answers = assistant.answer_all([chat.messages for chat in chats])
-        return (Response(answer.messages[-1], not answer.finished) for answer in answers)
-
-    def _generate(self, chats: Sequence[Conversation], sampling: Sampling) -> Iterator[Response]:
         """Tool calls are read and not run. A prompt that is too long for the model gets an empty reply."""
-        model, renderer = self.model, self._renderer
-        if has_tools := any(chat.tools for chat in chats):
-            renderer.require_tools()
-        examples = renderer.encode([renderer.prompt_spans(chat.messages, chat.tools) for chat in chats])
-        prompts = {index: ids for index, (ids, _) in enumerate(examples) if len(ids) < model.context}
+        assistant = Assistant(self.model, sampling, thinking=False if schema else None, max_turns=1, schema=schema)
+        if any(chat.tools for chat in chats):
+            assistant.renderer.require_tools()
+        prompts = {}
+        for index, chat in enumerate(chats):
+            with suppress(PromptTooLong):
+                with_tools = replace(assistant, toolbox=Toolbox(declared=chat.tools)) if chat.tools else assistant
+                prompts[index] = with_tools.prompt(chat.messages, truncate=False)
         if too_long := len(chats) - len(prompts):
-            no_room = f"no room for a reply in the model's context of {model.context:,} tokens"
+            no_room = f"no room for a reply in the model's context of {self.model.context:,} tokens"
             if not prompts:
                 raise UserError(f"Every prompt leaves {no_room}. Shorten them, or the system prompt.")
             log.warning(f"Counted as wrong: {plural(too_long, 'prompt')} with {no_room}.")
-        completions = iter(generate(model, list(prompts.values()), sampling, labels=not has_tools))
-        for index, chat in enumerate(chats):
-            if index in prompts:
-                completion = next(completions)
-                reply = ReplyParser.after(model.tokenizer, completion.prompt, chat.tools).parse(completion.text)
-                yield Response(reply.message(), completion.finish == "length")
-            else:
-                yield Response({"role": "assistant", "content": ""}, False)
+        exchanges = dict(zip(prompts, answer_together(self.model, prompts.values()), strict=True))
+        for exchange in map(exchanges.get, range(len(chats))):
+            message = exchange.messages[-1] if exchange else {"role": "assistant", "content": ""}
+            yield Response(message, bool(exchange and exchange.completion.finish == "length"))
 
 
 class PassingFailure(UserError):

@@ -11,8 +11,8 @@ from unicodedata import normalize
 
 from ..chat.reply import ReplyParser
 from ..dataset.records import Conversation, Problem
-from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import generate
 from ..model.language_model import LanguageModel
 from ..text.tokenizer import Tokenizer
 from .statistics import Score, proportion

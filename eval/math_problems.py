@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from ..chat.conversation import Answer, Assistant
+from ..chat.conversation import Assistant, Exchange
 from ..dataset.records import Problem
 from ..model.language_model import LanguageModel
 from .answers import matches_answers
@@ -35,7 +35,7 @@ def measure_math(
     return proportion("pass@1", [fmean(row) for row in correct], **extras)
 
 
-def _best_of_n(prm: LanguageModel, problem: Problem, group: Sequence[Answer]) -> int:
+def _best_of_n(prm: LanguageModel, problem: Problem, group: Sequence[Exchange]) -> int:
     """Return the index of the answer whose weakest step scores highest. Finished answers beat truncated ones."""
     solutions = []
     for answer in group:

@@ -1,7 +1,7 @@
 """The network, in `transformer.py`, and the ways to load it, run it on a batch and generate with it."""
 
-from .inference.generation import generate
 from .inference.sampling import Sampling
+from .inference.scheduler import generate
 from .language_model import LanguageModel
 from .loading import load
 

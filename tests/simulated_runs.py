@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch.nn.functional as F
 
 from kindling.model import Sampling
-from kindling.model.inference import sampler
+from kindling.model.inference import decode
 from kindling.trainer.monitoring import progress
 from kindling.trainer.rl import on_policy
 from simulated import DEVICES, simulate
@@ -29,7 +29,7 @@ def rollouts_from(tape):
     Rounding would otherwise change a token, and two runs would train on different episodes. The sampler still runs, and
     the log-probabilities are its own.
     """
-    next_tokens, sample_episodes = sampler.next_tokens, on_policy.sample_episodes
+    next_tokens, sample_episodes = decode.next_tokens, on_policy.sample_episodes
     recorded = iter(list(tape)) if tape else None
 
     def choose(*arguments):
@@ -41,7 +41,7 @@ def rollouts_from(tape):
         return F.pad(earlier, (0, len(tokens) - len(earlier)))  # An accelerator adds rows of padding.
 
     def sample(*arguments):
-        with patch.object(sampler, "next_tokens", choose):
+        with patch.object(decode, "next_tokens", choose):
             return sample_episodes(*arguments)
 
     with patch.object(on_policy, "sample_episodes", sample):

@@ -8,7 +8,7 @@ from ...device.settings import DeviceSettings
 from ...model.inference.sampling import Sampling
 from ...trainer.rl.settings import RolloutSettings
 from ...trainer.settings import TrainSettings
-from ..loading import AssistantSettings, LookupSettings
+from ..inference_settings import AssistantSettings, LookupSettings
 from .commands import COMMANDS, find_command
 from .flags import shown_default
 

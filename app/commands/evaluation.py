@@ -26,7 +26,7 @@ from ...eval.tasks import TASKS
 from ...formats.saved_model import SavedModel
 from ...model.inference.sampling import Sampling
 from ..cli.console import printable
-from ..loading import DocumentSettings, LookupSettings, SourceSettings
+from ..inference_settings import DocumentSettings, LookupSettings, SourceSettings
 from .chat import ChatSettings, responder
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from ...base.errors import UserError
 from ...chat.conversation import Assistant, Prompt, read_messages
 from ...chat.json_schema import Schema
-from ...chat.reply import ReplyParser
-from ...chat.structured import classifies, last_text_alone, reply_structure, text_grammar
-from ...dataset.documents.passages import Passage
-from ...dataset.layouts.fields import BadField, as_text
-from ...dataset.layouts.turns import read_tools, read_turns
 from ...chat.tools import Toolbox
 from ...model.inference.completion import TokenOptions
 from ...model.inference.context import raw_prompt

@@ -13,7 +13,7 @@ from ...formats.lookup import is_causal_lm, list_models
 from ...formats.replacement import STAGING_SUFFIX
 from ..commands.fetch import fetched_models, require_hub_id
 from ..commands.runs import find_runs, find_save_dirs
-from ..loading import SourceSettings
+from ..inference_settings import SourceSettings
 
 # The page's own folders under --save_dir.
 UPLOADS = "uploads"

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp
 
 from ...base.settings import Settings, setting
 from ...device.settings import DeviceSettings
+from ..inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 from ..listening import AddressSettings, GuardMiddleware, run_app
-from ..loading import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 from .catalog import EXPORTS, Catalog
 from .chatting.controls import Controls
 from .chatting.model_cache import ModelCache

@@ -14,8 +14,8 @@ from ...app.commands.export import ExportSettings, export
 from ...app.commands.export.llama_cpp import llama_server
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
-from ...model.inference.generation import generate
 from ...model.inference.sampling import Sampling
+from ...model.inference.scheduler import generate
 from ...model.loading import load
 from .protocol import RoundTimer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
-from kindling.app.loading import DocumentSettings
+from kindling.app.inference_settings import DocumentSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.app.web.chatting.transcript import Turn
@@ -16,7 +16,7 @@ from kindling.benchmarks.documents.files import save_article
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
 from kindling.model import Sampling, load
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.text.renderer import Renderer
 from support import exchange, kindling, random_model, read_rows, refusal, stories, write_rows
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from kindling.app.inference_settings import SourceSettings
 from kindling.app.jobs import find_job, list_jobs, submit
-from kindling.app.loading import SourceSettings
 from kindling.app.web.catalog import Catalog
 from kindling.app.web.models_tab import start_fetch
 from kindling.app.web.training.goals import GOALS, command_line

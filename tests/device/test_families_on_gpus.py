@@ -13,7 +13,7 @@ from kindling.model import Sampling, generate, load
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group
 from kindling.model.forward import forward_in_batches, token_log_probs
 from kindling.model.hf import probe
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import load_saved
 from simulated import DEVICES, simulate
 from support import CPU, STOCK_SHAPES, kindling, read_rows, read_run, stock_model

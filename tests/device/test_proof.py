@@ -20,7 +20,7 @@ from kindling.device.runtime import Runtime
 from kindling.model import load
 from kindling.model.batching.shared_prefix import LabeledCompletion, next_token_group
 from kindling.model.forward import forward_in_batches, token_log_probs
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from plants import OTHER_PLANTS, PLANTS, planted, train
 from simulated import simulate

@@ -13,7 +13,7 @@ from kindling.device.kernels import linear, swiglu
 from kindling.device.proof.fast_path import MODE_VARIABLE
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.trainer.loop import Loop
 from simulated import DEVICES, Graph, simulate
 from support import CPU, kindling, random_model, read_run, write_rows

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kindling.app.loading import AssistantSettings, DocumentSettings
+from kindling.app.inference_settings import AssistantSettings, DocumentSettings
 from kindling.app.web.chatting.controls import Controls
 
 

@@ -20,8 +20,8 @@ from kindling.dataset.starter import judgements
 from kindling.device import capabilities
 from kindling.device.runtime import Runtime
 from kindling.model import Sampling, generate
-from kindling.model.inference.generation import Scheduler
 from kindling.model.inference.sampling import next_tokens
+from kindling.model.inference.scheduler import Scheduler
 from kindling.trainer.loop import Loop
 from simulated import detected, simulate
 from support import CPU, MOE, ROOT, config, kindling, random_model, write_rows
@@ -147,10 +147,7 @@ def test_generation_has_no_stray_tensor(elsewhere):
     for prompt in ([1, 2, 3], [1, 2, 3], [4] * 40):
         scheduler.add(prompt, Sampling())
     with torch.no_grad(), Strict():
-        while scheduler.can_admit:
-            scheduler.admit()
-        while completion := scheduler.due_for_prefill:
-            scheduler.prefill_chunk(completion)
+        scheduler.prefill()
         logits = scheduler.runner.decode([3, 3, 4], [2, 2, 39])
         draws, seen = elsewhere.put(torch.full((4,), 0.5)), elsewhere.put(torch.ones(4, 1, dtype=torch.long))
         for sampling in (Sampling(top_p=1), Sampling(top_k=4, repetition_penalty=1.2)):

@@ -16,7 +16,7 @@ from kindling.device.kernels.packed import separate_attention
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.shared_prefix import LabeledCompletion, PrefixGroup, collate_groups
 from kindling.model.forward import completion_log_probs, labeled_states, next_token_loss
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from support import kindling, logits, random_ids, refusal, tokenizer
 

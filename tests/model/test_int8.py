@@ -16,7 +16,7 @@ from kindling.device.runtime import Runtime
 from kindling.formats.lookup import open_model
 from kindling.formats.weights import LazyWeights
 from kindling.model import Sampling, generate, load
-from kindling.model.inference.generation import Scheduler
+from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import load_saved, save
 from kindling.model.quantized.int8 import weight_bytes
 from kindling.model.quantized.single_token import SINGLE_TOKEN, SingleTokenRunner

@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ...model.inference.generation import generate
 from ...model.inference.sampling import Sampling
+from ...model.inference.scheduler import generate
 from ...model.language_model import LanguageModel
 from ..run.checkpoint import TrainerState
 

@@ -15,8 +15,8 @@ from ...device.distributed.world import World
 from ...eval.statistics import proportion, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
-from ...model.inference.generation import Scheduler
 from ...model.inference.sampling import Sampling
+from ...model.inference.scheduler import Scheduler
 from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, B, E, Evaluation, Step, StepFailed
 from ..planning.fitting import memory_estimator
@@ -148,7 +148,7 @@ class OnPolicy(Algorithm[E, B]):
             requests.append(RolloutRequest(problem, assistant, sample_id))
         self.model.backbone.eval()
         self.scheduler.runner.sync_weights()  # It trains nothing: the scheduler's copies catch up with the policy.
-        return sample_episodes(self.scheduler, self.environment.renderer, requests, group_size)
+        return sample_episodes(self.scheduler, requests, group_size)
 
     def _score(self, episodes: list[Episode]) -> Scores:
         """Compute the rewards. One that fails on any rank stops them all, so that they can save together."""

@@ -20,7 +20,7 @@ from ....formats.saved_model import SavedModel
 from ....model.batching.batch import Batch
 from ....model.batching.shared_prefix import LabeledCompletion, next_token_group
 from ....model.forward import completion_log_probs, forward_in_batches, labeled_states, next_token_loss
-from ....model.inference.generation import Scheduler
+from ....model.inference.scheduler import Scheduler
 from ....model.language_model import LanguageModel
 from ....model.loading import load_frozen, load_saved
 from ....model.lora import new_adapter

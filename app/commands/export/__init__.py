@@ -26,7 +26,7 @@ from ....formats.upload import FOLDER_PATTERNS, Repository
 from ....model.inference.sampling import Sampling
 from ....trainer.run.data_sample import read_data_sample
 from ....trainer.run.dependents import describe_dependent
-from ...loading import SourceSettings
+from ...inference_settings import SourceSettings
 from .llama_cpp import find_program, llama_server, quantize
 from .verify import check_answers, compare, server_context
 

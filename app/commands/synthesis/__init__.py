@@ -19,7 +19,7 @@ from ....device.training import awake
 from ....eval.client import is_url, open_teacher
 from ....text.messages import excerpt
 from ....trainer.run.locks import exclusive
-from ...loading import DocumentSettings
+from ...inference_settings import DocumentSettings
 from .output import Output
 from .questions import ATTEMPTS, ask_about
 from .rows import RowMaker, pair_of, passage_key
