@@ -81,22 +81,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """Return a log's records. A run that is still going, or was killed, may have left a partial last line."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    records = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line) if line.strip() else None
-        except ValueError:
-            record = {}
-        if isinstance(record, dict) and isinstance(record.get("step"), int):
-            records.append(record)
-        elif record is not None:
-            raise UserError(f"{path} is damaged at line {number}. Remove that line, which loses only what it logged.")
-    return records
-
-
 def _fsync(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return  # Windows cannot open a folder.

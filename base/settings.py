@@ -146,14 +146,14 @@ def _flags(settings: type[Settings]) -> dict[str, Flag]:
             for name, default in field.default.flat().items():
                 flags[name] = replace(field.default.flags()[name], default=default)
         elif field.metadata:
-            plain_type = _plain_type(hints[field.name])
-            flags[field.name] = Flag(field.name, plain_type, field.default, group=settings.TITLE, **field.metadata)
+            kind = plain_type(hints[field.name])
+            flags[field.name] = Flag(field.name, kind, field.default, group=settings.TITLE, **field.metadata)
     for name, alias in settings.ALIASES.items():
         flags[name] = replace(flags[name], alias=alias)
     return flags
 
 
-def _plain_type(hint: Any) -> type:
+def plain_type(hint: Any) -> type:
     """Strip `| None` and type arguments from a type hint."""
     if isinstance(hint, types.UnionType):
         hint = typing.get_args(hint)[0]

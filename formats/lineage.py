@@ -1,14 +1,9 @@
 """A model's training history, which is stored in the run.json beside its weights."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..base.errors import UserError
-from ..base.files import RUN_FILE, read_json
-from .replacement import finish_replacement
-
-FORMAT_VERSION = 1
+# run.json has these beside "lineage" and not inside it, because format 1's first reader fails on a new key there.
 LATER_FIELDS = ("system", "thinks", "labels", "greedy")
 LINEAGE_PREFIX = "kindling."  # A GGUF file has those fields as keys with this prefix.
 
@@ -38,51 +33,3 @@ class Lineage:
         if given is None:
             return self.system
         return given if given.strip() else None
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the keys of run.json that hold the lineage.
-
-        Later fields are keys of their own, because format 1's first reader fails on a new key inside "lineage".
-        """
-        fields = asdict(self)
-        later = {name: fields.pop(name) for name in LATER_FIELDS}
-        return {"lineage": fields} | later
-
-    @classmethod
-    def from_json(cls, run: dict[str, Any]) -> Self:
-        """Read the lineage from the contents of a run.json."""
-        return cls(**run["lineage"] | {name: run[name] for name in LATER_FIELDS if run.get(name) is not None})
-
-
-def read_run(folder: Path) -> dict[str, Any] | None:
-    """Return the folder's run.json, or None for a folder that Kindling did not write."""
-    finish_replacement(folder)
-    if not (folder / RUN_FILE).is_file():
-        return None
-    run = read_json(folder / RUN_FILE)
-    if not isinstance(run.get("format_version"), int):
-        return None
-    check_format(run["format_version"], folder)
-    require_keys(run, {"stage": str, "status": str, "lineage": dict}, folder)
-    require_keys(run["lineage"], {"starter": bool, "chats": bool}, folder)
-    if not isinstance(run.get("system"), str | None):
-        raise UserError(f"{folder / RUN_FILE} is damaged: its system is not text. Restore it from a copy.")
-    labels = run.get("labels", [])
-    if not (isinstance(labels, list) and all(isinstance(label, str) and label.strip() for label in labels)):
-        raise UserError(f"{folder / RUN_FILE} is damaged: its labels are not a list of texts. Restore it from a copy.")
-    return run
-
-
-def require_keys(stored: dict[str, Any], types: dict[str, type], folder: Path) -> None:
-    """Raise `UserError` if the folder's run.json, or this part of it, lacks a value of the right type for some key."""
-    for key, kind in types.items():
-        if not isinstance(stored.get(key), kind):
-            raise UserError(f"{folder / RUN_FILE} is damaged: it has no {key}. Restore it from a copy, or remove it.")
-
-
-def check_format(version: int, path: Path) -> None:
-    """Raise `UserError` if a newer release of Kindling wrote the file."""
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} is in format {version}, but this Kindling reads up to {FORMAT_VERSION}. Upgrade Kindling."
-        )
