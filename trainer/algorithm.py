@@ -2,21 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.errors import UserError
 from ..device.distributed.world import World
 from ..eval.statistics import Score
 from ..formats.config import Task
 from ..model.batching.batch import DeviceBatch
+from ..model.inference.generation import generate
+from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
-from ..text.tokenizer import Tokenizer
-from .data import TrainingData
-from .settings import TrainSettings
+from .data import DataSource, TrainingData
+from .optimizer import ValueHead
+from .settings import OptimizationSettings, TrainSettings
+
+SAMPLE_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -61,15 +65,12 @@ class Evaluation(NamedTuple):
     score: Score | None = None  # The metric that measures the job itself, by record. The verdict rests on it.
 
 
-class ValueHead(NamedTuple):
-    """A critic that is trained and checkpointed beside the model, and is not saved as a part of it."""
-
-    module: nn.Module
-    learning_rate: float
-
-
 class StepFailed(UserError):
     """A step could not be taken. Every rank raises it before any weight changes, so a checkpoint can be saved."""
+
+
+class ReferenceLost(UserError):
+    """The reference model's folder has changed or gone since the run began."""
 
 
 B = TypeVar("B", bound=MicroBatch)
@@ -111,7 +112,7 @@ class Stage(Generic[S, D]):
 
     name: str
     settings: type[S]
-    read_data: Callable[[S, Tokenizer], D]
+    read_data: Callable[[S, DataSource], D]
     algorithm: Callable[[S, D, LanguageModel, World], Algorithm[Any, Any]]
     record_type: str | None  # What a new tokenizer learns from: a key of dataset.records.STAGES, or None for any.
     task: Task = "text"  # Whether the model predicts tokens or scores.
@@ -128,3 +129,23 @@ class Stage(Generic[S, D]):
     starter_data: Callable[[Path], Path]
     starter_validation: Callable[[Path], Path] | None = None  # By default a part of the starter data is held out.
     starter_settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def optimization(self, asked: S) -> OptimizationSettings:
+        """Return the flags of optimization. A run on the starter data that has no limit gets `starter_settings`."""
+        given = asked.optimization
+        if asked.data.data_path or given.has_limit:
+            return given
+        return replace(given, **{key: value for key, value in self.starter_settings.items() if not getattr(given, key)})
+
+
+def sample_reply(model: LanguageModel, prompt: list[int]) -> str:
+    """Return the prompt's last turn, followed by what the model says next."""
+    (completion,) = generate(model, [prompt], Sampling(max_new_tokens=SAMPLE_TOKENS, seed=0))
+    return f"{prompt_ending(model, prompt)} ▸{completion.text}"
+
+
+def prompt_ending(model: LanguageModel, prompt: list[int]) -> str:
+    """Return the end of the prompt's last turn, as text."""
+    turn_ends = [index for index, token in enumerate(prompt) if token in model.tokenizer.stop_ids]
+    start = turn_ends[-2] if len(turn_ends) > 1 else 0
+    return model.tokenizer.decode(prompt[start:])[-120:]

@@ -8,17 +8,20 @@ import numpy as np
 from torch import Tensor
 
 from ..base.wording import plural
-from ..dataset.corpus import describe_packing, read_corpus
+from ..dataset.corpus import Corpus, describe_packing, read_corpus
 from ..dataset.labeled import likelihood_group
 from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
+from ..dataset.settings import SplitSettings
 from ..dataset.tokenizing import TokenizedRecord
+from ..eval.comparing.trivial import by_length
+from ..eval.exact_answers import exact_answers
 from ..eval.statistics import Score, proportion, wins
 from ..eval.trivial import by_length
 from ..formats.lineage import Lineage
+from ..formats.run import DataSize, HeldOutSize
 from ..model.batching.shared_prefix import PrefixGroup
 from ..text.tokenizer import Tokenizer
-from .monitoring.exact_answers import exact_answers
 from .settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -28,18 +31,21 @@ MIN_SHARED_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
-class DataSize:
-    """A row is one item of a batch: a packed sequence, a pair, a solution or a prompt. run.json stores these fields."""
+class DataSource:
+    """What a run reads. `source.py` decides it."""
 
-    rows: int
-    row_length: int
-    tokens: int
-    fingerprint: str  # It covers all that the gradients depend on, so a reference or teacher model too.
-    largest_row: int  # In tokens. A row with several completions can exceed the sequence length.
+    settings: SplitSettings  # These name files, if only the starter data's, and have the run's system prompt.
+    tokenizer: Tokenizer
+    context: int | None = None  # The longest row that the model can take, if it has such a limit.
 
-    def depending_on(self, model_fingerprint: str) -> "DataSize":
-        """Add another model to the fingerprint, so that a run cannot be resumed after that model has changed."""
-        return replace(self, fingerprint=f"{self.fingerprint} from {model_fingerprint}")
+    def read(self, asked: TrainSettings, record_type: str) -> tuple[Corpus, int]:
+        """Return the tokenized data, and the sequence length."""
+        corpus = read_corpus(self.settings, self.tokenizer, record_type, asked.output.root)
+        seq_len = asked.optimization.max_seq_len or corpus.default_seq_len()
+        if self.context and seq_len > self.context:
+            log.info(f"The model's context is only {self.context:,} tokens, so rows are cut to it.")
+            return corpus, self.context
+        return corpus, seq_len
 
 
 @dataclass(frozen=True)
@@ -54,18 +60,13 @@ class MemoryNeeds:
     prefix_len: int = 0  # The tokens that each micro-batch holds once, before its rows.
 
 
-@dataclass(frozen=True)
-class HeldOutSize:
-    count: int
-    unit: str  # What is counted, such as "pair".
-    rows: int  # In the same rows as `DataSize`.
-
-
 class TrainingData:
+    source: DataSource
     tokenizer: Tokenizer  # The model's own, with Kindling's chat template if the data needs that.
     size: DataSize
     held_out_size: HeldOutSize
     needs = MemoryNeeds()
+    exact_answers: list[str] = []  # A sample of the replies, if they are labels, JSON or a few words.
     text_hashes: np.ndarray  # Those of the training records' fingerprints.
     prompts_to_watch: Sequence[list[int]] = ()  # The verdict says how many replies to these have changed.
 
@@ -77,10 +78,10 @@ class TrainingData:
 class PackedData(TrainingData):
     """Text or conversations, packed into sequences of one length."""
 
-    def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, record_type: str) -> None:
-        self.corpus = read_corpus(settings.data, tokenizer, record_type, settings.output.root)
+    def __init__(self, settings: TrainSettings, source: DataSource, record_type: str) -> None:
+        self.source = source
+        self.corpus, seq_len = source.read(settings, record_type)
         self.tokenizer = self.corpus.tokenizer
-        seq_len = settings.optimization.max_seq_len or self.corpus.default_seq_len()
         self.train, self.held_out = self.corpus.rows(seq_len, settings.optimization.seed)
         self.size = DataSize(len(self.train), seq_len, self.train.tokens, self.corpus.fingerprint, seq_len)
         unit = "conversation" if self.corpus.is_chat else "passage"
@@ -108,10 +109,9 @@ class PackedData(TrainingData):
 class ChatData(PackedData):
     """Conversations. If they all begin alike, as with one system prompt, each micro-batch computes that part once."""
 
-    def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, share_prefix: bool) -> None:
-        super().__init__(settings, tokenizer, "sft")
+    def __init__(self, settings: TrainSettings, source: DataSource, share_prefix: bool) -> None:
+        super().__init__(settings, source, "sft")
         assert isinstance(self.train, ChatRows) and isinstance(self.held_out, ChatRows)
-        self.settings = settings.data
         seq_len = self.size.row_length
         seed = self._seed = settings.optimization.seed
         self.exact_answers = exact_answers(self.corpus.train, self.tokenizer)
@@ -154,10 +154,10 @@ def _with_shared_prefix(rows: ChatRows, seed: int) -> ChatRows:
 class RecordData(TrainingData):
     """Preference pairs or step-labeled solutions. Each row is one record."""
 
-    def __init__(self, settings: TrainSettings, tokenizer: Tokenizer, record_type: str) -> None:
-        corpus = read_corpus(settings.data, tokenizer, record_type, settings.output.root)
+    def __init__(self, settings: TrainSettings, source: DataSource, record_type: str) -> None:
+        self.source = source
+        corpus, self.seq_len = source.read(settings, record_type)
         self.tokenizer = corpus.tokenizer
-        self.seq_len = settings.optimization.max_seq_len or corpus.default_seq_len()
         self.train, held_out = corpus.usable_splits(self.seq_len)
         self.held_out = held_out.records()
         self.held_out_groups = corpus.groups[held_out.numbers]

@@ -24,14 +24,15 @@ from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
 from ..device.proof.trial import describe_error
 from ..device.training import training_on
+from ..formats.run import TrainerState
 from ..model.backbone import ParameterKind
 from ..model.language_model import LanguageModel
 from .algorithm import Algorithm, MicroBatch, Step, StepFailed
 from .compiling import COMPILING, prove_compiling
-from .monitoring.monitor import Monitor
 from .optimizer import Optimizer
 from .planning.plan import Plan
-from .run.checkpoint import Diverged, TrainerState
+from .run.checkpoint import Diverged
+from .run.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -45,25 +46,19 @@ class UpdateResult:
     num_tokens: int
 
 
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        plan: Plan,
-        model: LanguageModel,
-        algorithm: Algorithm[Any, Any],
-        optimizer: Optimizer,
-        state: TrainerState,
-        world: World,
-    ) -> None:
-        self.plan = plan
-        self.model = model
-        self.algorithm = algorithm
-        self.optimizer = optimizer
-        self.state = state
-        self.world = world
-        self.use_compile = plan.use_compile
-        self._has_run_uncompiled = state.step == 0  # A new run's first step is never compiled.
-        self._compiling_is_proved = plan.shard  # A trial would need every rank to take part.
+    plan: Plan
+    model: LanguageModel
+    algorithm: Algorithm[Any, Any]
+    optimizer: Optimizer
+    state: TrainerState
+    world: World
+
+    def __post_init__(self) -> None:
+        self.use_compile = self.plan.use_compile
+        self._has_run_uncompiled = self.state.step == 0  # A new run's first step is never compiled.
+        self._compiling_is_proved = self.plan.shard  # A trial would need every rank to take part.
 
     def run(self, monitor: Monitor) -> None:
         """Train until the plan's limit. Between steps, the monitor validates, logs and saves checkpoints."""
@@ -91,9 +86,9 @@ class Loop:
             if result is None:  # With nothing to learn from, momentum alone should not move the weights.
                 continue
             if self.algorithm.should_skip_update(result.metrics):
-                self.optimizer.skip_step()
+                self.optimizer.discard_gradients()
                 break
-            self._sync_weights(result, learning_rate)
+            self._update_weights(result, learning_rate)
             results.append(result)
 
         self.state.step += 1
@@ -154,13 +149,13 @@ class Loop:
         named_weights = backbone.named_parameters()
         return {weight: backbone.parameter_kind(name) for name, weight in named_weights if weight.requires_grad}
 
-    def _sync_weights(self, result: UpdateResult, learning_rate: float) -> None:
+    def _update_weights(self, result: UpdateResult, learning_rate: float) -> None:
         """In float16, an overflow skips the update and lowers the loss scale. Otherwise it means divergence."""
         overflowed = not math.isfinite(result.grad_norm)
         if not math.isfinite(result.loss) or (overflowed and self.optimizer.scaler.get_scale() <= 1):
             raise Diverged(self.state.step + 1)
         if overflowed:
-            self.optimizer.skip_step()
+            self.optimizer.discard_gradients()
         else:
             self.optimizer.step(learning_rate)
 

@@ -1,38 +1,71 @@
-"""The optimizer step: sum the ranks' gradients, unscale them, clip them, and step Muon and AdamW together."""
+"""The optimizers, and their step: sum the ranks' gradients, unscale them, clip them, and update the weights."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..device.distributed.sharding import is_sharded, local_shard, placed_like, total_norm
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.kernels.optimizers import foreach, has_foreach, has_fused_adamw
+from ..device.runtime import Runtime
 from ..model.language_model import LanguageModel
-from .algorithm import ValueHead
 from .averaging import WeightAverage
 from .muon import Muon
 
-BETAS = (0.9, 0.99)
-# Beside Muon, embeddings and norms learn best with a higher learning rate than its, and with a long memory of their
-# gradient's size, because a rare token's row gets a gradient only now and then.
-LR_SCALE_BESIDE_MUON = 3.0
-BETAS_BESIDE_MUON = (0.7, 0.999)
 VALUE_HEAD_NAME = "critic"  # Checkpoints store the value head under this name.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerKind:
+    """All that Kindling knows of an optimizer. It steps the blocks' matrices, and AdamW steps all other weights."""
+
+    # It takes the matrices, the learning rate and the weight decay. With None, AdamW steps the matrices too.
+    build: Callable[[list[Tensor], float, float, Runtime], torch.optim.Optimizer] | None
+    moments: int  # The float32 values that it keeps for each parameter.
+    can_shard: bool
+    learning_rate: float  # The default for a new model of width 128.
+    narrow_task_learning_rate: float  # The default for an adapter that learns labels or JSON, times the width.
+    adamw_lr_scale: float = 1
+    adamw_betas: tuple[float, float] = (0.9, 0.99)
+
+
+# These are the choices of --optimizer. A new one needs only an entry here.
+OPTIMIZERS = {
+    # Beside Muon, embeddings and norms learn best with a higher learning rate than its, and with a long memory of their
+    # gradient's size, because a rare token's row gets a gradient only now and then.
+    "muon": OptimizerKind(
+        build=Muon,
+        moments=1,
+        can_shard=False,
+        learning_rate=6e-3,
+        narrow_task_learning_rate=2.0,
+        adamw_lr_scale=3.0,
+        adamw_betas=(0.7, 0.999),
+    ),
+    "adamw": OptimizerKind(build=None, moments=2, can_shard=True, learning_rate=2.5e-3, narrow_task_learning_rate=0.9),
+}
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: str  # With "muon", the blocks' matrices go to Muon. All other weights go to AdamW in either case.
+    name: str  # A key of `OPTIMIZERS`.
     learning_rate: float  # The peak of the schedule.
     weight_decay: float = 0.1
     grad_clip: float = 1.0
     decay_embeddings: bool = False
     average_weights: bool = False
+
+
+class ValueHead(NamedTuple):
+    """A critic that is trained and checkpointed beside the model, and is not saved as a part of it."""
+
+    module: nn.Module
+    learning_rate: float
 
 
 class AdamWGroup(NamedTuple):
@@ -56,15 +89,15 @@ class Optimizer:
         self.scaler = model.runtime.grad_scaler()
         self.scaler.scale(torch.zeros((), device=model.runtime.device))  # This starts it, even on a rank with no data.
 
-        use_muon = config.name == "muon"
-        muon_weights: list[Tensor] = []
+        chosen = OPTIMIZERS[config.name]
+        matrices: list[Tensor] = []
         adamw_groups: dict[AdamWGroup, list[Tensor]] = defaultdict(list)
         for name, weight in self.weights.items():
             kind = model.backbone.parameter_kind(name)
-            if use_muon and kind == "matrix":
-                muon_weights.append(weight)
+            if chosen.build and kind == "matrix":
+                matrices.append(weight)
                 continue
-            lr_scale = LR_SCALE_BESIDE_MUON if use_muon and kind != "router" else 1
+            lr_scale = 1 if kind == "router" else chosen.adamw_lr_scale
             is_decayed = kind == "matrix" or (kind == "embedding" and config.decay_embeddings)
             # A step shrinks a weight by its learning rate times its decay, and all should shrink at the same pace.
             weight_decay = config.weight_decay / lr_scale if is_decayed else 0
@@ -79,15 +112,15 @@ class Optimizer:
             torch.optim.AdamW(
                 [{"params": weights, "lr_scale": group.lr_scale}],
                 weight_decay=group.weight_decay,
-                betas=BETAS_BESIDE_MUON if use_muon else BETAS,
+                betas=chosen.adamw_betas,
                 eps=1e-10,
                 fused=fused,
                 foreach=not fused and has_foreach(model.runtime.device),
             )
             for group, weights in adamw_groups.items()
         ]
-        if use_muon:
-            self._optimizers.append(Muon(muon_weights, config.learning_rate, config.weight_decay, model.runtime))
+        if chosen.build:
+            self._optimizers.append(chosen.build(matrices, config.learning_rate, config.weight_decay, model.runtime))
         self.average = WeightAverage(self.weights) if config.average_weights else None
 
     @torch.no_grad()
@@ -110,11 +143,10 @@ class Optimizer:
             optimizer.step()
         if self.average:
             self.average.update()
-        self.zero_grad()
-        self.scaler.update()
+        self.discard_gradients()
 
-    def skip_step(self) -> None:
-        """Discard the clipped gradients. If they overflowed float16, the scaler lowers its scale."""
+    def discard_gradients(self) -> None:
+        """End an update, taken or not. If the gradients overflowed float16, the scaler lowers its scale."""
         self.zero_grad()
         self.scaler.update()
 
@@ -132,13 +164,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        optimizer_of = {
-            weight: optimizer
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            for weight in group["params"]
+        owners = {
+            weight: each for each in self._optimizers for group in each.param_groups for weight in group["params"]
         }
         for path, value in tensors.items():
             name, _, key = path.partition("/")
             weight = self.weights[name]
-            optimizer_of[weight].state[weight][key] = placed_like(value, weight)
+            owners[weight].state[weight][key] = placed_like(value, weight)

@@ -11,16 +11,16 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..base.errors import UserError
-from ..base.files import RUN_FILE, read_json
 from ..dataset.order import shuffled
 from ..formats.adapter import fingerprint
 from ..formats.lookup import open_model
+from ..formats.run import read_training_run
 from ..model.batching.shared_prefix import collate_groups
 from ..model.forward import completion_log_probs, forward_in_batches
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
 from ..model.lora import swapped_adapter
-from .algorithm import Step
+from .algorithm import ReferenceLost, Step
 from .data import RecordData
 from .run.folder import RunFolder
 from .settings import TrainSettings
@@ -29,10 +29,6 @@ log = logging.getLogger(__name__)
 
 CHUNK_SIZE = 8  # The reference always reads the same pairs together, so that a resumed run rounds as the first did.
 MAX_CHUNKS_AHEAD = 256
-
-
-class ReferenceLost(UserError):
-    """The reference model's folder has changed or gone since the run began."""
 
 
 class Reference:
@@ -88,7 +84,7 @@ def find_starting_model(settings: TrainSettings, is_needed: bool) -> StartingMod
     if is_needed or checkpoint is None:
         reference = Reference(settings, keep_loaded=is_needed)
         return StartingModel(reference, reference.fingerprint, reference.saved.config.max_position_embeddings)
-    stored = read_json(checkpoint / RUN_FILE)["data"]["fingerprint"].rpartition(" from ")[2]
+    stored = read_training_run(checkpoint).data.fingerprint.rpartition(" from ")[2]
     with suppress(UserError):
         reference = Reference(settings)
         if reference.fingerprint == stored:

@@ -13,9 +13,12 @@ from ..device.settings import DeviceSettings
 from ..formats.replacement import STAGING_SUFFIX
 from ..model.quantized.frozen import STORAGES
 from ..text.vocabulary import MIN_VOCAB_SIZE
-from .planning.presets import PRESETS
+from .optimizer import OPTIMIZERS
 
 RUN_LIMITS = ("epochs", "max_steps", "minutes")
+# These name the shapes in planning/presets.py. The automatic choice is among `SIZES`, smallest first.
+SIZES = ("1m", "2m", "5m", "8m", "15m", "26m", "64m", "125m", "350m")
+PRESET_NAMES = (*SIZES, "minimind-64m", "minimind-198m-moe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +69,7 @@ class ModelSettings(Settings):
         None, "a tokenizer's folder, stage name or Hub id; by default a new model trains one on the data"
     )
     preset: str | None = setting(
-        None, "the size of a new model; by default it suits the data and the time", choices=tuple(PRESETS)
+        None, "the size of a new model; by default it suits the data and the time", choices=PRESET_NAMES
     )
     hidden_size: int | None = setting(None, "the width of a new model", least=8, most=16384)
     num_hidden_layers: int | None = setting(None, "the number of blocks in a new model", least=1, most=256)
@@ -119,7 +122,7 @@ class OptimizationSettings(Settings):
     batch_size: int | None = setting(None, "the sequences in one micro-batch; by default it suits the run", least=1)
     accumulation_steps: int | None = setting(None, "the micro-batches in one optimizer step", least=1)
     optimizer: str | None = setting(
-        None, "by default muon for models pretrained here, and adamw for others and for LoRA", choices=("muon", "adamw")
+        None, "by default muon for models pretrained here, and adamw for others and for LoRA", choices=tuple(OPTIMIZERS)
     )
     learning_rate: float | None = setting(
         None, "the peak learning rate, on AdamW's scale; by default it suits the model", above=0
@@ -214,7 +217,8 @@ class TrainSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.performance.shard and (self.lora.lora_rank or self.optimization.optimizer == "muon"):
+        can_shard = OPTIMIZERS[self.optimization.optimizer or "adamw"].can_shard and not self.lora.lora_rank
+        if self.performance.shard and not can_shard:
             raise UserError("--shard trains every weight with AdamW. Leave it out, or drop LoRA and Muon.")
         if self.optimization.router_aux_loss_coef is not None and not self.HAS_BALANCE_LOSS:
             raise UserError("This stage has no balance loss, so --router_aux_loss_coef does not apply. Leave it out.")

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,27 +11,28 @@ from ..base.errors import UserError
 from ..dataset.layouts.labels import LABEL_LAYOUT
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
-from ..formats.config import TASK_NAMES, Config, ModelConfig
+from ..formats.adapter import Adapter
+from ..formats.config import TASK_NAMES, Config
 from ..formats.gguf.support import gguf_obstacle
-from ..formats.lineage import Lineage, read_run
-from ..formats.lookup import PUBLIC_MODEL, open_model, open_tokenizer
+from ..formats.lineage import Lineage
+from ..formats.lookup import PUBLIC_MODEL, open_model
+from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel
 from ..model.loading import load_frozen, load_saved
+from ..model.lora import new_adapter, select_layers
 from ..model.transformer import new_model
-from ..text.dialect import dialect_of
-from ..text.tokenizer import Tokenizer
-from .adapter import choose_adapter
 from .algorithm import Stage
 from .data import PackedData, TrainingData
 from .planning.fitting import memory_estimator, require_memory
-from .planning.shape import check_shape, new_config
+from .planning.optimization import adapted_blocks
 from .planning.size import choose_config
 from .settings import TrainSettings
-from .tokenizer import TokenizerSettings, learn_tokenizer
-from .untrained_tokens import warn_of_untrained_marks, with_trained_end_token
+from .untrained_tokens import warn_of_untrained_marks
 
 log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=Config)
 
 
 def open_base(stage: Stage[Any, Any], settings: TrainSettings, checkpoint: Path | None) -> SavedModel | None:
@@ -41,7 +42,11 @@ def open_base(stage: Stage[Any, Any], settings: TrainSettings, checkpoint: Path 
     if settings.model.is_new:
         return None
     base = open_model(settings.model.from_weight, settings.output.root, settings.model.tokenizer)
-    _check_limits(settings, base.config)
+    if settings.optimization.router_aux_loss_coef is not None and not base.config.reports_routing:
+        raise UserError(f"--router_aux_loss_coef is not supported for {base.config.model_type}. Leave it out.")
+    context = base.config.max_position_embeddings
+    if (settings.optimization.max_seq_len or 0) > context and not base.config.can_extend_context:
+        raise UserError(f"--max_seq_len is more than this model's context. Give at most {context}.")
     if base.lineage.starter and settings.data.data_path:
         log.warning(f"{base.path} is a toy made from the starter data. For real use, try --from_weight {PUBLIC_MODEL}.")
     if base.config.task == "text" and stage.task != "text":
@@ -49,67 +54,43 @@ def open_base(stage: Stage[Any, Any], settings: TrainSettings, checkpoint: Path 
     return base.require(stage.task)
 
 
-def starting_tokenizer(settings: TrainSettings, base: SavedModel | None, record_type: str | None) -> Tokenizer:
-    """Return the base model's tokenizer, the one given, or a newly trained one. Refuse flags that contradict it."""
-    root = settings.output.root
-    if base:
-        check_shape(settings, base.config)
-        is_new_chat_adapter = settings.lora.lora_rank and not base.adapter and record_type == "sft"
-        return _checked_tokenizer(settings, with_trained_end_token(base) if is_new_chat_adapter else base.tokenizer)
-    new_config(settings, vocab_size=1)  # This refuses an impossible shape before any work is done.
-    if settings.lora.lora_rank:
-        raise UserError("LoRA adapts a model that is already trained. Name one with --from_weight.")
-    if settings.model.tokenizer:
-        return _checked_tokenizer(settings, open_tokenizer(settings.model.tokenizer, root))
-    if (root / "tokenizer" / "tokenizer.json").is_file():
-        log.info(f"Training a new tokenizer. To use the one in {root}, give --tokenizer tokenizer.")
-    return learn_tokenizer(settings.convert(TokenizerSettings), record_type, quiet=True)
-
-
 def build_model(
     stage: Stage[Any, Any], settings: TrainSettings, base: SavedModel | None, data: TrainingData, world_size: int
 ) -> LanguageModel:
-    """Load or create the model on the device. A model that cannot fit is refused before any weight is read."""
-    config = base.config if base else replace(choose_config(stage, settings, data, world_size), task=stage.task)
-    config = replace(config, max_position_embeddings=max(config.max_position_embeddings, data.size.row_length))
-    if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
-        raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
-    runtime = settings.hardware.runtime(config.hidden_size)
-    runtime = runtime.proved_for(config.hidden_size, config.intermediate_size, training=True)
-    estimator = memory_estimator(settings, config, runtime, data, world_size, bool(base and base.lineage.origin))
-    require_memory(estimator, settings.performance.gradient_checkpointing)
-
+    """Load or create the model on the device."""
     if base:
+        config, runtime = _fit_to_run(base.config, settings, data, world_size, is_public=bool(base.lineage.origin))
         if settings.lora.lora_rank and isinstance(data, PackedData) and data.corpus.is_chat:
-            warn_of_untrained_marks(base, _marks_in(data))
-        model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), runtime)
+            warn_of_untrained_marks(base, data.tokenizer, data.corpus.stats.features)
+        model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), data, runtime)
     else:
-        backbone = new_model(cast(ModelConfig, config), settings.optimization.seed).to(runtime.device)
+        shape = replace(choose_config(stage, settings, data, world_size), task=stage.task)
+        shape, runtime = _fit_to_run(shape, settings, data, world_size, is_public=False)
+        backbone = new_model(shape, settings.optimization.seed).to(runtime.device)
         model = LanguageModel(backbone, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
     model.lineage = _lineage_after_training(model.lineage, settings, data)
-    log.info(f"Model: {config}")
-    _report_limits(model)
-    log.info(f"Device: {model.runtime}")
-    if model.lineage.origin and config.task == "text" and (obstacle := gguf_obstacle(config, data.tokenizer)):
-        log.warning(
-            f"`kindling export` cannot make a GGUF file of this model: {obstacle}. It can write a folder with "
-            "--format transformers, which llama.cpp's own convert_hf_to_gguf.py may take."
-        )
+    _describe(model)
     return model
 
 
-def _check_limits(settings: TrainSettings, config: Config) -> None:
-    """Refuse the flags that this model cannot follow."""
-    if settings.optimization.router_aux_loss_coef is not None and not config.reports_routing:
-        raise UserError(f"--router_aux_loss_coef is not supported for {config.model_type}. Leave it out.")
-    context = config.max_position_embeddings
-    if (settings.optimization.max_seq_len or 0) > context and not config.can_extend_context:
-        raise UserError(f"--max_seq_len is more than this model's context. Give at most {context}.")
+def _fit_to_run(
+    config: C, settings: TrainSettings, data: TrainingData, world_size: int, is_public: bool
+) -> tuple[C, Runtime]:
+    """Return the config with room for the data's rows, and its runtime. Refuse it, unloaded, if it cannot fit."""
+    if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
+        raise UserError("--router_aux_loss_coef balances experts, and this model has none. Leave it out.")
+    config = replace(config, max_position_embeddings=max(config.max_position_embeddings, data.size.row_length))
+    runtime = settings.hardware.runtime(config.hidden_size)
+    runtime = runtime.proved_for(config.hidden_size, config.intermediate_size, training=True)
+    estimator = memory_estimator(settings, config, runtime, data, world_size, is_public)
+    require_memory(estimator, settings.performance.gradient_checkpointing)
+    return config, runtime
 
 
-def _report_limits(model: LanguageModel) -> None:
-    """Say what was measured on loading, and what the saved model will be."""
+def _describe(model: LanguageModel) -> None:
+    """Say what the model is, what was measured on loading it, and what can be done with it once it is saved."""
     config = model.backbone.config
+    log.info(f"Model: {config}")
     if measured := model.backbone.describe_training():
         log.info(measured)
     if config.text_model_of:
@@ -119,13 +100,19 @@ def _report_limits(model: LanguageModel) -> None:
             f"transformers has no class for {TASK_NAMES[config.task]} of {config.model_type}, "
             "so only Kindling will load this one."
         )
+    log.info(f"Device: {model.runtime}")
+    if model.lineage.origin and config.task == "text" and (obstacle := gguf_obstacle(config, model.tokenizer)):
+        log.warning(
+            f"`kindling export` cannot make a GGUF file of this model: {obstacle}. It can write a folder with "
+            "--format transformers, which llama.cpp's own convert_hf_to_gguf.py may take."
+        )
 
 
-def _load(settings: TrainSettings, base: SavedModel, runtime: Runtime) -> LanguageModel:
+def _load(settings: TrainSettings, base: SavedModel, data: TrainingData, runtime: Runtime) -> LanguageModel:
     """Load the weights for training. Without LoRA, an adapter that the base has is merged into them."""
     if not settings.lora.lora_rank:
         return load_saved(base.merged(), runtime, torch.float32)
-    adapter = choose_adapter(settings, base)
+    adapter = _choose_adapter(settings, base, adapted_blocks(settings, data, base))
     model = load_frozen(replace(base, adapter=adapter), runtime, settings.lora.base_dtype)
     log.info(
         f"LoRA: rank {adapter.rank} on {len(adapter.matrices)} matrices, {adapter.parameters:,} parameters; "
@@ -134,17 +121,43 @@ def _load(settings: TrainSettings, base: SavedModel, runtime: Runtime) -> Langua
     return model
 
 
-def _marks_in(data: PackedData) -> list[str]:
-    """Return the marks of tool calls and of reasoning that the data's replies have."""
-    form = dialect_of(data.tokenizer).reply_format
-    marks = {"tools": (form.calls.start, form.calls.end), "reasoning": (form.reasoning.start, form.reasoning.end)}
-    return [mark for feature, pair in marks.items() if data.corpus.stats.features.get(feature) for mark in pair]
+def _choose_adapter(settings: TrainSettings, base: SavedModel, num_blocks: int | None) -> Adapter:
+    """Return the base's own adapter if it has one, after checking that the flags describe it. Else make a new one."""
+    lora = settings.lora
+    targets = (lora.lora_targets or "").replace(",", " ").split()
+    layers = select_layers(base.config, targets, num_blocks)
+    if num_blocks != lora.lora_layers:
+        total = base.config.num_hidden_layers
+        log.info(f"The replies are short or JSON, so LoRA adapts the last {num_blocks} of {total} blocks.")
+    existing = base.adapter
+    if existing is None:
+        if base.config.num_experts:
+            log.info("In a mixture of experts, LoRA leaves the experts as they are.")
+        alpha = lora.lora_alpha or 2 * lora.lora_rank
+        dropout = lora.lora_dropout or 0
+        return new_adapter(base.config, layers, lora.lora_rank, alpha, dropout, settings.optimization.seed)
+
+    same_layers = set(layers) == set(existing.matrices)
+    matches = {
+        "lora_rank": lora.lora_rank == existing.rank,
+        "lora_alpha": lora.lora_alpha in (None, existing.alpha),
+        "lora_targets": same_layers or not lora.lora_targets,
+        "lora_layers": same_layers or not lora.lora_layers,
+    }
+    given = settings.given()
+    for flag, is_match in matches.items():
+        if flag in given and not is_match:
+            raise UserError(
+                f"--{flag} does not describe the adapter {base.path}, of rank {existing.rank}, which this run would "
+                "go on training. Leave it out, or merge that adapter first: kindling export --format transformers"
+            )
+    return existing if lora.lora_dropout is None else replace(existing, dropout=lora.lora_dropout)
 
 
 def _lineage_after_training(lineage: Lineage, settings: TrainSettings, data: TrainingData) -> Lineage:
     length = None if lineage.origin else max(lineage.length or 0, data.size.row_length)
     starter = lineage.starter and not settings.data.data_path
-    system = lineage.choose_system(settings.data.system)
+    system = lineage.choose_system(data.source.settings.system)
     # Tools from earlier stages would add text to a new task's prompts that its training never had.
     is_new_task = system not in (None, lineage.system) or _is_label_table(data)
     tools = [] if is_new_task else lineage.tools
@@ -164,18 +177,4 @@ def _has_starter_tokenizer(settings: TrainSettings) -> bool:
     if not name:
         return True
     run = read_run(settings.output.root / name) or read_run(Path(name))
-    return bool(run and run["lineage"]["starter"])
-
-
-def _checked_tokenizer(settings: TrainSettings, tokenizer: Tokenizer) -> Tokenizer:
-    asked = settings.vocabulary
-    kind = "bpe" if tokenizer.is_byte_level else "sentencepiece"
-    if asked.tokenizer_type not in (None, kind):
-        raise UserError(
-            f"--tokenizer_type is {asked.tokenizer_type}, but the tokenizer in use is {kind}. Leave it out."
-        )
-    if asked.vocab_size and asked.vocab_size < len(tokenizer):
-        raise UserError(
-            f"--vocab_size is {asked.vocab_size}, but the tokenizer has {len(tokenizer)} tokens. Leave it out."
-        )
-    return tokenizer
+    return bool(run and run.lineage.starter)

@@ -1,9 +1,10 @@
 """Train a tokenizer on the user's text."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..base.extras import installed_versions
 from ..base.settings import Settings
 from ..base.wording import quoted
 from ..dataset.cache import Cache
@@ -11,12 +12,12 @@ from ..dataset.reader import text_sample
 from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_chats, starter_text
 from ..formats.lineage import Lineage
+from ..formats.run import Run
 from ..text.template import CHATML
 from ..text.tokenizer import Tokenizer
 from ..text.vocabulary import train_bpe, train_sentencepiece
 from .planning.presets import VOCAB_SIZE
-from .run.folder import RunFolder, RunLog
-from .run.record import NO_RECIPE, RecipeStep, describe_run
+from .run.folder import NO_RECIPE, RecipeStep, RunFolder
 from .settings import OutputSettings, VocabularySettings
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,11 @@ def train_tokenizer(settings: TokenizerSettings, recipe: RecipeStep = NO_RECIPE)
         if uses_starter_data:
             log.info("No --data_path: using the generated starter data.")
         tokenizer = learn_tokenizer(settings)
-        run = describe_run("tokenizer", settings, Lineage(starter=uses_starter_data), recipe)
+        run = Run("tokenizer", "training", Lineage(starter=uses_starter_data), settings.flat(), installed_versions())
+        run.recipe = recipe.provenance
         work_folder = folder.begin(run)
         tokenizer.save(work_folder)
-        RunLog(work_folder).write(run | {"status": "finished"})
+        replace(run, status="finished").write(work_folder)
         folder.commit()
     log.info(f"Saved {folder.path}. Use it with: kindling pretrain --tokenizer {quoted(folder.path)}")
     return folder.path
@@ -54,20 +56,17 @@ def learn_tokenizer(settings: TokenizerSettings, record_type: str | None = None,
 
     A caller that reads the data again asks for `quiet`, so that what is left out is reported only once.
     """
-    root = settings.output.root
-    if not settings.data.data_path:
+    data, vocabulary, root = settings.data, settings.vocabulary, settings.output.root
+    if not data.data_path:
         record_type = None
-        settings = settings.updated(
-            data_path=(str(starter_text(root)), str(starter_chats(root))),
-            vocab_size=settings.vocabulary.vocab_size or STARTER_VOCAB_SIZE,
-        )
-    vocabulary = settings.vocabulary
-    key = ("tokenizer", record_type, settings.data.reading, vocabulary.vocab_size, vocabulary.tokenizer_type, CHATML)
+        data = replace(data, data_path=(str(starter_text(root)), str(starter_chats(root))))
+        vocabulary = replace(vocabulary, vocab_size=vocabulary.vocab_size or STARTER_VOCAB_SIZE)
+    key = ("tokenizer", record_type, data.reading, vocabulary.vocab_size, vocabulary.tokenizer_type, CHATML)
 
     def build(folder: Path) -> None:
-        _train(text_sample(settings.data, record_type, quiet), vocabulary).save(folder)
+        _train(text_sample(data, record_type, quiet), vocabulary).save(folder)
 
-    return Tokenizer.load(Cache(root / ".cache").get_or_build(settings.data.files(), key, build))
+    return Tokenizer.load(Cache(root / ".cache").get_or_build(data.files(), key, build))
 
 
 def _train(texts: list[str], settings: VocabularySettings) -> Tokenizer:

@@ -1,107 +1,113 @@
-"""A run goes one way: settings -> data and model -> plan -> loop -> saved model."""
+"""A run goes one way: what was asked -> data and model -> plan -> loop -> record."""
 
 import logging
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from ..base.extras import installed_versions
 from ..base.interrupt import Interrupted, StopSignals, deferring_signals
+from ..base.wording import plural
 from ..device.choice import choose_device
 from ..device.distributed.sharding import shard
 from ..device.distributed.world import SINGLE_PROCESS, World
 from ..device.memory import reset_peak_memory
+from ..device.precision import dtype_name
 from ..device.training import awake
 from ..eval.trained_on import read_trained_on, write_trained_on
+from ..eval.comparing.trained_on import read_trained_on, write_trained_on
+from ..formats.run import Run
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel
 from .algorithm import D, S, Stage
 from .data import ChatData
 from .loop import Loop
-from .monitoring.monitor import Monitor
-from .monitoring.validation import Validator
 from .optimizer import Optimizer
-from .planning.fitting import fit_to_memory
 from .planning.initialization import init_from_cooccurrence
-from .planning.narrow_task import with_narrow_task_defaults
-from .planning.plan import Plan, decided_settings, make_plan
-from .run.checkpoint import read_state, restore_checkpoint
+from .planning.plan import Plan, make_plan
+from .run.checkpoint import restore_checkpoint
 from .run.data_sample import save_data_sample
-from .run.folder import RunFolder, RunLog
-from .run.record import NO_RECIPE, RecipeStep, Run, describe_run, describe_training
+from .run.folder import NO_RECIPE, RecipeStep, RunFolder
+from .run.logs import trim_logs
+from .run.monitor import Monitor
+from .run.progress import log_summary
 from .run.start import Start, check_settings, find_start
-from .run.starter import missing_stages, with_starter_data
-from .run.summary import log_summary, save_model
-from .run.system_prompt import with_system_prompt
-from .starting_model import build_model, open_base, starting_tokenizer
+from .run.validation import Validator
+from .source import choose_source
+from .starter import missing_stages
+from .starting_model import build_model, open_base
 
 log = logging.getLogger(__name__)
 
 
 @awake()
-def train(stage: Stage[S, D], settings: S, world: World = SINGLE_PROCESS, recipe: RecipeStep = NO_RECIPE) -> Run:
-    """Train and save a model, and return the contents of its run.json."""
+def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: RecipeStep = NO_RECIPE) -> None:
+    """Train a model, and save it with its run.json."""
     started = time.perf_counter()
-    reset_peak_memory(choose_device(settings.hardware.device))
-    check_settings(settings, world)
+    reset_peak_memory(choose_device(asked.hardware.device))
+    check_settings(asked, world)
     if not world.is_main:
-        return _follow_main_rank(stage, settings, world)
+        _follow_main_rank(stage, asked, world)
+        return
 
-    with RunFolder(settings.output, recipe.remade) as folder:
-        start = find_start(stage, settings, folder, world.size)
-        if start.run and start.is_finished:
+    with RunFolder(asked.output, recipe.remade) as folder:
+        start = find_start(stage, asked, folder, world.size)
+        if start is None:
             folder.commit()
-            world.broadcast((start, folder.path))
-            return start.run
-        if not start.run:
-            for earlier_stage, its_settings in missing_stages(start.settings):
-                train(earlier_stage, its_settings)
+            world.broadcast((None, folder.path))
+            return
+        for earlier_stage, its_settings in () if start.run else missing_stages(start.settings):
+            train(earlier_stage, its_settings)
 
-        base = open_base(stage, start.settings, start.checkpoint)
-        start = replace(start, settings=with_system_prompt(stage, start.settings, base))
-        decided, data, model, plan = _prepare(stage, start, base, world)
-        run = (start.run or {}) | describe_run(stage.name, decided, model.lineage, recipe)
-        run |= describe_training(data, model, plan.length.rows_per_step, world.size)
-        run.setdefault("setup_seconds", time.perf_counter() - started)
-        run.setdefault("tunes_chat_model", bool(base and base.lineage.chats))
+        base, data, model, plan = _prepare(stage, start, world)
+
+        run = start.run or Run(stage.name, "training", model.lineage)
+        if not start.run:
+            run.setup_seconds, run.tunes_chat_model = time.perf_counter() - started, bool(base and base.lineage.chats)
+        runtime = model.runtime
+        run = replace(
+            run,
+            lineage=model.lineage,
+            settings=start.settings.flat() | plan.choices,
+            versions=installed_versions(),
+            recipe=recipe.provenance or run.recipe,
+            data=data.size,
+            held_out=data.held_out_size,
+            tokenizer=model.tokenizer.fingerprint,
+            rows_per_step=plan.length.rows_per_step,
+            device={"device": str(runtime.device), "name": runtime.name, "dtype": dtype_name(runtime.dtype)},
+            ranks=world.size,
+            estimated_memory=plan.estimated_memory,
+        )
         trained_on = read_trained_on(base.path) if base else None
         work_folder = folder.resume(run) if start.checkpoint else folder.begin(run)
         write_trained_on(work_folder, data.text_hashes, trained_on)
-        save_data_sample(with_starter_data(stage, decided), stage.record_type, work_folder)
-        start = replace(start, settings=decided, run=run)
+        save_data_sample(data.source.settings, stage.record_type, work_folder)
+        start = replace(start, run=run)
         world.broadcast((start, work_folder))
 
         with deferring_signals() as signals:
-            run = _run_loop(stage, start, data, model, plan, RunLog(work_folder), signals, world)
+            _run_loop(stage, start, data, model, plan, work_folder, signals, world)
             folder.commit()
             log_summary(run, folder.path)
-        world.broadcast(run)
+        world.broadcast(None)
         if signals.received:  # It came too late to stop this run, but a recipe that started it should stop.
             raise Interrupted(signals.received, "Stopped. The run had finished, and its model is saved.")
-        return run
 
 
-def _prepare(
-    stage: Stage[S, D], start: Start[S], base: SavedModel | None, world: World
-) -> tuple[S, D, LanguageModel, Plan]:
+def _prepare(stage: Stage[S, D], start: Start[S], world: World) -> tuple[SavedModel | None, D, LanguageModel, Plan]:
     """Read the data, load or create the model, and decide all that the user left open."""
-    settings = start.settings
-    tokenizer = base.tokenizer if base and start.run else starting_tokenizer(settings, base, stage.record_type)
-
-    data = stage.read_data(with_starter_data(stage, settings), tokenizer)
-    if base and data.size.row_length > base.config.max_position_embeddings and not base.config.can_extend_context:
-        settings = settings.updated(max_seq_len=base.config.max_position_embeddings)
-        log.info(f"The model's context is only {base.config.max_position_embeddings:,} tokens, so rows are cut to it.")
-        data = stage.read_data(with_starter_data(stage, settings), tokenizer)
+    asked = start.settings
+    base = open_base(stage, asked, start.checkpoint)
+    data = stage.read_data(asked, choose_source(stage, asked, base, is_resumed=start.checkpoint is not None))
     start.check_data(data)
-    if not start.run:
-        settings = with_narrow_task_defaults(settings, base, data)
-
-    model = build_model(stage, settings, base, data, world.size)
-    plan = make_plan(stage, settings, data, model, world.size, start.rows_per_step)
+    model = build_model(stage, asked, base, data, world.size)
+    plan = make_plan(stage, asked, data, model, world.size, base, start.run)
     if plan.val_samples and isinstance(data, ChatData):
         data.limit_validation(plan.val_samples)
-    return decided_settings(settings, data, model, plan), data, model, plan
+    return base, data, model, plan
 
 
 def _run_loop(
@@ -110,49 +116,52 @@ def _run_loop(
     data: D,
     model: LanguageModel,
     plan: Plan,
-    run_log: RunLog,
+    folder: Path,
     signals: StopSignals,
     world: World,
-) -> Run:
-    """Set up the algorithm and the optimizer, train, and save the model in the log's folder."""
-    settings, run = start.settings, start.run
-    assert run
-    state = read_state(start.checkpoint)
-    if start.is_extension:
-        state = replace(state, cooldown=None, validations_since_best=0)
+) -> None:
+    """Set up the algorithm and the optimizer, train, and save the model in `folder`."""
+    assert start.run
+    run, state = start.run, start.run.position
     if plan.embedding_init == "cooccurrence" and not start.checkpoint:
         started = time.perf_counter()
         init_from_cooccurrence(model, data, plan.seed, world)
-        run["setup_seconds"] += time.perf_counter() - started
-    state, run["estimated_memory"] = fit_to_memory(settings, data, model, plan.batch_size, state, world)
-    model.backbone.gradient_checkpointing = state.gradient_checkpointing
+        run.setup_seconds += world.broadcast(time.perf_counter() - started)  # A timed run's ranks share one clock.
+
+    sizes, checkpointing = zip(*world.all_gather(plan.batching), strict=True)  # The rank with least memory decides.
+    state.micro_batch_limit = min(sizes) if min(sizes) < plan.batch_size else None
+    state.gradient_checkpointing = model.backbone.gradient_checkpointing = any(checkpointing)
+    if state.micro_batch_limit or (any(checkpointing) and not start.settings.performance.gradient_checkpointing):
+        recomputing = ", and recomputes its activations" if any(checkpointing) else ""
+        log.info(f"  To fit, a micro-batch has {plural(min(sizes), 'row')}{recomputing}. The gradient is the same.")
     if plan.shard:
         shard(model.backbone, model.backbone.blocks, model.runtime.device, world)
     torch.manual_seed(plan.seed + world.rank)
 
-    algorithm = stage.algorithm(settings, data, model, world)
+    algorithm = stage.algorithm(start.settings, data, model, world)
     optimizer = Optimizer(model, plan.optimizer, world, algorithm.value_head)
     if start.checkpoint:
         restore_checkpoint(start.checkpoint, model, optimizer, world)
-        run_log.trim(state.step)
+        if world.is_main:
+            trim_logs(folder, state.step)
         log.info(f"Resuming from step {state.step}.")
 
-    validator = Validator(plan, model, data, algorithm, state, run_log, run, world)
-    Loop(plan, model, algorithm, optimizer, state, world).run(Monitor(settings, validator, optimizer, signals))
+    validator = Validator(plan, model, data, algorithm, run, folder, world)
+    Loop(plan, model, algorithm, optimizer, state, world).run(Monitor(start.settings, validator, optimizer, signals))
     if optimizer.average:
         optimizer.average.swap()
-    return save_model(validator)
+    validator.save_model()
 
 
-def _follow_main_rank(stage: Stage[S, D], settings: S, world: World) -> Run:
-    """Wait while the main rank builds the caches and makes every choice, and then train with its settings."""
-    start, work_folder = world.broadcast((Start(settings), settings.output.folder))
-    assert start.run
-    if start.is_finished:
-        return start.run
-    start = replace(start, settings=start.settings.updated(device=settings.hardware.device))
-    base = open_base(stage, start.settings, start.checkpoint)
-    _, data, model, plan = _prepare(stage, start, base, world)
-    with deferring_signals() as signals:
-        run = _run_loop(stage, start, data, model, plan, RunLog(work_folder, is_writer=False), signals, world)
-    return world.broadcast(run)
+def _follow_main_rank(stage: Stage[S, D], asked: S, world: World) -> None:
+    """Wait while the main rank builds the caches and makes every choice. Then join its run, as a resumed run would."""
+    start: Start[S] | None
+    start, work_folder = world.broadcast((None, Path()))
+    if start and start.run:
+        start = replace(
+            start, settings=start.settings.updated(**start.run.settings | {"device": asked.hardware.device})
+        )
+        _, data, model, plan = _prepare(stage, start, world)
+        with deferring_signals() as signals:
+            _run_loop(stage, start, data, model, plan, work_folder, signals, world)
+        world.broadcast(None)  # This waits until the main rank has saved the model.

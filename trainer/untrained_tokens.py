@@ -6,7 +6,7 @@ LoRA leaves that matrix as it is.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -57,8 +57,11 @@ def with_trained_end_token(saved: SavedModel) -> Tokenizer:
     raise UserError(f"{problem}, so its replies would not stop. Fine-tune all of its weights with `kindling sft`.")
 
 
-def warn_of_untrained_marks(saved: SavedModel, marks: Sequence[str]) -> None:
-    """Warn if the data needs one of these marks of tool calls or reasoning, and it is a token that was not trained."""
+def warn_of_untrained_marks(saved: SavedModel, tokenizer: Tokenizer, features: Mapping[str, int]) -> None:
+    """Warn if data with these features needs a mark of tool calls or reasoning that is an untrained token."""
+    form = dialect_of(tokenizer).reply_format
+    pairs = {"tools": (form.calls.start, form.calls.end), "reasoning": (form.reasoning.start, form.reasoning.end)}
+    marks = [mark for name, pair in pairs.items() if features.get(name) for mark in pair]
     added = {token["content"]: token["id"] for token in saved.tokenizer.definition["added_tokens"]}
     ids = [index for token, index in added.items() if token in VISIBLE_MARKS and any(token in mark for mark in marks)]
     if untrained := ids and untrained_tokens(saved, ids):

@@ -24,9 +24,8 @@ from ...model.batching.batch import DeviceBatch
 from ...model.forward import labeled_states
 from ...model.language_model import LanguageModel
 from ...model.loading import load_saved
-from ...text.tokenizer import Tokenizer
 from ..algorithm import Stage
-from ..data import MemoryNeeds, PackedData
+from ..data import DataSource, MemoryNeeds, PackedData
 from ..settings import ModelSettings, OutputSettings, TrainSettings
 from .sft import NextTokenPrediction
 
@@ -68,16 +67,16 @@ def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, temperatur
 
 
 class DistillationData(PackedData):
-    def __init__(self, settings: DistillSettings, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: DistillSettings, source: DataSource) -> None:
         is_pth = find_pth(settings.teacher, settings.output.root)  # A MiniMind file has no tokenizer of its own.
         teacher = open_model(settings.teacher, settings.output.root, settings.model.tokenizer if is_pth else None)
         self.teacher = teacher.require("text").merged()
-        if self.teacher.tokenizer.tokens != tokenizer.tokens:
+        if self.teacher.tokenizer.tokens != source.tokenizer.tokens:
             raise UserError(
                 f"The teacher {settings.teacher} has another vocabulary than the student, so their predictions cannot "
                 "be compared. Choose one of the same family, or a new student: --from_weight none"
             )
-        super().__init__(settings, tokenizer, detect_stage(settings.data, ("sft", "pretrain")))
+        super().__init__(settings, source, detect_stage(source.settings, ("sft", "pretrain")))
         self.size = self.size.depending_on(fingerprint(self.teacher.weights))
         self.needs = MemoryNeeds(other_parameters=self.teacher.config.parameters())
         log.info(f"Teacher: {self.teacher.config}")

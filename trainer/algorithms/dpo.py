@@ -20,10 +20,8 @@ from ...device.distributed.world import World
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import completion_log_probs, forward_in_batches
 from ...model.language_model import LanguageModel
-from ...text.tokenizer import Tokenizer
-from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
-from ..data import MemoryNeeds, RecordData
-from ..monitoring.progress import sample_reply
+from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData, sample_reply
+from ..data import DataSource, MemoryNeeds, RecordData
 from ..reference import PairReference, Reference
 from ..settings import OutputSettings, TrainSettings
 
@@ -117,9 +115,9 @@ def simpo_loss(margin: Tensor, beta: float, gamma: float, smoothing: float = 0) 
 class PreferenceData(RecordData):
     """The pairs, and the reference model if the loss has one."""
 
-    def __init__(self, settings: DpoSettings, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: DpoSettings, source: DataSource) -> None:
         self.reference = None if settings.loss_type == "simpo" else Reference(settings)
-        super().__init__(settings, tokenizer, "dpo")
+        super().__init__(settings, source, "dpo")
         self.prompts_to_watch = [pair.ids[: pair.prompt_len] for pair in self.held_out[:10]]
         if self.reference:
             self.size = self.size.depending_on(self.reference.fingerprint)

@@ -23,12 +23,9 @@ from ...device.distributed.world import World
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import labeled_states
 from ...model.language_model import LanguageModel
-from ...text.tokenizer import Tokenizer
-from ..algorithm import Loss, MicroBatch, Stage, Step, StepData
-from ..reference import ReferenceLost
+from ..algorithm import Loss, MicroBatch, ReferenceLost, Stage, Step, StepData
 from ..rl.environment import Environment
-from ..rl.metrics import MeanMetrics
-from ..rl.on_policy import OnPolicy, clipped_policy_loss, kl_estimate
+from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings
 from ..rl.signal import rewards_differ
@@ -178,15 +175,10 @@ class Grpo(OnPolicy[Experience, GrpoBatch]):
             log.warning(f"{self.settings.model.from_weight} has changed or gone, so the KL to it is no longer logged.")
 
 
-def read_environment(settings: GrpoSettings, tokenizer: Tokenizer) -> Environment:
-    """Return the stage's data: the prompts, with the tools, the rewards and the reference model."""
-    return Environment(settings, tokenizer, needs_reference=settings.beta > 0)
-
-
 GRPO = Stage(
     name="grpo",
     settings=GrpoSettings,
-    read_data=read_environment,
+    read_data=lambda settings, source: Environment(settings, source, needs_reference=settings.beta > 0),
     algorithm=Grpo,
     record_type="grpo",
     min_batch_size=8,

@@ -22,10 +22,10 @@ from ...model.batching.batch import DeviceBatch
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_states
 from ...model.language_model import LanguageModel
-from ..algorithm import Loss, MicroBatch, Stage, Step, StepData, ValueHead
+from ..algorithm import Loss, MicroBatch, Stage, Step, StepData
+from ..optimizer import ValueHead
 from ..rl.environment import Environment
-from ..rl.metrics import MeanMetrics
-from ..rl.on_policy import OnPolicy, clipped_policy_loss, kl_estimate
+from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings, RolloutSettings
 from ..rl.signal import rewards_differ

@@ -4,7 +4,7 @@ Documents are joined by <|endoftext|> and cut into full sequences, so nothing is
 a document's start. The model learns that there is nothing to find there, and plain causal attention is the fastest.
 
 A model that sees the same sequences for many epochs learns them by heart. So each epoch cuts the text at other
-places, and the plan adds regularization (`planning/repetition.py`).
+places, and the plan adds regularization (`planning/optimization.py`).
 """
 
 from collections.abc import Sequence

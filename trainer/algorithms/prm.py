@@ -22,9 +22,8 @@ from ...eval.trivial import CONSTANT
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import forward_in_batches, labeled_scores
 from ...model.language_model import LanguageModel
-from ...text.tokenizer import Tokenizer
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
-from ..data import RecordData
+from ..data import DataSource, RecordData
 from ..settings import OutputSettings, TrainSettings
 
 SAMPLE_STEPS = 6
@@ -40,9 +39,9 @@ def step_loss(scores: Tensor, labels: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(scores, labels.float(), reduction="none")
 
 
-def read_solutions(settings: PrmSettings, tokenizer: Tokenizer) -> RecordData:
+def read_solutions(settings: PrmSettings, source: DataSource) -> RecordData:
     """Read the data, and check that it has both correct and wrong steps."""
-    data = RecordData(settings, tokenizer, "prm")
+    data = RecordData(settings, source, "prm")
     classes: set[int] = set()
     for index in range(len(data.train)):
         classes.update(step_labels(data.train.records([index]), data.seq_len).tolist())

@@ -15,15 +15,16 @@ from ...dataset.packing import ChatRows
 from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
 from ...eval.likelihood import general_bits_per_byte, likelihood_metrics, record_totals
+from ...eval.exact_answers import held_out_answers
+from ...eval.general_text import general_bits_per_byte
+from ...eval.likelihood import likelihood_metrics, record_totals
 from ...eval.statistics import Score, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.experts import balance_loss
 from ...model.forward import labeled_states, next_token_loss
 from ...model.language_model import LanguageModel
-from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData
+from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData, prompt_ending, sample_reply
 from ..data import ChatData, PackedData
-from ..monitoring.answers import held_out_answers
-from ..monitoring.progress import sample_reply
 from ..settings import ModelSettings, OutputSettings, TrainSettings
 
 BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
@@ -95,8 +96,10 @@ class SupervisedFineTuning(NextTokenPrediction):
 
     def __init__(self, settings: SftSettings, data: ChatData, model: LanguageModel, world: World) -> None:
         super().__init__(settings, data, model, world)
-        can_generate = not settings.performance.shard
-        self.answers = held_out_answers(data) if can_generate else None
+        self.answers = None
+        if data.exact_answers and len(data.held_out) and not settings.performance.shard:  # A shard cannot generate.
+            assert isinstance(data.held_out, ChatRows)
+            self.answers = held_out_answers(data.corpus.train, data.held_out, data.tokenizer, data.exact_answers)
         self.knows_general_text = not (settings.model.is_new or model.lineage.starter)
 
     def evaluate(self, batch_size: int) -> Evaluation:
@@ -106,16 +109,16 @@ class SupervisedFineTuning(NextTokenPrediction):
             metrics["general_bpb"] = general_bits_per_byte(self.model)
         if self.answers is None:
             return Evaluation(metrics, self._sample, self._loss_score(totals))
-        match_metrics, sample, score = self.answers.measure(self.model, nats=totals[:, 0])
-        return Evaluation(
-            metrics | match_metrics, lambda: sample, score.beside(self.data.held_out_groups, score.trivial)
-        )
+        matches, reply, score = self.answers.measure(self.model, nats=totals[:, 0])
+        prompt, expected = self.answers.prompts[0], self.answers.expected[0]
+        sample = f"{prompt_ending(self.model, prompt)} ▸{reply}  (expected: {expected})"
+        return Evaluation(metrics | matches, lambda: sample, score.beside(self.data.held_out_groups, score.trivial))
 
 
 SFT = Stage(
     name="sft",
     settings=SftSettings,
-    read_data=lambda settings, tokenizer: ChatData(settings, tokenizer, settings.share_prefix),
+    read_data=lambda settings, source: ChatData(settings, source, settings.share_prefix),
     algorithm=SupervisedFineTuning,
     record_type="sft",
     epochs=2,

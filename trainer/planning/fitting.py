@@ -4,17 +4,17 @@ import importlib
 import logging
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
 from ...base.errors import UserError
-from ...base.wording import plural
-from ...device.distributed.world import World
 from ...device.memory import held_memory, usable_memory
 from ...device.runtime import Runtime
 from ...formats.config import Config
 from ...model.language_model import LanguageModel
 from ..data import TrainingData
-from ..run.checkpoint import TrainerState
 from ..settings import TrainSettings
-from .activations import saved_bytes_per_token
 from .memory import MemoryEstimator, MicroBatching, describe_estimate, gigabytes
 from .optimization import optimizer_name
 
@@ -29,7 +29,6 @@ def memory_estimator(
     world_size: int,
     is_public: bool = False,
 ) -> MemoryEstimator:
-    """Return the run's estimator. `is_public` matters only until the plan has put its optimizer in the settings."""
     return MemoryEstimator(
         config,
         runtime,
@@ -37,7 +36,7 @@ def memory_estimator(
         data.needs,
         lora_rank=settings.lora.lora_rank,
         base_dtype=settings.lora.base_dtype,
-        use_muon=optimizer_name(settings, is_public) == "muon",
+        optimizer=optimizer_name(settings, data, is_public),
         num_shards=world_size if settings.performance.shard else 1,
         max_memory=settings.performance.max_memory,
     )
@@ -49,6 +48,27 @@ def with_measured_activations(estimator: MemoryEstimator, model: LanguageModel) 
         return estimator
     length = min(estimator.needs.rollout_length or estimator.row_length, model.context)
     return replace(estimator, saved_per_token=saved_bytes_per_token(model, length))
+
+
+def saved_bytes_per_token(model: LanguageModel, length: int) -> float:
+    """Run one row, and count each saved tensor instead of keeping it. Weights and their cast copies are left out."""
+    backbone = model.backbone
+    weight_sizes = {weight.numel() for weight in backbone.tensors()}
+    seen = WeakIdKeyDictionary()
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        storage = tensor.untyped_storage()
+        if storage not in seen and storage.nbytes() // tensor.itemsize not in weight_sizes:
+            seen[storage] = True
+            total += storage.nbytes()
+
+    length -= 1 - length % 2  # With an odd length, an activation is unlikely to have the size of a weight.
+    input_ids = model.runtime.put(torch.arange(length)[None] % backbone.config.vocab_size)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)), model.runtime.autocast():
+        backbone(input_ids)
+    return total / length
 
 
 def available_memory(estimator: MemoryEstimator, weights_loaded: bool) -> float:
@@ -76,39 +96,15 @@ def require_memory(
 
 
 def fit_to_memory(
-    settings: TrainSettings,
-    data: TrainingData,
-    model: LanguageModel,
-    batch_size: int,
-    state: TrainerState,
-    world: World,
-) -> tuple[TrainerState, int]:
-    """Return the state with a micro-batch size that fits on every rank, and the estimated peak memory.
-
-    A resumed run keeps its micro-batch size, unless that no longer fits.
-    """
+    estimator: MemoryEstimator, model: LanguageModel, batch_size: int, gradient_checkpointing: bool | None
+) -> tuple[MicroBatching, int]:
+    """Return the largest micro-batch that fits beside the loaded model, and the estimated peak memory."""
     # torch's optimizers import this, and it is a quarter of a small run's memory.
     importlib.import_module("torch._dynamo")
-    estimator = with_measured_activations(
-        memory_estimator(settings, model.backbone.config, model.runtime, data, world.size), model
-    )
-    requested = settings.performance.gradient_checkpointing
-    checkpointing = True if requested is None and state.gradient_checkpointing else requested
-    own = require_memory(estimator, checkpointing, state.micro_batch_size(batch_size), weights_loaded=True)
-    sizes, needs_checkpointing = zip(*world.all_gather(own), strict=True)
-    batching = MicroBatching(min(sizes), any(needs_checkpointing))
-
+    estimator = replace(with_measured_activations(estimator, model), lora_rank=model.lora[0].rank if model.lora else 0)
+    batching = require_memory(estimator, gradient_checkpointing, batch_size, weights_loaded=True)
     program = max(0, (held_memory(model.runtime.device) or 0) - estimator.unsharded_weights)
     estimate = estimator.estimate(batching) | {"all else": program}
     available = available_memory(estimator, weights_loaded=True) + program
     log.info(f"Memory: {describe_estimate(estimate)} of {gigabytes(available)} free")
-    is_smaller = batching.size < batch_size
-    if is_smaller or (batching.gradient_checkpointing and not checkpointing):
-        recomputing = ", and recomputes its activations" if batching.gradient_checkpointing else ""
-        log.info(f"  To fit, a micro-batch has {plural(batching.size, 'row')}{recomputing}. The gradient is the same.")
-    fitted = replace(
-        state,
-        micro_batch_limit=batching.size if is_smaller else None,
-        gradient_checkpointing=batching.gradient_checkpointing,
-    )
-    return fitted, sum(estimate.values())
+    return batching, sum(estimate.values())

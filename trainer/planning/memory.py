@@ -11,6 +11,7 @@ from ...device.runtime import Runtime
 from ...formats.config import Config
 from ...model.kv_cache import cache_bytes
 from ..data import MemoryNeeds
+from ..optimizer import OPTIMIZERS
 
 USABLE_SHARE = 0.9  # The share of the free memory that is planned for. Allocators leave gaps.
 CPU_HEAP_SLACK = 1.35  # Tensors that come and go leave holes in a CPU's heap, measured at a third of their size.
@@ -34,7 +35,7 @@ class MemoryEstimator:
     needs: MemoryNeeds = field(default_factory=MemoryNeeds)
     lora_rank: int = 0
     base_dtype: str | None = None  # How a frozen base is stored; the runtime's dtype by default.
-    use_muon: bool = False
+    optimizer: str = "adamw"
     num_shards: int = 1
     max_memory: float | None = None  # The user's limit, in gigabytes.
     saved_per_token: float | None = None  # Measured over all blocks, for a model that transformers runs.
@@ -43,7 +44,8 @@ class MemoryEstimator:
         """Return the peak memory, by what it is used for."""
         embeddings, blocks = self._parameters
         trained = self._adapter_parameters if self.lora_rank else embeddings + blocks / self.num_shards
-        moments = 2 * trained - (min(trained, blocks) if self.use_muon else 0)  # AdamW keeps two, and Muon one.
+        matrices = min(trained, blocks)
+        moments = OPTIMIZERS[self.optimizer].moments * matrices + OPTIMIZERS["adamw"].moments * (trained - matrices)
         slack = 1 if self.runtime.is_accelerator else CPU_HEAP_SLACK
         cache_per_sequence = cache_bytes(self.config, self.runtime.dtype, self.needs.rollout_length)
         reference = 4 * self.config.parameters() if self.needs.reference and not self.lora_rank else 0
@@ -71,7 +73,7 @@ class MemoryEstimator:
 
     def remedies(self, available: float) -> list[str]:
         """Return the flags with which a micro-batch of one row would fit."""
-        lora = replace(self, lora_rank=self.lora_rank or 16, use_muon=False, num_shards=1)
+        lora = replace(self, lora_rank=self.lora_rank or 16, optimizer="adamw", num_shards=1)
         lora_flag = "" if self.lora_rank else "--lora_rank 16 "
         options = {
             "--gradient_checkpointing 1": self,

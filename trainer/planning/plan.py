@@ -1,24 +1,26 @@
-"""Decide what the user left open: the run's length, the batch size, the optimizer, its learning rate, and compiling."""
+"""Decide what the user left open: the run's length, the batch size, the optimizer, compiling and memory."""
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...base.errors import UserError
-from ...base.wording import plural
 from ...device.precision import dtype_name
 from ...device.runtime import Runtime
+from ...formats.run import DataSize, Run, TrainerState
+from ...formats.saved_model import SavedModel
 from ...model.language_model import LanguageModel
 from ..algorithm import S, Stage
-from ..data import ChatData, DataSize, TrainingData
+from ..data import ChatData, TrainingData
 from ..optimizer import OptimizerConfig
-from ..settings import OptimizationSettings, RepetitionSettings
+from ..settings import OptimizationSettings
+from .fitting import fit_to_memory, memory_estimator
 from .initialization import choose_embedding_init
-from .optimization import choose_optimizer
-from .repetition import max_useful_epochs
+from .memory import MicroBatching
+from .optimization import adapted_blocks, choose_optimizer, epoch_cap
+from .presets import has_size, preset_name
 from .schedule import RunLength
-from .shape import has_size, preset_name
 from .speed import busy_batch_size, estimated_speed, measured_speed
 
 log = logging.getLogger(__name__)
@@ -36,11 +38,12 @@ class Plan:
 
     length: RunLength
     batch_size: int  # The rows in a micro-batch, unless memory forces fewer.
-    accumulation_steps: int
+    batching: MicroBatching  # What fits in this rank's memory.
+    estimated_memory: int
     optimizer: OptimizerConfig
     embedding_init: str | None  # None unless a new model is pretrained.
-    num_validations: int  # How often to validate, unless the user gave an interval.
     val_samples: int | None  # How many held-out conversations to validate on, or None for all.
+    num_validations: int  # How often to validate, unless the user gave an interval.
     keep: str  # Which weights to save: "best" or "last".
     patience: int  # 0 never stops a run early.
     epochs_are_capped: bool  # The user limited only the time, so the run also ends when the data is used up.
@@ -50,121 +53,115 @@ class Plan:
     must_compile: bool  # The user asked for it, so a failure is an error.
     may_checkpoint_gradients: bool
     max_memory: float | None  # The gigabytes that the user allows.
-
-    def __str__(self) -> str:
-        limits = []
-        if self.length.steps:
-            limits.append(plural(self.length.steps, "step"))
-        if self.length.minutes:
-            limits.append(f"{self.length.minutes:.4g} minutes")
-        return (
-            f"{' or '.join(limits)}; batch size {self.batch_size}, accumulation steps {self.accumulation_steps}; "
-            f"{self.optimizer.name}, learning rate {self.optimizer.learning_rate:g}, "
-            f"weight decay {self.optimizer.weight_decay:g}"
-        )
+    choices: dict[str, Any]  # The decisions as flags' values. run.json stores them, and a resumed run is given them.
 
 
 def make_plan(
     stage: Stage[S, Any],
-    settings: S,
-    training_data: TrainingData,
+    asked: S,
+    data: TrainingData,
     model: LanguageModel,
     world_size: int,
-    rows_per_step: int | None = None,
+    base: SavedModel | None = None,
+    run: Run | None = None,
 ) -> Plan:
-    """Return the run's plan. A run that is under way gives its `rows_per_step`, and its settings have no gaps."""
-    asked = settings.optimization
-    data = training_data.size
-    is_new_run = rows_per_step is None
-    tokens_per_second = world_size * estimated_speed(model.backbone.config, model.runtime)
-    if asked.minutes and is_new_run:
-        tokens_per_second = world_size * measured_speed(model, settings, data.row_length)
-    epoch_cap = _epoch_cap(stage, settings)
+    """Return the run's plan. A `run` that is under way has made its choices already, and they are in `asked`."""
+    given, performance, flags = stage.optimization(asked), asked.performance, asked.flat()
+    size, config, runtime = data.size, model.backbone.config, model.runtime
+    minutes_to_plan = None if run else given.minutes
+    speed = measured_speed(model, asked, size.row_length) if minutes_to_plan else estimated_speed(config, runtime)
+    tokens_per_second = world_size * speed
+    max_epochs = epoch_cap(stage, asked)
     run_tokens = min(
-        planned_tokens(asked, data, stage.epochs, world_size),
-        60 * (asked.minutes or math.inf) * tokens_per_second,
-        (epoch_cap or math.inf) * data.tokens,
+        planned_tokens(given, size, stage.epochs, world_size),
+        60 * (given.minutes or math.inf) * tokens_per_second,
+        (max_epochs or math.inf) * size.tokens,
     )
 
-    batch_size, accumulation_steps = _choose_batch(asked, stage, data, model.runtime, run_tokens, world_size)
-    rows_per_step = rows_per_step or batch_size * accumulation_steps * world_size
-    epochs = asked.epochs or epoch_cap
-    if not asked.has_limit:
-        epochs = max(stage.epochs, math.ceil(MIN_STEPS / math.ceil(data.rows / rows_per_step)))
-    length = RunLength(data.rows, rows_per_step, epochs, asked.max_steps, asked.minutes)
-    expected_epochs = length.rows / data.rows if length.rows and not asked.minutes else run_tokens / data.tokens
-    if asked.minutes and is_new_run and not stage.is_pretraining:
-        _warn_of_many_epochs(expected_epochs)
+    batch_size, accumulation_steps = _choose_batch(given, stage, size, runtime, run_tokens, world_size)
+    rows_per_step = run.rows_per_step if run else batch_size * accumulation_steps * world_size
+    epochs = given.epochs
+    if not given.has_limit:
+        epochs = max(stage.epochs, math.ceil(MIN_STEPS / math.ceil(size.rows / rows_per_step)))
+    length = RunLength(size.rows, rows_per_step, epochs or max_epochs, given.max_steps, given.minutes)
+    expected_epochs = length.rows / size.rows if length.rows and not given.minutes else run_tokens / size.tokens
+    if minutes_to_plan and not stage.is_pretraining and expected_epochs > MANY_EPOCHS:
+        log.warning(
+            f"There is time for about {expected_epochs:.0f} epochs of this data, enough to overfit it. "
+            "Add data, or --epochs 4."
+        )
+    optimizer = choose_optimizer(stage, asked, data, model, length, expected_epochs)
 
-    performance = settings.performance
-    must_compile = bool(performance.use_compile) and "use_compile" in settings.explicit
-    use_compile, reason = choose_compile(
-        performance.use_compile, must_compile, model.runtime, run_tokens / tokens_per_second
-    )
-    if is_new_run or use_compile != performance.use_compile:
+    must_compile = bool(performance.use_compile) and "use_compile" in asked.explicit
+    use_compile, reason = choose_compile(performance.use_compile, must_compile, runtime, run_tokens / tokens_per_second)
+    if not run or use_compile != performance.use_compile:
         log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
 
-    val_samples = settings.flat().get("val_samples")
-    if val_samples is None and asked.minutes and is_new_run and isinstance(training_data, ChatData):
-        val_samples = _choose_val_samples(60 * asked.minutes * tokens_per_second, training_data)
+    embedding_init = flags.get("embedding_init")
+    if embedding_init is None and not run and stage.is_pretraining and asked.model.is_new:
+        embedding_init = choose_embedding_init(asked, size.tokens, expected_epochs)
+    val_samples = flags.get("val_samples")
+    if val_samples is None and minutes_to_plan and isinstance(data, ChatData):
+        val_samples = _choose_val_samples(60 * minutes_to_plan * tokens_per_second, data)
+    keep = given.keep or ("best" if stage.is_pretraining else "last")
 
-    # The other ranks, and a resumed run, find the choice in their settings.
-    embedding_init = settings.flat().get("embedding_init")
-    if embedding_init is None and is_new_run and stage.is_pretraining and settings.model.is_new:
-        embedding_init = choose_embedding_init(settings, data.tokens, expected_epochs)
+    choices: dict[str, Any] = (
+        asdict(optimizer) | _model_choices(asked, data, model, base) | {"system": data.source.settings.system}
+    )
+    choices |= {"optimizer": optimizer.name, "epochs": epochs, "max_steps": given.max_steps}
+    choices |= {"batch_size": batch_size, "accumulation_steps": accumulation_steps, "use_compile": use_compile}
+    choices |= {
+        "embedding_init": embedding_init,
+        "val_samples": val_samples,
+        "keep": keep,
+        "patience": given.patience or 0,
+    }
+    log.info(
+        f"Plan: {length}; batch size {batch_size}, accumulation steps {accumulation_steps}; {optimizer.name}, "
+        f"learning rate {optimizer.learning_rate:g}, weight decay {optimizer.weight_decay:g}"
+        + (f"; on each of {world_size} ranks" if world_size > 1 else "")
+    )
 
-    plan = Plan(
+    # A resumed run keeps its micro-batches as they were, unless they no longer fit.
+    state, checkpointing = run.position if run else TrainerState(), performance.gradient_checkpointing
+    if checkpointing is None and state.gradient_checkpointing:
+        checkpointing = True
+    estimator = memory_estimator(asked, config, runtime, data, world_size, bool(model.lineage.origin))
+    batching, estimated_memory = fit_to_memory(estimator, model, state.micro_batch_size(batch_size), checkpointing)
+
+    return Plan(
         length=length,
         batch_size=batch_size,
-        accumulation_steps=accumulation_steps,
-        optimizer=choose_optimizer(stage, settings, model, length, expected_epochs),
+        batching=batching,
+        estimated_memory=estimated_memory,
+        optimizer=optimizer,
         embedding_init=embedding_init,
-        num_validations=_choose_num_validations(expected_epochs * data.rows, rows_per_step, training_data),
+        num_validations=_choose_num_validations(expected_epochs * size.rows, rows_per_step, data),
         val_samples=val_samples,
-        keep=asked.keep or ("best" if stage.is_pretraining else "last"),
-        patience=asked.patience or 0,
-        epochs_are_capped=epoch_cap is not None,
-        seed=asked.seed,
+        keep=keep,
+        patience=given.patience or 0,
+        epochs_are_capped=max_epochs is not None,
+        seed=given.seed,
         shard=performance.shard,
         use_compile=use_compile,
         must_compile=must_compile,
         may_checkpoint_gradients=performance.gradient_checkpointing is not False,
         max_memory=performance.max_memory,
+        choices={name: value for name, value in choices.items() if name in flags},
     )
-    log.info(f"Plan: {plan}" + (f"; on each of {world_size} ranks" if world_size > 1 else ""))
-    return plan
 
 
-def decided_settings(settings: S, data: TrainingData, model: LanguageModel, plan: Plan) -> S:
-    """Return the settings with every automatic choice filled in, as run.json stores them and a resume reuses them."""
+def _model_choices(asked: S, data: TrainingData, model: LanguageModel, base: SavedModel | None) -> dict[str, Any]:
+    """Return what had to be decided before the data could be packed and the model built."""
     dtype = dtype_name(model.runtime.dtype)
-    choices: dict[str, Any] = {
-        "dtype": dtype,
-        "max_seq_len": settings.optimization.max_seq_len or data.size.row_length,
-        "epochs": None if plan.epochs_are_capped else plan.length.epochs,
-        "batch_size": plan.batch_size,
-        "accumulation_steps": plan.accumulation_steps,
-        "optimizer": plan.optimizer.name,
-        "learning_rate": plan.optimizer.learning_rate,
-        "weight_decay": plan.optimizer.weight_decay,
-        "keep": plan.keep,
-        "patience": plan.patience,
-        "use_compile": plan.use_compile,
-    }
-    if RepetitionSettings.flags().keys() <= settings.flags().keys():
-        choices["decay_embeddings"] = plan.optimizer.decay_embeddings
-        choices["average_weights"] = plan.optimizer.average_weights
-    if plan.embedding_init:
-        choices["embedding_init"] = plan.embedding_init
-    if plan.val_samples:
-        choices["val_samples"] = plan.val_samples
-    if settings.model.is_new and not has_size(settings.model):
+    choices: dict[str, Any] = {"dtype": dtype, "max_seq_len": asked.optimization.max_seq_len or data.size.row_length}
+    if asked.model.is_new and not has_size(asked.model):
         choices["preset"] = preset_name(model.backbone.config)
-    if model.lora:
+    if base and model.lora:
         adapter, _ = model.lora
         choices |= {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha, "lora_dropout": adapter.dropout}
-        choices["base_dtype"] = settings.lora.base_dtype or dtype
-    return settings.updated(**choices)
+        choices |= {"lora_layers": adapted_blocks(asked, data, base), "base_dtype": asked.lora.base_dtype or dtype}
+    return choices
 
 
 def tokens_per_step(run_tokens: float) -> float:
@@ -211,15 +208,6 @@ def choose_compile(request: bool | None, required: bool, runtime: Runtime, run_s
     return True, "the run is long enough to repay it"
 
 
-def _epoch_cap(stage: Stage[S, Any], settings: S) -> int | None:
-    """Return the epochs after which a pretraining run that only time limits has nothing more to gain."""
-    asked = settings.optimization
-    only_time_limits = asked.minutes and not (asked.epochs or asked.max_steps)
-    if stage.is_pretraining and only_time_limits and asked.keep != "last":
-        return max_useful_epochs(settings.model.is_new)
-    return None
-
-
 def _choose_batch(
     asked: OptimizationSettings,
     stage: Stage[Any, Any],
@@ -251,10 +239,3 @@ def _choose_val_samples(token_budget: float, data: ChatData) -> int | None:
     affordable = VALIDATION_SHARE * token_budget * held_out.num_records / max(1, held_out.tokens)
     count = max(MIN_VAL_SAMPLES, round(affordable))
     return count if count < held_out.num_records else None
-
-
-def _warn_of_many_epochs(epochs: float) -> None:
-    if epochs > MANY_EPOCHS:
-        log.warning(
-            f"There is time for about {epochs:.0f} epochs of this data, enough to overfit it. Add data, or --epochs 4."
-        )

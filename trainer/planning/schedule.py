@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from ...base.wording import plural
 
 # These are fractions of the run.
 WARMUP = 0.02
@@ -15,20 +16,6 @@ def learning_rate_factor(progress: float) -> float:
     return max(0.0, min(progress / WARMUP, 1.0, (1 - progress) / DECAY))
 
 
-class Cooldown(NamedTuple):
-    """The steps over which a run that stops early brings its learning rate down to zero."""
-
-    start: int
-    end: int
-
-    @classmethod
-    def after(cls, step: int) -> "Cooldown":
-        return cls(step, step + math.ceil(COOLDOWN * step))
-
-    def factor(self, step: float) -> float:
-        return (self.end - step) / (self.end - self.start)
-
-
 @dataclass(frozen=True)
 class RunLength:
     """A run ends at the first of its limits. It has at least one."""
@@ -38,6 +25,10 @@ class RunLength:
     epochs: int | None
     max_steps: int | None
     minutes: float | None
+
+    def __str__(self) -> str:
+        limits = (self.steps and plural(self.steps, "step"), self.minutes and f"{self.minutes:.4g} minutes")
+        return " or ".join(str(limit) for limit in limits if limit)
 
     @property
     def rows(self) -> int | None:

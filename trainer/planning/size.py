@@ -9,11 +9,11 @@ from ...model.language_model import LanguageModel
 from ...model.transformer import new_model
 from ..algorithm import Stage
 from ..data import TrainingData
-from ..settings import TrainSettings
+from ..settings import SIZES, TrainSettings
 from .fitting import available_memory, memory_estimator
+from .optimization import FRESH_EPOCHS
 from .plan import planned_tokens
-from .repetition import FRESH_EPOCHS
-from .shape import SIZES, has_size, new_config
+from .presets import has_size, new_config
 from .speed import estimated_speed, measured_speed
 
 log = logging.getLogger(__name__)
@@ -26,18 +26,18 @@ def choose_config(stage: Stage[Any, Any], settings: TrainSettings, data: Trainin
     vocab_size = len(data.tokenizer)
     if has_size(settings.model):
         return new_config(settings, vocab_size)
-    run_tokens = planned_tokens(settings.optimization, data.size, stage.epochs, world_size)
+    run_tokens = planned_tokens(stage.optimization(settings), data.size, stage.epochs, world_size)
     useful_tokens = min(run_tokens, FRESH_EPOCHS * data.size.tokens)
     chosen = SIZES[0]
     for name in SIZES[1:]:
-        config = new_config(settings.updated(preset=name), vocab_size)
+        config = new_config(settings, vocab_size, name)
         needed = tokens_needed(config)
         if useful_tokens < needed or _affordable_tokens(config, settings, data, world_size) < needed:
             break
         chosen = name
     limits = "the time and the data" if settings.optimization.minutes else "the data"
     log.info(f"Size: --preset {chosen}, the largest that {limits} can train well")
-    return new_config(settings.updated(preset=chosen), vocab_size)
+    return new_config(settings, vocab_size, chosen)
 
 
 def tokens_needed(config: ModelConfig) -> float:

@@ -55,26 +55,26 @@ def tokens_per_second(
     model: LanguageModel, batching: MicroBatching, row_length: int, seconds: float = MEASURING_SECONDS
 ) -> float:
     """Time forward and backward passes for about `seconds`. They change no weight."""
-    transformer = model.backbone
+    backbone = model.backbone
     runtime = model.runtime
-    vocab_size = transformer.config.vocab_size
+    vocab_size = backbone.config.vocab_size
     input_ids = runtime.put(torch.arange(batching.size * row_length).view(batching.size, -1) % vocab_size)
-    was_checkpointing = transformer.gradient_checkpointing
-    transformer.gradient_checkpointing = batching.gradient_checkpointing
+    was_checkpointing = backbone.gradient_checkpointing
+    backbone.gradient_checkpointing = batching.gradient_checkpointing
     timings: list[float] = []
     while len(timings) < 6 and sum(timings) < seconds:
         started = time.perf_counter()
         with runtime.autocast():
-            hidden = transformer(input_ids).hidden.flatten(0, 1)
-            if transformer.config.task == "text":
+            hidden = backbone(input_ids).hidden.flatten(0, 1)
+            if backbone.config.task == "text":
                 loss = next_token_loss(model, hidden, input_ids.flatten())
             else:
-                loss = transformer.scores(hidden).sum()
+                loss = backbone.scores(hidden).sum()
         loss.backward()
         runtime.synchronize()
         timings.append(time.perf_counter() - started)
         if len(timings) == 1 and runtime.is_accelerator:
             timings[0] = min(timings[0], seconds / 2)  # The first pass loads kernels, which must not use up the time.
-    transformer.zero_grad()
-    transformer.gradient_checkpointing = was_checkpointing
+    backbone.zero_grad()
+    backbone.gradient_checkpointing = was_checkpointing
     return input_ids.numel() / min(timings[1:] or timings) * (1 - OPTIMIZER_SHARE)

@@ -16,9 +16,9 @@ from ...eval.match import is_match, match_problem
 from ...eval.reward_model import RewardModel
 from ...eval.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from ...formats.lineage import Lineage
+from ...formats.run import DataSize, HeldOutSize
 from ...text.renderer import Renderer
-from ...text.tokenizer import Tokenizer
-from ..data import DataSize, HeldOutSize, MemoryNeeds, TrainingData
+from ..data import DataSource, MemoryNeeds, TrainingData
 from ..reference import find_starting_model
 from .rewards import choose_rewards
 from .settings import RlSettings
@@ -31,11 +31,12 @@ MAX_ROLLOUT_BATCH_SIZE = 256
 
 
 class Environment(TrainingData):
-    def __init__(self, settings: RlSettings, tokenizer: Tokenizer, needs_reference: bool) -> None:
+    def __init__(self, settings: RlSettings, source: DataSource, needs_reference: bool) -> None:
         rollout = settings.rollout
         root = settings.output.root
-        self.tokenizer = tokenizer
-        self.renderer = Renderer(tokenizer)
+        self.source = source
+        self.tokenizer = source.tokenizer
+        self.renderer = Renderer(source.tokenizer)
         self.reference, reference_fingerprint, context = find_starting_model(settings, needs_reference)
 
         reward_model = RewardModel(rollout.reward_model_path, root) if rollout.reward_model_path else None
@@ -54,7 +55,7 @@ class Environment(TrainingData):
             settings.optimization.max_seq_len or DEFAULT_MAX_PROMPT_LEN, context - MIN_REPLY_ROOM
         )
         to_problem = match_problem if any(reward.name == "match" for reward in self.rewards) else None
-        self.prompts = read_prompts(settings.data, self._prompt_length, root, to_problem)
+        self.prompts = read_prompts(source.settings, self._prompt_length, root, to_problem)
         self.text_hashes = np.array([prompt.fingerprint.text_hash for prompt in self.prompts.train])
         self.checks_answers = any(reward.name in ("answer", "match") for reward in self.rewards)
         self.tool_names = {name for names in self._toolboxes for name in names}  # All that some prompt is offered.

@@ -1,7 +1,8 @@
 """What GRPO and PPO share: rollouts from the current weights, their log-probabilities, and evaluation."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from random import Random
 from statistics import fmean
 
@@ -18,11 +19,9 @@ from ...model.forward import forward_in_batches, labeled_states, next_token_log_
 from ...model.inference.sampling import Sampling
 from ...model.inference.scheduler import Scheduler
 from ...model.language_model import LanguageModel
-from ..algorithm import Algorithm, B, E, Evaluation, Step, StepFailed
+from ..algorithm import Algorithm, B, E, Evaluation, ReferenceLost, Step, StepFailed
 from ..planning.fitting import memory_estimator
-from ..reference import ReferenceLost
 from .environment import Environment
-from .metrics import MeanMetrics
 from .rewards import Scores, is_correct, score_episodes
 from .rollout import Episode, RolloutRequest, ScoredGroup, sample_episodes
 from .settings import RlSettings
@@ -40,6 +39,34 @@ def kl_estimate(log_probs: Tensor, other_log_probs: Tensor) -> Tensor:
     """Estimate KL(p || other) from tokens that p sampled. It is unbiased and never negative (k3 in Schulman 2020)."""
     log_ratio = (other_log_probs - log_probs).clamp(max=10)  # One freak token must not overflow.
     return log_ratio.exp() - log_ratio - 1
+
+
+class MeanMetrics:
+    """Metrics that are means over all the episodes or tokens of a step, on every rank."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, float | Tensor] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+
+    def add(self, name: str, total: float | Tensor, count: int) -> None:
+        """Add the sum of `count` values."""
+        self._totals[name] = self._totals[name] + total
+        self._counts[name] += count
+
+    def extend(self, name: str, values: Iterable[float]) -> None:
+        for value in values:
+            self.add(name, value, 1)
+
+    def compute(self, world: World) -> dict[str, float]:
+        """Return the means. Every rank must call this together."""
+        own = {name: (float(total), self._counts[name]) for name, total in self._totals.items()}
+        totals: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for sums in world.all_gather(own):
+            for name, (total, count) in sums.items():
+                totals[name] += total
+                counts[name] += count
+        return {name: totals[name] / count for name, count in counts.items() if count}
 
 
 class OnPolicy(Algorithm[E, B]):

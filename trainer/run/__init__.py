@@ -1,1 +1,1 @@
-"""What a run keeps: its folder, its record, its checkpoints and its best weights, from start to verdict."""
+"""A run from start to verdict: its folder, what happens between its steps, its logs and its checkpoints."""

@@ -10,29 +10,34 @@ from ...base.errors import UserError
 from ...base.files import atomic_write
 from ...dataset.reader import Reader, detect_stage
 from ...dataset.records import Choice, Conversation, Dialogue, Passage, tools_of
+from ...dataset.settings import DataSettings
 from ...formats.replacement import BEST
 from ...text.messages import Message
-from ..settings import TrainSettings
 
 SAMPLE_FILE = "data_sample.jsonl"
 SAMPLE_SIZE = 32
 MAX_READ_CHARS = 2_000_000  # The sample is drawn from this much of the data's beginning.
 
 
-def dialogues(settings: TrainSettings, record_type: str | None) -> Iterator[Dialogue]:
+def record_type_of(settings: DataSettings, record_type: str | None) -> str:
+    """Return the stage's type of record. Distillation has none: it takes text or conversations."""
+    return record_type or (detect_stage(settings, ("sft", "pretrain")) if settings.data_path else "sft")
+
+
+def dialogues(settings: DataSettings, record_type: str | None) -> Iterator[Dialogue]:
     """Read the training data quietly. Plain text has no dialogues."""
-    record_type = record_type or detect_stage(settings.data, ("sft", "pretrain"))  # Distillation takes either.
+    record_type = record_type_of(settings, record_type)
     if record_type != "pretrain":
-        for record, _, _ in Reader(settings.data.files(), settings.data, record_type, quiet=True):
+        for record, _, _ in Reader(settings.files(), settings, record_type, quiet=True):
             assert not isinstance(record, Passage | Choice)
             yield record
 
 
-def save_data_sample(settings: TrainSettings, record_type: str | None, folder: Path) -> None:
+def save_data_sample(settings: DataSettings, record_type: str | None, folder: Path) -> None:
     """Write some prompts into the folder of a run that is about to start. They lack the model's own system prompt."""
     if (folder / SAMPLE_FILE).exists():
         return
-    own_system = {"role": "system", "content": settings.data.system}
+    own_system = {"role": "system", "content": settings.system}
     lines: dict[str, None] = {}
     size = 0
     with suppress(UserError):  # The run has accepted the data, but a reward may read it in another way than this.

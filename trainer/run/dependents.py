@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ...base.errors import UserError
 from ...base.files import RUN_FILE, read_json, write_json
 from ...base.wording import quoted
 from ...formats.adapter_folder import ADAPTER_CONFIG, read_base
-from ...formats.lineage import read_run
 from ...formats.replacement import own_entries, staging_folder
+from ...formats.run import Run, read_run
 from .locks import is_locked
 
 STAGES_WITH_A_REFERENCE = ("dpo", "grpo", "ppo", "agent")
@@ -30,9 +29,9 @@ def describe_dependent(
     A toy, which was made from the starter data alone, counts only `with_toys`.
     """
     for other, run in dependents(folder, save_dir, ignored):
-        if run and run["lineage"].get("starter") and not with_toys:
+        if run and run.lineage.starter and not with_toys:
             continue
-        if run and run["status"] == "training":
+        if run and run.status == "training":
             return f"The unfinished run in {other} needs {folder}. Finish it or delete it first"
         return (
             f"Your adapter {other} needs {folder}. First merge it (kindling export --load_from {quoted(other)} "
@@ -41,7 +40,7 @@ def describe_dependent(
     return None
 
 
-def dependents(folder: Path, save_dir: Path, ignored: frozenset[Path]) -> Iterator[tuple[Path, dict[str, Any] | None]]:
+def dependents(folder: Path, save_dir: Path, ignored: frozenset[Path]) -> Iterator[tuple[Path, Run | None]]:
     """Yield each folder that needs the model in `folder` and is not `ignored`, with its run.json.
 
     It looks in `save_dir`, and wherever `note_sources` has seen the model used.
@@ -76,17 +75,17 @@ def _used_in(folder: Path) -> list[Path]:
     return list(map(Path, read_json(_note(folder))["save_dirs"])) if _note(folder).is_file() else []
 
 
-def _sources(folder: Path, run: dict[str, Any] | None, save_dir: Path) -> Iterator[Path]:
+def _sources(folder: Path, run: Run | None, save_dir: Path) -> Iterator[Path]:
     """Yield the paths of the models that a folder cannot do without. Some may not exist."""
     checkpoint = max(folder.glob("checkpoints/step-*"), default=None)
     for model in filter(None, (folder, checkpoint)):
         if (model / ADAPTER_CONFIG).is_file() and (base := read_base(model).name):
             yield Path(base)
-    if not run or run["status"] != "training" or not (checkpoint or is_locked(folder)):
+    if not run or run.status != "training" or not (checkpoint or is_locked(folder)):
         return
-    settings = run["settings"]
+    settings = run.settings
     flags = ["teacher", "reward_model_path"]
-    has_reference = run["stage"] in STAGES_WITH_A_REFERENCE and settings.get("loss_type") != "simpo"
+    has_reference = run.stage in STAGES_WITH_A_REFERENCE and settings.get("loss_type") != "simpo"
     if has_reference or settings.get("lora_rank"):
         flags.append("from_weight")
     for name in filter(None, map(settings.get, flags)):

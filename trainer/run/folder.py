@@ -1,60 +1,44 @@
-"""A run's folder: who may write to it, what may be replaced, and its run.json and logs.
+"""A run's folder: who may write to it, and what may be replaced or deleted.
 
 Kindling replaces only what it wrote, only once the replacement is whole, and never what something else still needs.
 So a run whose folder already holds a model works in a staging folder beside it, and is moved in when it has finished.
 """
 
 import errno
-import json
 import logging
 import shutil
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ...base.errors import UserError
-from ...base.files import RUN_FILE, TEMP_PREFIX, atomic_write, read_jsonl, remove, write_json
-from ...formats.lineage import read_run
-from ...formats.replacement import BEST, commit_replacement, is_being_replaced, own_entries, staging_folder
+from ...base.files import RUN_FILE, TEMP_PREFIX, atomic_write, remove
+from ...formats.replacement import (
+    BEST,
+    CONFIG_FILES,
+    commit_replacement,
+    is_being_replaced,
+    own_entries,
+    staging_folder,
+)
+from ...formats.run import Run, read_run
 from ..settings import OutputSettings
 from .dependents import dependents, describe_dependent, is_replaced_with, note_sources
 from .locks import exclusive
+from .logs import METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.jsonl"
+
+class RecipeStep(NamedTuple):
+    """What a recipe tells one of its runs."""
+
+    provenance: dict[str, Any] | None = None  # All that the result depends on. It is stored in run.json.
+    remade: frozenset[Path] = frozenset()  # The folders that later steps will train again.
 
 
-class RunLog:
-    """The folder that a run writes to while it trains. Only the main rank's writes take effect."""
-
-    def __init__(self, path: Path, is_writer: bool = True) -> None:
-        self.path = path
-        self._is_writer = is_writer
-
-    def write(self, run: dict[str, Any]) -> None:
-        if self._is_writer:
-            write_json(self.path / RUN_FILE, run)
-
-    def log_metrics(self, metrics: dict[str, float]) -> None:
-        self._append(METRICS, metrics)
-
-    def log_sample(self, step: int, text: str) -> None:
-        self._append(SAMPLES, {"step": step, "text": text})
-
-    def trim(self, step: int) -> None:
-        """Forget the steps after a checkpoint, and a last line that a crash cut short."""
-        for path in (self.path / METRICS, self.path / SAMPLES) if self._is_writer else ():
-            lines = [json.dumps(record) + "\n" for record in read_jsonl(path) if record["step"] <= step]
-            with atomic_write(path) as temporary:
-                temporary.write_text("".join(lines), encoding="utf-8")
-
-    def _append(self, name: str, record: object) -> None:
-        if self._is_writer:
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+NO_RECIPE = RecipeStep()
 
 
 class RunFolder:
@@ -89,7 +73,7 @@ class RunFolder:
         """The folder of the most recent run of this name: the staging folder, if a run is under way there."""
         read_run(self.path)  # This completes a replacement that a crash cut short.
         staged = read_run(self.staging)
-        return self.staging if staged and staged["stage"] != "export" else self.path
+        return self.staging if staged and staged.stage != "export" else self.path
 
     @property
     def checkpoint(self) -> Path | None:
@@ -102,7 +86,7 @@ class RunFolder:
         """Raise `UserError` if a new run may not use this folder."""
         if obstacle := self.obstacle():
             raise UserError(obstacle)
-        if not self._overwrite and (run := read_run(self.path)) and run["lineage"]["starter"]:
+        if not self._overwrite and (run := read_run(self.path)) and run.lineage.starter:
             log.info(f"{self.path} was made from the starter data, and will be replaced.")
         for toy, _ in dependents(self.path, self.path.parent, self._remade) if _has_weights(self.path) else ():
             log.warning(f"{toy}, a toy from the starter data, needs the old {self.path}. Train it again afterward.")
@@ -133,21 +117,21 @@ class RunFolder:
         """Return why only --overwrite may replace what is here, or None. A toy from the starter data needs no flag."""
         for folder in dict.fromkeys((self.latest, self.path)):
             run = read_run(folder)
-            if self._overwrite or not run or run["lineage"]["starter"] or not _has_weights(folder):
+            if self._overwrite or not run or run.lineage.starter or not _has_weights(folder):
                 continue
-            if run["status"] == "training":
+            if run.status == "training":
                 return f"{folder} holds an unfinished run. Continue it with --from_resume 1, or give --overwrite."
             return f"{folder} is already in use. Choose another --save_weight, or replace it with --overwrite."
         return None
 
-    def begin(self, run: dict[str, Any]) -> Path:
+    def begin(self, run: Run) -> Path:
         """Start a new run, and return the folder to work in. Whatever weights are here stay until `commit`."""
         work = self.staging if _has_weights(self.path) else self.path
         remove(self.staging)
         for entry in own_entries(work):
             if entry.name != RUN_FILE:  # Without that file, the folder would not be known as Kindling's.
                 remove(entry)
-        write_json(work / RUN_FILE, run)
+        run.write(work)
         self._has_begun = True
         note_sources(work)
         if work == self.staging:
@@ -155,16 +139,16 @@ class RunFolder:
             log.info(f"{self.path} stays as it is until this run has finished. The run works in {self.staging}.")
         return work
 
-    def resume(self, run: dict[str, Any]) -> Path:
+    def resume(self, run: Run) -> Path:
         """Continue the latest run, and return the folder to work in. A finished model is extended in a copy."""
         previous = read_run(self.latest)
-        if self.latest == self.staging or (previous and previous["status"] == "training"):
-            write_json(self.latest / RUN_FILE, run)
+        if self.latest == self.staging or (previous and previous.status == "training"):
+            run.write(self.latest)
             self._has_begun = True
             return self.latest
         remove(self.staging)
         with atomic_write(self.staging) as temporary:
-            write_json(temporary / RUN_FILE, run)
+            run.write(temporary)
             for entry in own_entries(self.path):
                 copy = temporary / entry.relative_to(self.path)
                 if entry.is_dir():
@@ -199,11 +183,35 @@ class RunFolder:
         def discard(_kind: object, error: BaseException | None, _traceback: object) -> None:
             run = None if is_being_replaced(self.path) else read_run(self.staging)
             progress = (latest_checkpoint(self.staging), _best_step(self.staging))
-            has_nothing = run and run["status"] == "training" and progress == (first_checkpoint, first_best)
+            has_nothing = run and run.status == "training" and progress == (first_checkpoint, first_best)
             if has_nothing and not _is_disk_full(error):
                 remove(self.staging)
 
         self._open.push(discard)
+
+
+def delete_run(folder: Path, save_dirs: Iterable[Path]) -> list[Path]:
+    """Delete what Kindling wrote in the folder, unless something in `save_dirs` needs it.
+
+    Return the user's own files there, which stay.
+    """
+    if folder.is_symlink() or not read_run(folder):
+        raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
+    with exclusive(folder, f"A run is writing to {folder}. Stop it first."):
+        for save_dir in save_dirs:
+            if dependent := describe_dependent(folder, save_dir, with_toys=True):
+                raise UserError(f"{dependent}.")
+        if read_run(staging_folder(folder)):
+            remove(staging_folder(folder))
+        # After a crash in between, what is left is not taken for a model, and is still known to be Kindling's.
+        for entry in sorted(
+            own_entries(folder), key=lambda path: (path.name not in CONFIG_FILES, path.name == RUN_FILE)
+        ):
+            remove(entry)
+        for directory in (folder / "checkpoints", folder):
+            with suppress(OSError):  # It is absent, or holds the user's files.
+                directory.rmdir()
+    return sorted(folder.glob("*"))
 
 
 def latest_checkpoint(folder: Path) -> Path | None:
@@ -216,7 +224,7 @@ def _is_disk_full(error: BaseException | None) -> bool:
 
 def _best_step(folder: Path) -> int:
     best = read_run(folder / BEST)
-    return int(best["position"]["step"]) if best else 0
+    return best.position.step if best else 0
 
 
 def _has_files(folder: Path) -> bool:
@@ -226,4 +234,4 @@ def _has_files(folder: Path) -> bool:
 def _has_weights(folder: Path) -> bool:
     """Return whether the folder holds anything that took training to make."""
     run = read_run(folder)
-    return bool(run and (run["status"] != "training" or latest_checkpoint(folder) or _best_step(folder)))
+    return bool(run and (run.status != "training" or latest_checkpoint(folder) or _best_step(folder)))

@@ -3,25 +3,24 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
 
 from ...base.errors import UserError
+from ...base.extras import import_extra
 from ...dataset.cache import Cache
 from ...dataset.files.paths import find_files
 from ...device.distributed.world import World
-from ...formats.lineage import read_run, require_keys
 from ...formats.lookup import open_model
 from ...formats.replacement import BEST
+from ...formats.run import Run, damaged, read_run, read_training_run
 from ...text.messages import excerpt
 from ..algorithm import S, Stage
 from ..data import TrainingData
-from ..monitoring.trackers import check_trackers
-from ..planning.shape import shape_flags
+from ..planning.presets import shape_flags
 from ..settings import RUN_LIMITS, TrainSettings
 from .folder import RunFolder
-from .record import Run
 
 log = logging.getLogger(__name__)
 
@@ -38,25 +37,17 @@ MAY_CHANGE = (*RUN_LIMITS, *NEUTRAL, "keep", "patience", "batch_size", "accumula
 BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_version": 1} | dict.fromkeys(
     ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix"), False
 )
-# These keys of run.json describe how a run ended, so an extension drops them.
-OUTCOME = ("after", "best", "last", "saved_step", "ended_early", "verdict")
 
 
 @dataclass(frozen=True)
 class Start(Generic[S]):
-    settings: S
-    run: Run | None = None  # The run.json of a run that is under way: one to resume, or the main rank's.
+    settings: S  # What was asked: in a resumed run, what was stored and the changes that are allowed.
+    run: Run | None = None  # The record of a run that is under way: one to resume, or the main rank's.
     checkpoint: Path | None = None
-    is_finished: bool = False
-    is_extension: bool = False  # A finished run is being made longer.
-
-    @property
-    def rows_per_step(self) -> int | None:
-        return self.run["rows_per_step"] if self.run else None
 
     def check_data(self, data: TrainingData) -> None:
         """Raise `UserError` if the run was started on other data."""
-        if self.run and (asdict(data.size), data.tokenizer.fingerprint) != (self.run["data"], self.run["tokenizer"]):
+        if self.run and (data.size, data.tokenizer.fingerprint) != (self.run.data, self.run.tokenizer):
             raise UserError(
                 f"The data is not what the run in {self.settings.output.folder} was started on, or its reference, "
                 "teacher or reward model is not. Restore it, or start a new run."
@@ -65,19 +56,21 @@ class Start(Generic[S]):
 
 def check_settings(settings: TrainSettings, world: World) -> None:
     """Refuse what cannot work, before any work is done."""
-    check_trackers(settings.monitor)
+    for name in ("wandb", "tensorboard"):
+        if getattr(settings.monitor, f"use_{name}"):
+            import_extra(name, extra=name, needed_by=f"--use_{name}")
     if settings.monitor.from_resume and settings.output.overwrite:
         raise UserError("--from_resume continues a run and --overwrite replaces it. Give one of them.")
     if settings.performance.shard and world.size == 1:
         raise UserError("--shard splits the model among ranks. Start several with torchrun, or leave it out.")
 
 
-def find_start(stage: Stage[S, Any], settings: S, folder: RunFolder, world_size: int) -> Start[S]:
-    """Look at what the run's folder holds, and return where to start."""
+def find_start(stage: Stage[S, Any], settings: S, folder: RunFolder, world_size: int) -> Start[S] | None:
+    """Look at what the run's folder holds, and return where to start, or None if the run is finished."""
     run = read_run(folder.latest) if settings.monitor.from_resume else None
     if run:
         _check_resumable(stage, folder, run)
-    if run and (folder.checkpoint or run["status"] == "finished"):
+    if run and (folder.checkpoint or run.status == "finished"):
         return _resume(settings, folder, run, world_size)
     if run:
         log.info(f"The run in {folder.path} has no checkpoint yet, so it starts again from its first step.")
@@ -90,30 +83,28 @@ def find_start(stage: Stage[S, Any], settings: S, folder: RunFolder, world_size:
     find_files([*settings.data.data_path, *settings.data.val_path])  # A mistyped path is the likeliest mistake.
     if not settings.data.data_path:
         log.info("No --data_path: using the generated starter data.")
-        if not settings.optimization.has_limit:
-            values = settings.flat()
-            defaults = {name: value for name, value in stage.starter_settings.items() if values[name] is None}
-            settings = settings.updated(**defaults)
     return Start(settings)
 
 
 def _check_resumable(stage: Stage[S, Any], folder: RunFolder, run: Run) -> None:
-    if run["stage"] != stage.name:
-        raise UserError(f"{folder.path} holds a {run['stage']} run, which `kindling {stage.name}` cannot resume.")
-    if run["status"] not in ("training", "finished"):
+    if run.stage != stage.name:
+        raise UserError(f"{folder.path} holds a {run.stage} run, which `kindling {stage.name}` cannot resume.")
+    if run.status not in ("training", "finished"):
         raise UserError(
             f"{folder.path} is a copy of a checkpoint or of a run's best weights, so it cannot be resumed. "
             "Start a new run from it with --from_weight and another --save_weight."
         )
-    types = {"settings": dict, "data": dict, "tokenizer": str, "rows_per_step": int}
-    require_keys(run, types | {"position": dict} if run["status"] == "finished" else types, folder.latest)
+    needed = {"settings": run.settings, "data": run.data.rows, "tokenizer": run.tokenizer}
+    needed |= {"rows_per_step": run.rows_per_step, "position": run.status == "training" or run.position.step}
+    if key := next((key for key, value in needed.items() if not value), None):
+        raise damaged(folder.latest, f"it has no {key}")
 
 
-def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[S]:
+def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[S] | None:
     saved = open_model(str((folder.checkpoint or folder.latest).resolve()), settings.output.root)
     settings = _resumed_settings(settings, run, shape_flags(saved.config), world_size)
-    if run["status"] == "finished" and not _extends_run(settings, run):
-        if settings.optimization.keep != run["settings"].get("keep", "last"):
+    if run.status == "finished" and not _extends_run(settings, run):
+        if settings.optimization.keep != run.settings.get("keep", "last"):
             raise UserError(f"The run in {folder.path} is finished, so --keep cannot apply. Load {folder.path / BEST}.")
         if _has_other_data(settings, run):
             raise UserError(
@@ -121,17 +112,17 @@ def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[
                 "To train on this data, leave out --from_resume, and give another --save_weight or --overwrite."
             )
         if folder.latest == folder.path:
-            step = run["position"]["step"]
-            log.info(f"The run in {folder.path} is already finished, at step {step}. Nothing was changed.")
-        return Start(settings, run, is_finished=True)
+            log.info(f"The run in {folder.path} is already finished, at step {run.position.step}. Nothing was changed.")
+        return None
     if folder.checkpoint is None:
         raise UserError(f"{folder.path} has lost its checkpoints. Start a new run from it with --from_weight instead.")
-    is_extension = run["status"] == "finished"
-    if is_extension:
+    position = read_training_run(folder.checkpoint).position
+    if run.status == "finished":
         folder.commit()
         folder.check_not_needed()
-    unfinished = {key: value for key, value in run.items() if key not in OUTCOME}
-    return Start(settings, unfinished, folder.checkpoint, is_extension=is_extension)
+        position = replace(position, cooldown=None, validations_since_best=0)
+    unfinished = replace(run, after=None, best=None, last=None, saved_step=None, ended_early=None, verdict=None)
+    return Start(settings, replace(unfinished, status="training", position=position), folder.checkpoint)
 
 
 def _has_other_data(settings: TrainSettings, run: Run) -> bool:
@@ -140,12 +131,12 @@ def _has_other_data(settings: TrainSettings, run: Run) -> bool:
     try:
         files, held_out = data.files(), data.held_out_files()
     except UserError:
-        if [[*data.data_path], [*data.val_path]] != [run["settings"][name] for name in ("data_path", "val_path")]:
+        if [[*data.data_path], [*data.val_path]] != [run.settings[name] for name in ("data_path", "val_path")]:
             raise
         return False  # A finished run no longer needs its files.
     fingerprint = Cache(settings.output.root / ".cache").data_fingerprint(files, held_out)
     # The stored one goes on, after a space, with the system prompt and the other models that the run depends on.
-    return bool(files.found) and not f"{run['data']['fingerprint']} ".startswith(f"{fingerprint} ")
+    return bool(files.found) and not f"{run.data.fingerprint} ".startswith(f"{fingerprint} ")
 
 
 def _resumed_settings(settings: S, run: Run, shape: dict[str, int], world_size: int) -> S:
@@ -155,7 +146,7 @@ def _resumed_settings(settings: S, run: Run, shape: dict[str, int], world_size: 
     """
     stored: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
-        for name, value in (BEFORE_THEY_EXISTED | run["settings"]).items()
+        for name, value in (BEFORE_THEY_EXISTED | run.settings).items()
         if name not in NOT_RESTORED and name in settings.flags()
     }
     given = {name: value for name, value in settings.given().items() if name not in NOT_RESTORED}
@@ -172,7 +163,7 @@ def _resumed_settings(settings: S, run: Run, shape: dict[str, int], world_size: 
             )
     if any(name in given and given[name] != stored[name] for name in RUN_LIMITS):
         stored |= dict.fromkeys(RUN_LIMITS)  # A new limit replaces all the old ones.
-    given |= _resumed_batch(given, stored["batch_size"], run["rows_per_step"], world_size)
+    given |= _resumed_batch(given, stored["batch_size"], run.rows_per_step, world_size)
     return settings.updated(**stored | given)
 
 
@@ -194,12 +185,7 @@ def _resumed_batch(given: dict[str, Any], stored_size: int, rows_per_step: int, 
 def _extends_run(settings: TrainSettings, run: Run) -> bool:
     """Return whether the settings give a finished run something more to do."""
     limits = {name: getattr(settings.optimization, name) for name in RUN_LIMITS}
-    if all(limit == run["settings"][name] for name, limit in limits.items()):
+    if all(limit == run.settings[name] for name, limit in limits.items()):
         return False
-    position = run["position"]
-    done = {
-        "epochs": position["step"] * run["rows_per_step"] / run["data"]["rows"],
-        "max_steps": position["step"],
-        "minutes": position["clock"] / 60,
-    }
+    done = {"epochs": run.epochs, "max_steps": run.position.step, "minutes": run.position.clock / 60}
     return all(limit is None or limit > done[name] for name, limit in limits.items())

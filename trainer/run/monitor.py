@@ -5,16 +5,16 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 
 from ...base.interrupt import Interrupted, StopSignals
-from ..algorithm import StepFailed
+from ..algorithm import ReferenceLost, StepFailed
 from ..optimizer import Optimizer
-from ..planning.schedule import Cooldown, learning_rate_factor
-from ..reference import ReferenceLost
-from ..run.checkpoint import save_checkpoint
+from ..planning.schedule import COOLDOWN, learning_rate_factor
 from ..settings import TrainSettings
+from .checkpoint import save_checkpoint
+from .logs import Tracker, open_trackers
 from .progress import ProgressDisplay
-from .trackers import Tracker, open_trackers
 from .validation import Validator
 
 log = logging.getLogger(__name__)
@@ -25,23 +25,20 @@ SECONDS_BETWEEN_CHECKPOINTS = (5, 300)
 SAMPLE_SECONDS = 0.2  # A tiny model takes about this long to write the sample that each validation shows.
 
 
+@dataclass
 class Monitor:
-    """It adds the metrics `before` and `after` training to the run. Every rank has one, and they decide alike."""
+    """Every rank has one, and they decide alike."""
 
-    def __init__(
-        self, settings: TrainSettings, validator: Validator, optimizer: Optimizer, signals: StopSignals
-    ) -> None:
-        self.settings = settings
-        self.validator = validator
-        self.optimizer = optimizer
-        self.signals = signals
-        self.plan = validator.plan
-        self.state = validator.state
-        self.run_log = validator.run_log
-        self.run = validator.run
-        self.world = validator.world
-        self._display = ProgressDisplay(self.run["stage"])
-        self._trackers: list[Tracker] = [self.run_log.log_metrics]
+    settings: TrainSettings
+    validator: Validator
+    optimizer: Optimizer
+    signals: StopSignals
+
+    def __post_init__(self) -> None:
+        self.plan, self.run, self.world = self.validator.plan, self.validator.run, self.validator.world
+        self.state = self.run.position
+        self._display = ProgressDisplay(self.run.stage)
+        self._trackers: list[Tracker] = []
         self._started = time.perf_counter() - self.state.clock
         self._last_checkpoint = (self.state.step, self.state.clock)
 
@@ -49,10 +46,14 @@ class Monitor:
     def watching(self) -> Iterator[None]:
         """Evaluate before the first step. If a step fails while the weights are intact, save a checkpoint."""
         with ExitStack() as stack:
-            trackers = open_trackers(self.settings, self.run_log.path, self.run, self.state.step, self.world)
-            self._trackers += stack.enter_context(trackers)
+            if self.world.is_main:
+                self._trackers = stack.enter_context(open_trackers(self.settings, self.validator.folder, self.run))
             stack.enter_context(self._display)
-            self._evaluate_start()
+            if self.run.before is None:
+                self.validator.record_start()
+            elif self.run.before and self.validator.best is None:  # The best weights need a first candidate.
+                with self._averaged_weights():
+                    self.validator.record(self.validator.evaluate())
             try:
                 yield
             except (StepFailed, ReferenceLost) as failure:
@@ -60,14 +61,14 @@ class Monitor:
                 if self.state.step and (isinstance(failure, StepFailed) or self.world.size == 1):
                     self._save_checkpoint()
                 raise
-            if "after" not in self.run:  # The run was resumed after its last step.
+            if self.run.after is None:  # The run was resumed after its last step.
                 with self._averaged_weights():
                     self.validator.record(self.validator.evaluate(), is_last=True)
 
     @property
     def is_finished(self) -> bool:
-        cooled_down = self.state.cooldown and self.state.step >= self.state.cooldown.end
-        return bool(cooled_down) or (self.state.step > 0 and self._progress(self.state.step, self.state.clock) >= 1)
+        state = self.state
+        return state.has_cooled_down or (state.step > 0 and self._progress(state.step, state.clock) >= 1)
 
     def learning_rate_factor(self) -> float:
         """Return the schedule's value at the middle of the next step, so that even a run of one step learns.
@@ -79,7 +80,10 @@ class Monitor:
         middle = self._progress(state.step + 0.5, self._now() + seconds_per_step / 2)
         half_step = self._progress(0.5, seconds_per_step / 2)
         factor = learning_rate_factor(min(middle, 1 - min(half_step, 0.5)) if state.step else min(middle, 0.5))
-        return factor * state.cooldown.factor(state.step + 0.5) if state.cooldown else factor
+        if state.cooldown:
+            start, end = state.cooldown
+            factor *= (end - (state.step + 0.5)) / (end - start)
+        return factor
 
     def after_step(self, step_metrics: dict[str, float]) -> None:
         """Validate, log and save if any of these is due. Raise `Interrupted` if a signal has asked to stop."""
@@ -91,19 +95,19 @@ class Monitor:
         signal = max(signals)
 
         if "train_reward" not in step_metrics:  # In RL the loss says nothing about the model.
-            state.record_loss(step_metrics["loss"])
+            loss = step_metrics["loss"]
+            state.first_loss = loss if state.first_loss is None else state.first_loss
+            state.recent_loss = loss if state.recent_loss is None else 0.8 * state.recent_loss + 0.2 * loss
         metrics = {"step": state.step, "tokens": state.tokens, "seconds": state.seconds} | step_metrics
         progress = self._progress(state.step, state.clock)
-        shown_progress = max(progress, state.step / state.cooldown.end) if state.cooldown else progress
+        shown_progress = max(progress, state.step / state.cooldown[1]) if state.cooldown else progress
         self._display.update(state, shown_progress, metrics)
 
         validation: dict[str, float] = {}
-        if self.is_finished:
+        is_last = self.is_finished
+        if is_last or self._is_validation_due(previous_progress, progress):
             with self._averaged_weights():
-                validation = self.validator.validate(is_last=True)
-        elif self._is_validation_due(previous_progress, progress):
-            with self._averaged_weights():
-                validation = self.validator.validate(is_last=False)
+                validation = self.validator.validate(is_last)
             self._cool_down_if_out_of_patience()
 
         if self.is_finished or validation or state.step == 1 or state.step % self.settings.monitor.log_interval == 0:
@@ -114,14 +118,6 @@ class Monitor:
         if signal and not self.is_finished:
             raise Interrupted(signal, f"Stopped and saved at step {state.step}. Continue with --from_resume 1.")
 
-    def _evaluate_start(self) -> None:
-        """The starting weights are the first candidate for the best, in an extended run too."""
-        if "before" not in self.run:
-            self.validator.record_start()
-        elif self.run["before"] and self.validator.best is None:
-            with self._averaged_weights():
-                self.validator.record(self.validator.evaluate())
-
     def _averaged_weights(self) -> AbstractContextManager[None]:
         return self.optimizer.average.swapped_in() if self.optimizer.average else nullcontext()
 
@@ -131,7 +127,7 @@ class Monitor:
     def _progress(self, step: float, clock: float) -> float:
         """Setting up and the last validation come out of a timed run's minutes too, up to a tenth of them."""
         budget = 60 * (self.plan.length.minutes or math.inf)
-        overhead = min(0.1, (self.run["setup_seconds"] + self.run["validation_seconds"]) / budget)
+        overhead = min(0.1, (self.run.setup_seconds + self.run.validation_seconds) / budget)
         return self.plan.length.progress(step, clock / (1 - overhead))
 
     def _is_validation_due(self, previous_progress: float, progress: float) -> bool:
@@ -141,18 +137,18 @@ class Monitor:
         parts = self.plan.num_validations
         if minutes := self.plan.length.minutes:  # Validating should take about a twentieth of the time.
             fewest = 4 if self.plan.keep == "best" else 2  # Keeping the best needs some weights to choose from.
-            affordable = 60 * minutes / 20 / (self.run["validation_seconds"] + SAMPLE_SECONDS)
+            affordable = 60 * minutes / 20 / (self.run.validation_seconds + SAMPLE_SECONDS)
             parts = min(parts, max(fewest, int(affordable)))
         return int(progress * parts) > int(previous_progress * parts)
 
     def _cool_down_if_out_of_patience(self) -> None:
         state = self.state
         patience = self.plan.patience
-        if patience and state.validations_since_best >= patience and not state.cooldown:
-            state.cooldown = Cooldown.after(state.step)
+        if patience and state.validations_since_best >= patience and not (state.cooldown or self.is_finished):
+            state.cooldown = [state.step, state.step + math.ceil(COOLDOWN * state.step)]
             log.info(
                 f"Validation has not improved {patience} times in a row, so the learning rate now decays to 0 "
-                f"and the run ends by step {state.cooldown.end}."
+                f"and the run ends by step {state.cooldown[1]}."
             )
 
     def _is_checkpoint_due(self) -> bool:
@@ -164,5 +160,5 @@ class Monitor:
         return self.state.clock - clock >= (least if part >= 1 / CHECKPOINTS_PER_RUN else most)
 
     def _save_checkpoint(self) -> None:
-        save_checkpoint(self.run_log.path, self.validator.model, self.optimizer, self.state, self.run, self.world)
+        save_checkpoint(self.validator.folder, self.validator.model, self.optimizer, self.run, self.world)
         self._last_checkpoint = (self.state.step, self.state.clock)

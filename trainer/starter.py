@@ -1,17 +1,17 @@
-"""What a run gets when it names no data: the starter data, and the default models that are made from it."""
+"""Make the default models that a run on the starter data lacks, as `kindling dpo` does in an empty folder."""
 
 import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ...base.errors import UserError
-from ...base.settings import Settings
-from ...formats.lineage import read_run
-from ...formats.lookup import PUBLIC_MODEL, missing_model
-from ..algorithm import S, Stage
-from ..algorithms.pretrain import PRETRAIN
-from ..algorithms.sft import SFT
-from ..settings import TrainSettings
+from ..base.errors import UserError
+from ..base.settings import Settings
+from ..formats.lookup import PUBLIC_MODEL, missing_model
+from ..formats.run import read_run
+from .algorithm import Stage
+from .algorithms.pretrain import PRETRAIN
+from .algorithms.sft import SFT
+from .settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def missing_stages(settings: TrainSettings) -> Iterator[tuple[Stage[Any, Any], T
     for flag, name in default_models(settings).items():
         stage = STAGE_THAT_MAKES[name]
         run = read_run(root / name)
-        was_stopped = bool(run and run["status"] == "training" and run["lineage"]["starter"] and not has_own_data)
+        was_stopped = bool(run and run.status == "training" and run.lineage.starter and not has_own_data)
         problem = None if was_stopped else missing_model(name, root)
         if problem and has_own_data:
             options = [
@@ -52,14 +52,3 @@ def missing_stages(settings: TrainSettings) -> Iterator[tuple[Stage[Any, Any], T
             inherited |= {"save_dir": settings.output.save_dir, "seed": settings.optimization.seed}
             values = {key: value for key, value in inherited.items() if key != "from_weight" and value != name}
             yield stage, stage.settings.from_flat(values | {"from_resume": was_stopped}, explicit=())
-
-
-def with_starter_data(stage: Stage[S, Any], settings: S) -> S:
-    """Return settings that name data: the user's own, or else the stage's starter data."""
-    data = settings.data
-    root = settings.output.root
-    if data.data_path:
-        return settings
-    if stage.starter_validation and not data.val_path and data.val_fraction is None:
-        settings = settings.updated(val_path=(str(stage.starter_validation(root)),))
-    return settings.updated(data_path=(str(stage.starter_data(root)),))

@@ -1,4 +1,4 @@
-"""What a person sees of a run: a progress bar on a terminal, and plain lines anywhere else."""
+"""What a person sees of a run: a progress bar on a terminal or plain lines anywhere else, and a summary at the end."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Self
 
@@ -16,22 +17,14 @@ from ...model.inference.sampling import Sampling
 from ...model.inference.scheduler import generate
 from ...model.language_model import LanguageModel
 from ..run.checkpoint import TrainerState
+from ...base.wording import plural, quoted
+from ...eval.verdict import describe_side_effects, metric_name, verdict
+from ...formats.run import Run, TrainerState
+from ..planning.memory import gigabytes
 
 log = logging.getLogger(__name__)
 
-SAMPLE_TOKENS = 48
-
 SECONDS_BETWEEN_LINES = 10
-METRIC_NAMES = {
-    "val_loss": "loss",
-    "val_bpb": "bits per byte",
-    "auc": "AUC",
-    "exact_match": "exact match",
-    "macro_f1": "macro F1",
-    "valid_json": "valid JSON",
-    "field_f1": "field F1",
-    "general_bpb": "bits per byte on general text",
-}
 
 
 class Reading(NamedTuple):
@@ -89,18 +82,44 @@ def format_metrics(metrics: dict[str, float], before: dict[str, float] | None = 
         if name == "general_bpb":  # It is not measured on the validation data, so the summary gives it its own line.
             continue
         earlier = f"{before[name]:.3f} -> " if before and name in before else ""
-        parts.append(f"{METRIC_NAMES.get(name, name)} {earlier}{value:.3f}")
+        parts.append(f"{metric_name(name)} {earlier}{value:.3f}")
     return ", ".join(parts)
 
 
-def sample_reply(model: LanguageModel, prompt: list[int]) -> str:
-    """Return the prompt's last turn, followed by what the model says next."""
-    (completion,) = generate(model, [prompt], Sampling(max_new_tokens=SAMPLE_TOKENS, seed=0))
-    return f"{prompt_ending(model, prompt)} ▸{completion.text}"
+def log_summary(run: Run, path: Path) -> None:
+    """Say how a finished run went, and which command to try next."""
+    position, before, after = run.position, run.before or {}, run.after or {}
+    log.info(
+        f"Saved {path}: {plural(position.step, 'step')}, {plural(position.tokens, 'token')} in "
+        f"{position.seconds:.0f} s ({position.tokens / position.seconds:,.0f} tokens/s)"
+    )
+    if run.peak_memory:
+        log.info(f"Peak memory: {gigabytes(run.peak_memory)}; the estimate was {gigabytes(run.estimated_memory)}")
+    if after:
+        held_out = plural(run.held_out.count, run.held_out.unit)
+        log.info(f"Validation on {held_out}, before -> after: {format_metrics(after, before)}")
+    if "general_bpb" in before:
+        first, last = before["general_bpb"], after["general_bpb"]
+        change = f"{abs(last / first - 1):.1%} {'worse' if last > first else 'better'}"
+        log.info(f"On general English text, bits per byte went from {first:.3f} to {last:.3f}, which is {change}.")
+    if side_effects := describe_side_effects(run):
+        log.info(side_effects)
+    judged = verdict(run, path)
+    log.log(logging.WARNING if judged.is_warning else logging.INFO, judged.text)
+    log.info(f"Next: {_next_command(run, path)}")
 
 
-def prompt_ending(model: LanguageModel, prompt: list[int]) -> str:
-    """Return the end of the prompt's last turn, as text."""
-    turn_ends = [index for index, token in enumerate(prompt) if token in model.tokenizer.stop_ids]
-    start = turn_ends[-2] if len(turn_ends) > 1 else 0
-    return model.tokenizer.decode(prompt[start:])[-120:]
+def _next_command(run: Run, path: Path) -> str:
+    model = quoted(path)
+    if run.stage == "reward":
+        return f"kindling ppo --reward_model_path {model} --data_path YOUR_PROMPTS"
+    if run.stage == "prm":
+        return f"kindling eval --task math --samples 8 --prm {model}"
+    if "exact_match" in (run.after or {}):
+        return f"kindling eval --task match --load_from {model} --data_path YOUR_TEST_FILE"
+    if run.lineage.chats:
+        return f"kindling chat --load_from {model}"
+    return (
+        f'kindling chat --load_from {model} --prompt "Once upon a time", or to teach it to chat: '
+        f"kindling sft --from_weight {model} --data_path YOUR_CHATS"
+    )

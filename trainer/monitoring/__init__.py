@@ -1,1 +1,0 @@
-"""What happens between training steps: validation, progress, logging and stopping."""
