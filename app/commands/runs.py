@@ -11,13 +11,12 @@ from rich.console import Console
 from rich.table import Table
 
 from ...base.errors import UserError
-from ...base.files import RUN_FILE, read_json, read_jsonl
+from ...base.files import RUN_FILE
 from ...base.settings import Settings, setting
-from ...formats.lineage import read_run
-from ...trainer.monitoring.progress import METRIC_NAMES
-from ...trainer.run.best import HIGHER_IS_BETTER, Validation
-from ...trainer.run.folder import METRICS
+from ...eval.verdict import HIGHER_IS_BETTER, metric_name
+from ...formats.run import Run, Validation, read_run, read_training_run
 from ...trainer.run.locks import is_locked
+from ...trainer.run.logs import METRICS, read_log
 from ..cli.console import printable
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class RunSummary:
     def cells(self) -> dict[str, str]:
         """Return the run's row of a table, by column."""
         direction = "higher" if self.higher_is_better else "lower"
-        metric = f"{METRIC_NAMES.get(self.metric, self.metric)} ({direction} is better)" if self.metric else ""
+        metric = f"{metric_name(self.metric)} ({direction} is better)" if self.metric else ""
         return {
             "run": self.name,
             "stage": self.stage,
@@ -73,7 +72,7 @@ def list_command(settings: ListSettings) -> None:
     summaries = []
     for folder in reversed(find_runs(root)):
         try:
-            summaries.append(summarize(folder))
+            summaries.append(summarize(folder, read_training_run(folder), read_log(folder / METRICS)))
         except UserError as error:  # One damaged run should not hide the others.
             log.warning(str(error))
     if settings.json:
@@ -101,7 +100,7 @@ def _is_training_run(folder: Path) -> bool:
     if (folder / METRICS).is_file():
         return (folder / RUN_FILE).is_file()
     with suppress(UserError):
-        return "rows_per_step" in read_json(folder / RUN_FILE)
+        return bool((run := read_run(folder)) and run.rows_per_step)
     return False
 
 
@@ -110,37 +109,28 @@ def find_save_dirs(root: Path) -> list[Path]:
     return [root, *(folder for folder in sorted(root.glob("[!.]*/")) if not (folder / RUN_FILE).exists())]
 
 
-def read_training_run(folder: Path) -> dict[str, Any]:
-    run = read_run(folder)
-    if run is None or "settings" not in run:
-        raise UserError(f"{folder / RUN_FILE} was not written by a training run of Kindling. Name another run.")
-    return run
-
-
-def validations(run: dict[str, Any], metrics: list[dict[str, Any]]) -> list[Validation]:
+def validations(run: Run, metrics: list[dict[str, Any]]) -> list[Validation]:
     """Return every validation of a run, starting with the one before training."""
-    before = run.get("before")
+    before = run.before
     if not before:
         return []
     logged = [record for record in metrics if before.keys() <= record.keys()]
     return [Validation(0, before), *(Validation(row["step"], {name: row[name] for name in before}) for row in logged)]
 
 
-def summarize(folder: Path) -> RunSummary:
-    run = read_training_run(folder)
-    settings = run["settings"]
-    metrics = read_jsonl(folder / METRICS)
+def summarize(folder: Path, run: Run, metrics: list[dict[str, Any]]) -> RunSummary:
+    settings = run.settings
     history = validations(run, metrics)
     metric = history[0].deciding_metric if history else None
     # Bits per byte ranks a run's weights almost as its loss does, and can be compared between tokenizers.
     if metric == "val_loss" and "val_bpb" in history[0].metrics:
         metric = "val_bpb"
     best = min(reversed(history), key=lambda validation: validation.cost, default=None)
-    state = "finished" if run["status"] == "finished" else "running" if is_locked(folder) else "stopped"
+    state = "finished" if run.status == "finished" else "running" if is_locked(folder) else "stopped"
     base = settings.get("from_weight", "none")
     return RunSummary(
         name=folder.resolve().name,
-        stage=run["stage"],
+        stage=run.stage,
         state=state,
         base=None if base.lower() == "none" else base,
         data=settings["data_path"],
@@ -152,7 +142,7 @@ def summarize(folder: Path) -> RunSummary:
         best=best.metrics[metric] if best and metric else None,
         best_step=best.step if best else None,
         final=history[-1].metrics[metric] if metric else None,
-        saved=run.get("after", {}).get(metric),
+        saved=run.after.get(metric) if run.after and metric else None,
         size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
     )
 

@@ -10,8 +10,8 @@ from ....model.transformer import new_model
 from ....text.vocabulary import byte_tokenizer
 from ....trainer.planning.memory import MemoryEstimator, MicroBatching
 from ....trainer.planning.presets import PRESETS
-from ....trainer.planning.shape import SIZES
 from ....trainer.planning.speed import tokens_per_second
+from ....trainer.settings import SIZES
 
 SPEED_PRESET = "26m"
 ROW_LENGTH = 1024
@@ -47,7 +47,7 @@ def what_fits(runtime: Runtime, available: float) -> dict[str, str]:
     full = MemoryEstimator(PRESETS[SPEED_PRESET], runtime, ROW_LENGTH)
     presets = {f"--preset {name}": PRESETS[name] for name in SIZES}
     ways = {
-        "a new model": (replace(full, use_muon=True), presets),
+        "a new model": (replace(full, optimizer="muon"), presets),
         "tuning every weight": (full, PUBLIC_SHAPES),
         "LoRA, 16-bit base": (replace(full, lora_rank=16, base_dtype="bfloat16"), PUBLIC_SHAPES),
         "LoRA, 4-bit base": (replace(full, lora_rank=16, base_dtype="nf4"), PUBLIC_SHAPES),

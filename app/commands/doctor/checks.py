@@ -62,8 +62,7 @@ def run_checks(config: ModelConfig, runtime: Runtime, base_dtype: str | None = N
     here, on_cpu = (cache(partial(load, on)) for on in (runtime, Runtime(HOST)))  # A failure to load is a fault too.
 
     def check(measure: Measure, plainly: Measure | None) -> str | None:
-        found, expected = measure(here(), ids), (plainly or measure)(on_cpu(), ids)
-        error = float((found.detach().float().cpu() - expected.detach()).norm() / expected.detach().norm())
+        error = _relative_error(measure(here(), ids), (plainly or measure)(on_cpu(), ids))
         return None if error <= TOLERANCE[runtime.dtype] else f"it is {error:.2%} away from the CPU's plain result"
 
     length = runtime.capabilities.max_masked_length + 64
@@ -105,11 +104,8 @@ def small_model(config: ModelConfig, dtype: torch.dtype, with_adapter: bool = Fa
 def check_8_bits(config: ModelConfig, runtime: Runtime) -> str | None:
     saved = replace(small_model(config, runtime.dtype), quantize="int8")
     ids = torch.arange(SHORT_ROW)
-    found, expected = (
-        _decoded_logits(load_saved(saved, runtime), ids),
-        _decoded_logits(load_saved(replace(saved, quantize=None), Runtime(HOST)), ids),
-    )
-    error = float((found.cpu() - expected).norm() / expected.norm())
+    expected = _decoded_logits(load_saved(replace(saved, quantize=None), Runtime(HOST)), ids)
+    error = _relative_error(_decoded_logits(load_saved(saved, runtime), ids), expected)
     return None if error <= 0.1 else f"it is {error:.2%} away from the CPU's result in float32"
 
 
@@ -119,6 +115,10 @@ def check_compiling(config: ModelConfig, runtime: Runtime) -> str | None:
     with torch.compiler.set_stance("force_eager"):
         proof = prove_compiling(model, partial(_states, model, torch.arange(4 * SHORT_ROW)))
     return proof.reason if proof.is_fault else None
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.detach().float().cpu() - expected.detach()).norm() / expected.detach().norm())
 
 
 def _states(model: LanguageModel, ids: Tensor, sequence_ids: Tensor | None = None) -> Tensor:

@@ -28,7 +28,7 @@ from ....trainer.algorithms.pretrain import PRETRAIN, Pretraining
 from ....trainer.algorithms.prm import PRM
 from ....trainer.algorithms.reward import REWARD
 from ....trainer.algorithms.sft import SFT
-from ....trainer.run.folder import METRICS
+from ....trainer.run.logs import METRICS, read_log
 from ....trainer.train import train
 from ...cli.console import quietly
 from .checks import TOLERANCE, Finding, attempt
@@ -95,9 +95,7 @@ class Rehearsal:
             paths | defaults | flags | {"device": str(on.device), "dtype": dtype_name(on.dtype)}
         )
         train(stage, settings)
-        return [
-            json.loads(line) for line in (settings.output.folder / METRICS).read_text(encoding="utf-8").splitlines()
-        ]
+        return read_log(settings.output.folder / METRICS)
 
 
 def _difference(

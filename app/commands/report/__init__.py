@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from ....base.errors import UserError
-from ....base.files import atomic_write, read_jsonl
+from ....base.files import atomic_write
 from ....base.settings import Settings, setting
 from ....base.wording import plural
 from ....eval.difference import compare
@@ -17,6 +17,10 @@ from ....trainer.monitoring.progress import METRIC_NAMES
 from ....trainer.monitoring.verdict import describe_side_effects, saved_validation, verdict
 from ....trainer.run.folder import METRICS, SAMPLES
 from ..runs import find_runs, read_training_run, summarize, validations
+from ....eval.verdict import compare_runs, describe_side_effects, metric_name, verdict
+from ....formats.run import Run, read_training_run
+from ....trainer.run.logs import METRICS, SAMPLES, read_log
+from ..runs import find_runs, summarize, validations
 from .curves import History, draw_comparison, draw_curves, run_color
 
 log = logging.getLogger(__name__)
@@ -63,77 +67,58 @@ def _may_write(output: Path, overwrite: bool) -> bool:
 
 def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = False) -> str:
     """Return the runs' report as an HTML fragment, or as a whole page. With `compare`, their curves are overlaid."""
-    runs = [_template_values(folder) for folder in folders]
-    rows = [(run_color(index), summarize(folder).cells()) for index, folder in enumerate(folders)]
+    records = {folder: read_training_run(folder) for folder in folders}
+    runs = [_template_values(folder, records[folder]) for folder in folders]
+    # These decide a run's held-out data. The rest of its fingerprint names other models.
+    splits = {
+        (run.data.fingerprint.partition(" ")[0], run.settings.get("val_fraction"), run.settings.get("data_version"))
+        for run in records.values()
+    }
     return TEMPLATE.render(
         runs=runs,
-        rows=rows if len(rows) > 1 else [],
+        rows=[(run_color(index), run["cells"]) for index, run in enumerate(runs)] if len(runs) > 1 else [],
         overlaid=draw_comparison([run["history"] for run in runs]) if compare else {},
-        same_data=len({_validation_data(read_training_run(folder)) for folder in folders}) == 1,
-        differences=_differences(folders) if compare else [],
+        same_data=len(splits) == 1,
+        differences=compare_runs(records) if compare else [],
         whole_page=whole_page,
         signature=SIGNATURE,
     )
 
 
-def _differences(folders: list[Path]) -> list[str]:
-    """Compare each run's saved model with the first one that was scored on the same records, in the same way."""
-    firsts: dict[str, tuple[str, list[float]]] = {}
-    sentences = []
-    for folder in folders:
-        run = read_training_run(folder)
-        if "saved_step" not in run or "measure" not in run.get("evidence", {}):
-            continue
-        measure, records, counts = (run["evidence"][key] for key in ("measure", "records", "counts"))
-        name, totals = folder.resolve().name, saved_validation(run).evidence["totals"]
-        first, first_totals = firsts.setdefault(repr((measure, records, counts)), (name, totals))
-        if first_totals is not totals:
-            held_out = run["held_out"]
-            difference = compare(measure, first_totals, totals, counts, held_out["count"])
-            sentence = difference.describe(name, first, METRIC_NAMES.get(measure, measure))
-            sentences.append(f"{sentence} {difference.describe_shortage(held_out['count'], held_out['unit'])}")
-    return sentences
-
-
-def _validation_data(run: dict[str, Any]) -> tuple[object, ...]:
-    """Return what decides a run's held-out data. The rest of its fingerprint names other models."""
-    split = (run["settings"].get(name) for name in ("val_fraction", "data_version"))
-    return run.get("data", {}).get("fingerprint", "").partition(" ")[0], *split
-
-
-def _template_values(folder: Path) -> dict[str, Any]:
-    run = read_training_run(folder)
-    metrics = read_jsonl(folder / METRICS)
-    before = run.get("before", {})
-    after = run.get("after") or (validations(run, metrics)[-1].metrics if before else {})
-    history = History(metrics, before, summarize(folder).best_step)
-    settings = run["settings"] | run["versions"]
+def _template_values(folder: Path, run: Run) -> dict[str, Any]:
+    metrics = read_log(folder / METRICS)
+    row = summarize(folder, run, metrics)
+    before = run.before or {}
+    after = run.after or (validations(run, metrics)[-1].metrics if before else {})
+    history = History(metrics, before, row.best_step)
+    is_judged = run.saved_step is not None
     return {
-        "name": folder.resolve().name,
-        "stage": run["stage"],
+        "name": row.name,
+        "stage": run.stage,
+        "cells": row.cells(),
         "summary": _summary(run, metrics),
-        "held_out": [(METRIC_NAMES.get(name, name), value, after.get(name)) for name, value in before.items()],
-        "verdict": verdict(run, Path(folder.resolve().name)).text if "saved_step" in run else None,
-        "side_effects": describe_side_effects(run) if "saved_step" in run else "",
+        "held_out": [(metric_name(name), value, after.get(name)) for name, value in before.items()],
+        "verdict": verdict(run, Path(row.name)).text if is_judged else None,
+        "side_effects": describe_side_effects(run) if is_judged else "",
         "history": history,
         "curves": draw_curves(history),
-        "samples": read_jsonl(folder / SAMPLES)[-8:],
-        "settings": {name: value for name, value in settings.items() if value not in (None, [])},
+        "samples": read_log(folder / SAMPLES)[-8:],
+        "settings": {name: value for name, value in (run.settings | run.versions).items() if value not in (None, [])},
     }
 
 
-def _summary(run: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, str]:
+def _summary(run: Run, metrics: list[dict[str, Any]]) -> dict[str, str]:
     last = metrics[-1] if metrics else {"step": 0, "tokens": 0, "seconds": 0}
-    summary = {"status": "finished" if run["status"] == "finished" else "not finished"}
-    if run.get("device"):
-        summary["device"] = ", ".join(run["device"].values())
+    summary = {"status": "finished" if run.status == "finished" else "not finished"}
+    if run.device:
+        summary["device"] = ", ".join(run.device.values())
     summary["steps"] = f"{last['step']:,}"
     summary["tokens"] = f"{last['tokens']:,}"
     summary["time"] = f"{last['seconds']:,.0f} s"
     if last["seconds"]:
         summary["speed"] = f"{last['tokens'] / last['seconds']:,.0f} tokens/s"
-    if run.get("held_out"):
-        summary["held out"] = plural(run["held_out"]["count"], run["held_out"]["unit"])
-    if run.get("peak_memory"):
-        summary["peak memory"] = f"{run['peak_memory'] / 1e6:,.0f} MB"
+    if run.held_out.unit:
+        summary["held out"] = plural(run.held_out.count, run.held_out.unit)
+    if run.peak_memory:
+        summary["peak memory"] = f"{run.peak_memory / 1e6:,.0f} MB"
     return summary

@@ -11,8 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from ....trainer.monitoring.progress import METRIC_NAMES
-from ....trainer.run.best import HIGHER_IS_BETTER
+from ....eval.verdict import HIGHER_IS_BETTER, METRIC_NAMES
 
 MAX_POINTS = 300  # A longer curve is averaged down to this many points.
 GRAY = "#8a8a8a"

@@ -1,4 +1,4 @@
-"""What can be trained from the page, and the command line that does it."""
+"""What can be trained from the page, from which public models, and the command line that does it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,9 +8,14 @@ from ....base.errors import UserError
 from ....base.settings import Flag, Settings
 from ....dataset.reader import Reader, detect_stage
 from ....dataset.settings import DataSettings
+from ....device.memory import total_memory
+from ....device.runtime import Runtime
+from ....formats.lookup import PUBLIC_MODEL
+from ....trainer.planning.memory import MemoryEstimator
 from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
 from ...cli.commands import COMMANDS, find_command
 from ...cli.flags import parse
+from ...commands.doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH
 
 # A flag that takes free text could name a path or an address. So the page offers only these, and picks models itself.
 TEXT_FLAGS = ("columns", "system", "sheet", "encoding", "lora_targets", "reward")
@@ -18,6 +23,18 @@ MODEL_FLAGS = ("teacher", "reward_model_path")
 # The form has a field of its own for the first, and a button for the second. The others need a terminal.
 LEFT_OUT = ("minutes", "from_resume", "shard", "use_wandb")
 NOTES_MODEL = "answers"  # The step of the notes recipe that makes its model.
+# Each public model, smallest first, with the key of its shape or of one about as large.
+PUBLIC_MODELS = {
+    PUBLIC_MODEL: "135M",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "360M",
+    "ibm-granite/granite-4.0-350m": "360M",
+    "Qwen/Qwen3-1.7B": "1.7B",
+    "HuggingFaceTB/SmolLM3-3B": "3.2B",
+    "Qwen/Qwen3-4B": "4B",
+    "Qwen/Qwen3-8B": "8B",
+}
+MAX_CPU_PARAMETERS = 5e8  # A larger model fits, but a CPU would take days to tune it.
+MAX_DEFAULT_PARAMETERS = 2e9  # A larger one learns little in the few minutes of a first run.
 
 
 class Goal(NamedTuple):
@@ -116,3 +133,18 @@ def _built_in_rewards(text: str) -> list[str]:
     if any(split_reward_weight(spec)[0] not in BUILT_IN_REWARDS for spec in specs):
         raise UserError(f"The page takes only these rewards: {', '.join(BUILT_IN_REWARDS)}. Your own need a terminal.")
     return specs
+
+
+def suggested_bases(runtime: Runtime) -> list[str]:
+    """Return the public models that LoRA can tune here. The default comes first."""
+    memory = total_memory(runtime.device)
+
+    def fits(name: str, max_parameters: float) -> bool:
+        config = PUBLIC_SHAPES[PUBLIC_MODELS[name]]
+        estimator = MemoryEstimator(config, runtime, ROW_LENGTH, lora_rank=16)
+        return config.parameters() <= max_parameters and estimator.fit(memory, 1, None) is not None
+
+    if not runtime.is_accelerator:
+        return [name for name in PUBLIC_MODELS if name == PUBLIC_MODEL or fits(name, MAX_CPU_PARAMETERS)]
+    default = next((name for name in reversed(PUBLIC_MODELS) if fits(name, MAX_DEFAULT_PARAMETERS)), PUBLIC_MODEL)
+    return list(dict.fromkeys([default, *(name for name in PUBLIC_MODELS if fits(name, float("inf")))]))

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ....base.errors import UserError
 from ....base.files import RUN_FILE
 from ....formats.replacement import STAGING_SUFFIX
+from ....formats.run import read_training_run
 from ....trainer.run.locks import is_locked
 from ...commands.runs import read_training_run
 from ...jobs import Job, list_jobs
+from ...jobs.job import Job, list_jobs
 from ..catalog import Catalog
 from ..widgets import fragment, job_status
 from .goals import command_line
@@ -34,7 +35,7 @@ class ListedRun:
         assert self.folder
         if is_locked(self.folder):
             return "running"
-        return "finished" if self._record["status"] == "finished" else "stopped"
+        return "finished" if read_training_run(self.folder).status == "finished" else "stopped"
 
     @property
     def last_active(self) -> float:
@@ -47,11 +48,6 @@ class ListedRun:
     @property
     def can_resume(self) -> bool:
         return self.state in ("stopped", "dead", "failed")
-
-    @property
-    def _record(self) -> dict[str, Any]:
-        assert self.folder
-        return read_training_run(self.folder)
 
     def status(self) -> str:
         if self.job:
@@ -70,9 +66,9 @@ class ListedRun:
         assert self.folder
         name = self.folder.name.removesuffix(STAGING_SUFFIX)
         flags = {"from_resume": "1", "save_dir": str(self.folder.parent), "save_weight": name}
-        stored = self._record["settings"]
-        flags |= {name: stored[name] for name in MACHINE_FLAGS if stored.get(name)}
-        return command_line(self._record["stage"], flags)
+        run = read_training_run(self.folder)
+        flags |= {name: run.settings[name] for name in MACHINE_FLAGS if run.settings.get(name)}
+        return command_line(run.stage, flags)
 
 
 def list_runs(catalog: Catalog) -> dict[str, ListedRun]:

@@ -18,8 +18,7 @@ from ..catalog import EXPORTS, UPLOADS, Catalog
 from ..uploads import keep_upload, upload_path
 from ..widgets import Inputs, Updates, fragment, note, on, picker, reporting_to, text_area
 from .advanced import Advanced
-from .bases import suggested_bases
-from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, find_goal, suitable_goals
+from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, find_goal, suggested_bases, suitable_goals
 from .preview import column_names, inspect_settings, render_preview
 
 Field = gr.Textbox | gr.Dropdown | gr.Number
