@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from kindling.model import Sampling
 from kindling.model.inference import decode
 from kindling.trainer.monitoring import progress
+from kindling.model.inference import sampler
+from kindling.trainer import algorithm
 from kindling.trainer.rl import on_policy
 from simulated import DEVICES, simulate
 from support import kindling, read_rows, read_run
@@ -51,7 +53,7 @@ def rollouts_from(tape):
 def train_on(name, command, folder, tape, **flags):
     """Train into `folder` on a simulated device, or on the plain CPU if `name` is None. Return every step's loss."""
     flags |= {"save_dir": folder.parent, "save_weight": folder.name, "log_interval": 1, "use_compile": 0}
-    short_sample = patch.object(progress, "Sampling", lambda **_: Sampling(max_new_tokens=1))  # Nobody reads it.
+    short_sample = patch.object(algorithm, "Sampling", lambda **_: Sampling(max_new_tokens=1))  # Nobody reads it.
     with simulate(name) if name else nullcontext(), rollouts_from(tape), short_sample:
         said = kindling(command, **flags | {"device": "cpu", "dtype": "auto" if name else "float32"}).err
     assert "Going on without" not in said, said

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kindling.app.api import chat
-from kindling.formats.lineage import FORMAT_VERSION
+from kindling.formats.run import FORMAT_VERSION, read_training_run
 from kindling.model import load
 from support import exchange, interrupted, kindling, logits, read_rows, read_run, refusal, stories, write_rows
 
@@ -121,3 +121,9 @@ def test_a_run_from_before_splits_were_known_resumes_on_all_of_them(pretraining,
         del run["settings"]["split"]
         path.write_text(json.dumps(run), encoding="utf-8")
     assert "Resuming from step 1" in kindling("pretrain", from_resume=1, max_steps=2).err
+
+
+def test_a_record_is_written_with_the_keys_and_values_that_it_was_read_with(tuned, tmp_path):
+    for path in tuned.rglob("run.json"):
+        read_training_run(path.parent).write(tmp_path)
+        assert read_run(tmp_path) == read_run(path.parent)

@@ -65,3 +65,9 @@ def test_a_half_replaced_folder_is_completed_through_a_link_and_waits_if_its_res
     Path("latest").symlink_to(MODEL)
     assert load("latest").lineage.chats
     assert not staging.exists()
+
+
+@pytest.mark.parametrize("key", ["position", "rows_per_step", "best"])
+def test_a_value_of_the_wrong_type_gets_a_message(key):
+    rewrite_run(MODEL, read_run(MODEL) | {key: "many"})
+    assert f"its {key} has the wrong type" in refusal("report")

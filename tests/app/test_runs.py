@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kindling.trainer.run.deletion import delete_run
+from kindling.trainer.run.folder import delete_run
 from kindling.trainer.run.locks import exclusive
 from support import ROOT, interrupted, kindling, read_run, refusal
 

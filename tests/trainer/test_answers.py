@@ -14,6 +14,10 @@ from torch import tensor
 from kindling.eval.likelihood import general_bits_per_byte
 from kindling.trainer.monitoring import answers
 from kindling.trainer.monitoring.verdict import verdict
+from kindling.eval import exact_answers as answers
+from kindling.eval.general_text import general_bits_per_byte
+from kindling.eval.verdict import verdict
+from kindling.formats.run import HeldOutSize, Validation, read_training_run
 from kindling.trainer.planning import plan
 from support import exchange, interrupted, kindling, logits, random_model, read_rows, read_run, stories, write_rows
 
@@ -144,9 +148,10 @@ def test_general_bits_per_byte_equal_the_plain_computation():
 
 @pytest.mark.parametrize(("last", "is_warning"), [(0.895, False), (0.8, True)])
 def test_a_rising_loss_is_no_warning_while_exact_match_holds(last, is_warning, labeler):
-    run = read_run(labeler[1]) | {"held_out": {"count": 500, "unit": "conversation"}}
-    run["evidence"] |= {"counts": [1] * 500, "trivial": {}, "start": {"totals": [0] * 500}}
+    run = read_training_run(labeler[1])
+    run.held_out = HeldOutSize(500, "conversation")
+    run.evidence |= {"counts": [1] * 500, "trivial": {}, "start": {"totals": [0] * 500}}
     for name, step, loss, share in (("best", 30, 0.1, 0.9), ("last", 60, 0.2, last)):
         totals = [int(index < 500 * share) for index in range(500)]
-        run[name] = {"step": step, "metrics": {"val_loss": loss, "exact_match": share}, "evidence": {"totals": totals}}
+        setattr(run, name, Validation(step, {"val_loss": loss, "exact_match": share}, {"totals": totals}))
     assert verdict(run, labeler[1]).is_warning == is_warning

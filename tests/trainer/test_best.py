@@ -13,7 +13,7 @@ from kindling.dataset.settings import SplitSettings
 from kindling.model import load
 from kindling.trainer.algorithms.pretrain import Pretraining
 from kindling.trainer.averaging import WeightAverage
-from kindling.trainer.planning import repetition
+from kindling.trainer.planning import optimization
 from support import exchange, interrupted, kindling, read_rows, read_run, refusal, stories, tokenizer, write_rows
 
 OUT = Path("out")
@@ -122,7 +122,7 @@ def test_an_extension_is_never_worse_than_the_run_that_it_extends(overfitting):
 
 
 def test_a_run_with_more_time_than_its_data_can_use_ends_early(overfitting, monkeypatch):
-    monkeypatch.setattr(repetition, "MAX_USEFUL_EPOCHS", 6)
+    monkeypatch.setattr(optimization, "MAX_USEFUL_EPOCHS", 6)
     flags = {name: overfitting[name] for name in ("data_path", "val_path", "tokenizer", "hidden_size", "max_seq_len")}
     said = kindling("pretrain", **flags, minutes=60, log_interval=1).err
     run, rates = read_run(OUT / "pretrain"), [row["lr"] for row in read_rows(OUT / "pretrain/metrics.jsonl")]

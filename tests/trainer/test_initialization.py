@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from kindling.trainer.algorithms.pretrain import PretrainSettings
-from kindling.trainer.planning.cooccurrence import NEIGHBORS, cooccurrence_embeddings
-from kindling.trainer.planning.initialization import choose_embedding_init
+from kindling.trainer.planning.initialization import NEIGHBORS, choose_embedding_init, cooccurrence_embeddings
 from support import interrupted, kindling, read_run, refusal, stories, write_rows
 
 

@@ -10,17 +10,18 @@ from safetensors.torch import load_file
 from kindling.dataset.order import shuffled
 from kindling.device.distributed.world import SINGLE_PROCESS
 from kindling.device.kernels.cross_entropy import IGNORED
+from kindling.formats.run import TrainerState
 from kindling.model import Sampling, generate, load
 from kindling.model.batching.batch import Batch
 from kindling.text.renderer import Renderer
 from kindling.trainer.algorithm import Loss, MicroBatch
 from kindling.trainer.algorithms.sft import SFT, NextTokenPrediction, SftSettings
+from kindling.trainer.data import DataSource
 from kindling.trainer.loop import Loop
 from kindling.trainer.muon import QUICK_ITERATION, Muon, orthogonalize
 from kindling.trainer.optimizer import Optimizer
 from kindling.trainer.planning.plan import make_plan
 from kindling.trainer.planning.schedule import learning_rate_factor
-from kindling.trainer.run.checkpoint import TrainerState
 from support import (
     CPU,
     MOE,
@@ -40,7 +41,7 @@ from support import (
 
 def sft_loop(model, data_path, **flags):
     settings = SftSettings.from_flat({"data_path": (str(data_path),), **flags})
-    data = SFT.read_data(settings, model.tokenizer)
+    data = SFT.read_data(settings, DataSource(settings.data, model.tokenizer))
     plan = make_plan(SFT, settings, data, model, world_size=1)
     algorithm = SFT.algorithm(settings, data, model, SINGLE_PROCESS)
     return Loop(plan, model, algorithm, Optimizer(model, plan.optimizer), TrainerState(), SINGLE_PROCESS)

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from kindling.app.commands.doctor.capacity import what_fits
 from kindling.device.capabilities import KNOWN
 from kindling.device.runtime import Runtime
 from kindling.trainer.algorithms.sft import NextTokenPrediction
+from kindling.trainer.optimizer import OPTIMIZERS, Optimizer, OptimizerConfig
 from kindling.trainer.planning import fitting
 from kindling.trainer.planning.memory import MemoryEstimator, MicroBatching
 from simulated import detected
@@ -133,7 +135,7 @@ def test_the_first_memory_check_counts_the_optimizer_that_the_plan_will_choose(p
     checked, require_memory = [], fitting.require_memory
 
     def noted(estimator, *rest, **more):
-        checked.append(estimator.use_muon)
+        checked.append(estimator.optimizer)
         return require_memory(estimator, *rest, **more)
 
     monkeypatch.setattr("kindling.trainer.starting_model.require_memory", noted)
@@ -143,7 +145,7 @@ def test_the_first_memory_check_counts_the_optimizer_that_the_plan_will_choose(p
     kindling(
         "pretrain", from_weight="public", data_path=pretraining["data_path"], max_steps=1, batch_size=1, overwrite=1
     )
-    assert checked == [True, False, False]
+    assert checked == ["muon", "adamw", "adamw"]
 
 
 def test_the_peak_is_printed_beside_the_estimate(pretraining, tmp_path):
@@ -161,3 +163,18 @@ def test_the_table_in_the_manual_is_what_the_estimate_gives(monkeypatch):
         f"| {way} | {' | '.join(column[way].removeprefix('--preset ') for column in columns)} |" for way in columns[0]
     ]
     assert "\n".join(rows) in manual
+
+
+def test_one_entry_adds_an_optimizer_to_the_step_and_to_the_estimate(monkeypatch):
+    def build(matrices, learning_rate, weight_decay, runtime):
+        return torch.optim.SGD(matrices, learning_rate)
+
+    monkeypatch.setitem(OPTIMIZERS, "sgd", replace(OPTIMIZERS["adamw"], build=build, moments=0))
+    model = random_model()
+    for name in OPTIMIZERS:
+        optimizer = Optimizer(model, OptimizerConfig(name, 0.01))
+        model.backbone(random_ids()).hidden.sum().backward()
+        optimizer.step(0.01)
+        kept = sum(tensor.nbytes for tensor in optimizer.state_dict().values() if tensor.dim())
+        estimate = MemoryEstimator(model.backbone.config, CPU, 24, optimizer=name).estimate(MicroBatching(1, False))
+        assert estimate["optimizer"] == pytest.approx(kept, rel=0.01)

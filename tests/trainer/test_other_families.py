@@ -14,7 +14,7 @@ from kindling.formats.lookup import open_model
 from kindling.model import load
 from kindling.model.loading import load_frozen, load_saved, save
 from kindling.model.lora import new_adapter, select_layers
-from kindling.trainer.planning.activations import saved_bytes_per_token
+from kindling.trainer.planning.fitting import saved_bytes_per_token
 from support import CPU, interrupted, kindling, logits, random_ids, read_run, refusal, stories, write_rows
 
 ALGORITHMS = ["sft", "lora", "qlora", "dpo", "reward", "prm", "grpo", "ppo", "distill"]
@@ -60,7 +60,7 @@ def commands(files, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    monkeypatch.setattr("kindling.trainer.monitoring.progress.SAMPLE_TOKENS", 3)
+    monkeypatch.setattr("kindling.trainer.algorithm.SAMPLE_TOKENS", 3)
     monkeypatch.setattr("kindling.trainer.algorithms.sft.general_bits_per_byte", lambda _: 1.0)
 
 

@@ -14,7 +14,8 @@ import pytest
 from safetensors.torch import load_file
 
 from kindling.dataset.starter import judgements
-from support import ROOT, interrupted, kindling, read_rows, read_run, refusal, words, write_rows
+from kindling.model.loading import save
+from support import ROOT, interrupted, kindling, random_model, read_rows, read_run, refusal, words, write_rows
 
 pytestmark = [
     pytest.mark.slow,
@@ -82,7 +83,16 @@ def stages(pretraining, pretrained, tuned, files, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def together(stages, coin, spaces, tmp_path_factory):
+def unfinished_base(stages, tmp_path_factory):
+    """The flags of a LoRA run on a model that never learned its end of turn, so that the run changes the template."""
+    model, folder = random_model(), tmp_path_factory.mktemp("base")
+    model.backbone.head.data[model.tokenizer.tokens.index("<|im_end|>")] = model.backbone.head.data[-1]
+    save(model, folder)
+    return stages["lora"] | {"from_weight": folder}
+
+
+@pytest.fixture(scope="module")
+def together(stages, unfinished_base, coin, spaces, tmp_path_factory):
     """Every run that two ranks make, in one job, since starting one takes longer than these runs do."""
     folder, halves = tmp_path_factory.mktemp("ranks"), {"batch_size": 1, "accumulation_steps": 3}
     runs = {f"{stage}_ddp": (stage, flags | halves) for stage, flags in stages.items()}
@@ -95,8 +105,12 @@ def together(stages, coin, spaces, tmp_path_factory):
         "pretrain",
         stages["pretrain"] | halves | MUON | {"gradient_checkpointing": 1},
     )
+    runs["other_end"] = ("lora", unfinished_base | halves)
     runs["timed"] = ("pretrain", stages["pretrain"] | {"max_steps": 10_000, "minutes": 0.04})
-    runs["half"] = ("sft", stages["sft"] | halves | {"shard": 1, "dtype": "float16", "max_steps": 12})
+    runs["half"] = (
+        "sft",
+        stages["sft"] | halves | {"shard": 1, "dtype": "float16", "max_steps": 12, "val_fraction": 0.2},
+    )
     lone = write_rows(folder / "lone.jsonl", read_rows(coin["data_path"])[:1])  # The second rank never gets a prompt.
     runs["idle"] = (
         "ppo",
@@ -121,6 +135,11 @@ def test_two_ranks_follow_one_process(stage, stages, together, tmp_path):
         assert read_run(folder)["after"] == pytest.approx(read_run(alone)["after"], abs=1e-3)
     assert distance(together / f"{stage}_ddp", alone) < distance(tmp_path / "out/halved", alone)
     assert losses(tmp_path / "out/halved")[:3] != pytest.approx(losses(alone)[:3], abs=1e-4)
+
+
+def test_every_rank_ends_turns_with_the_token_that_the_main_one_chose(unfinished_base, together, tmp_path):
+    assert "turns end with" in kindling("lora", **unfinished_base, batch_size=6).err
+    assert losses(together / "other_end") == pytest.approx(losses(tmp_path / "out/lora"), abs=1e-4)
 
 
 def test_muon_follows_one_process_too(stages, together, tmp_path):

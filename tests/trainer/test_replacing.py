@@ -21,7 +21,7 @@ from kindling.base.errors import UserError
 from kindling.formats import replacement
 from kindling.model import load
 from kindling.trainer.loop import Loop
-from kindling.trainer.run.deletion import delete_run
+from kindling.trainer.run.folder import delete_run
 from support import attempt, interrupted, kindling, program, read_run, refusal, snapshot, spawn, write_rows
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -234,7 +234,7 @@ def test_a_failed_run_leaves_the_old_model_and_nothing_else(quick, spaces, tmp_p
     ("failing", "advice", "flags"),
     [
         ("trainer.run.checkpoint.write_tensors", "with --from_resume 1", {"from_resume": 1}),
-        ("trainer.run.folder.write_json", "the same command again", {}),
+        ("formats.run.write_json", "the same command again", {}),
     ],
 )
 def test_after_a_full_disk_the_advice_leads_to_the_new_model(failing, advice, flags, quick, monkeypatch):

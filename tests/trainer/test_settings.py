@@ -3,6 +3,8 @@ import os
 import pytest
 
 from kindling.trainer.algorithms.pretrain import PretrainSettings
+from kindling.trainer.planning.presets import PRESETS
+from kindling.trainer.settings import PRESET_NAMES, SIZES
 from support import kindling, program, read_rows, read_run, refusal, write_rows
 
 BASE = {"hidden_size": 32, "num_hidden_layers": 1, "max_seq_len": 32, "max_steps": 4, "vocab_size": 350}
@@ -121,3 +123,9 @@ def test_every_setting_has_a_test():
 )
 def test_a_setting_that_cannot_work_is_refused(flags, message, pretraining):
     assert message in refusal("pretrain", **pretraining | flags)
+
+
+def test_every_preset_can_be_asked_for_and_the_automatic_ones_grow():
+    assert tuple(PRESETS) == PRESET_NAMES
+    sizes = [PRESETS[name].parameters() for name in SIZES]
+    assert sizes == sorted(sizes)

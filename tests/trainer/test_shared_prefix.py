@@ -11,6 +11,7 @@ from kindling.device.kernels import attention
 from kindling.device.runtime import Runtime
 from kindling.model.batching.batch import Batch
 from kindling.trainer.algorithms.sft import SFT, SftSettings
+from kindling.trainer.data import DataSource
 from simulated import simulate
 from support import CPU, MOE, exchange, kindling, random_model, read_run, stories, write_rows
 
@@ -28,7 +29,9 @@ def chats(tmp_path):
 def algorithm_for(model, path, **flags):
     defaults = {"data_path": (str(path),), "val_fraction": 0, "max_seq_len": 256}
     settings = SftSettings.from_flat(defaults | flags)
-    return SFT.algorithm(settings, SFT.read_data(settings, model.tokenizer), model, SINGLE_PROCESS)
+    return SFT.algorithm(
+        settings, SFT.read_data(settings, DataSource(settings.data, model.tokenizer)), model, SINGLE_PROCESS
+    )
 
 
 def epoch(algorithm, micro_batch_size=99):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kindling.trainer.algorithms.dpo import DpoSettings, PreferenceData, simpo_loss, simpo_margins
+from kindling.trainer.data import DataSource
 from kindling.trainer.loop import Loop
 from kindling.trainer.reference import Reference
 from support import (
@@ -122,7 +123,8 @@ def test_only_dpo_opens_fingerprints_and_counts_a_reference(loss_type, has_refer
     assert bool(opened) == has_reference
     assert (" from " in read_run(tmp_path / "out/dpo")["data"]["fingerprint"]) == has_reference
     values = {"loss_type": loss_type, "from_weight": str(flags["from_weight"]), "data_path": (str(flags["data_path"]),)}
-    assert PreferenceData(DpoSettings.from_flat(values), tokenizer()).needs.reference == has_reference
+    settings = DpoSettings.from_flat(values)
+    assert PreferenceData(settings, DataSource(settings.data, tokenizer())).needs.reference == has_reference
 
 
 def test_micro_batch_size_does_not_change_the_gradient(flags, monkeypatch):

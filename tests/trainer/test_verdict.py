@@ -10,7 +10,7 @@ import pytest
 
 from kindling.dataset.corpus import read_corpus
 from kindling.dataset.settings import SplitSettings
-from kindling.trainer.monitoring import monitor
+from kindling.trainer.run import monitor
 from support import interrupted, kindling, read_rows, read_run, tokenizer, write_rows
 
 FAULTS = Path(__file__).parent / "faults"
@@ -174,6 +174,6 @@ def test_every_step_of_a_timed_run_learns(slow_steps, pretraining):
 
 def test_a_crash_loses_at_most_a_fifth_of_a_run(slow_steps, pretraining, monkeypatch):
     saved, save = [0], monitor.save_checkpoint
-    monkeypatch.setattr(monitor, "save_checkpoint", lambda *given: (saved.append(given[3].step), save(*given)))
+    monkeypatch.setattr(monitor, "save_checkpoint", lambda *given: (saved.append(given[3].position.step), save(*given)))
     kindling("pretrain", **pretraining, minutes=5, keep="last", batch_size=1)
     assert max(later - earlier for earlier, later in pairwise(saved)) <= saved[-1] / 5
