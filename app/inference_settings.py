@@ -15,8 +15,8 @@ from ..dataset.documents.index import DocumentIndex
 from ..device.runtime import Runtime
 from ..formats.config import Task, Yarn
 from ..formats.hub import is_hub_id
-from ..formats.lineage import read_run
 from ..formats.lookup import ModelNotFound, is_gguf, locate_config, newest_model, open_model, with_adapter
+from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
@@ -179,7 +179,7 @@ class DocumentSettings(Settings):
 def _is_finished_model(name: str, save_dir: Path) -> bool:
     """Return whether there is such a model. One that is damaged raises `UserError`, and does not count as absent."""
     run = read_run(save_dir / name)
-    if run and run["status"] == "training":
+    if run and run.status == "training":
         return False
     try:
         locate_config(name, save_dir)

@@ -12,18 +12,18 @@ from ..dataset.starter.stories import story
 from ..device.distributed.world import SINGLE_PROCESS
 from ..device.runtime import Runtime
 from ..formats.config import ModelConfig
+from ..formats.run import TrainerState
 from ..model.inference.sampling import Sampling
 from ..model.inference.scheduler import Scheduler
 from ..model.language_model import LanguageModel
 from ..model.transformer import new_model
 from ..text.vocabulary import byte_tokenizer
 from ..trainer.algorithms.sft import SFT, NextTokenPrediction, SftSettings
-from ..trainer.data import PackedData
+from ..trainer.data import DataSource, PackedData
 from ..trainer.loop import Loop
 from ..trainer.optimizer import Optimizer
 from ..trainer.planning.plan import make_plan
 from ..trainer.planning.presets import PRESETS
-from ..trainer.run.checkpoint import TrainerState
 from .kernel_counter import KernelCounter
 from .report import Report
 from .settings import BenchSettings
@@ -122,7 +122,7 @@ def _make_loop(model: LanguageModel, record_type: str, batch_size: int, seq_len:
     values = {"data_path": (str(path),), "val_fraction": 0, "save_dir": str(folder), "max_seq_len": seq_len}
     values |= {"batch_size": batch_size, "accumulation_steps": ACCUMULATION_STEPS, "max_steps": 2, "use_compile": False}
     settings = SftSettings.from_flat(values)
-    data = PackedData(settings, model.tokenizer, record_type)
+    data = PackedData(settings, DataSource(settings.data, model.tokenizer), record_type)
     plan = make_plan(SFT, settings, data, model, world_size=1)
     algorithm = NextTokenPrediction(settings, data, model, SINGLE_PROCESS)
     return Loop(plan, model, algorithm, Optimizer(model, plan.optimizer), TrainerState(), SINGLE_PROCESS)

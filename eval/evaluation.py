@@ -21,8 +21,9 @@ from ..dataset.records import Conversation
 from ..dataset.settings import EVALUATION, DataSettings, SplitSettings
 from ..device.settings import DeviceSettings
 from ..formats.config import Task
-from ..formats.lineage import Lineage, read_run
+from ..formats.lineage import Lineage
 from ..formats.lookup import open_model
+from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
@@ -187,10 +188,10 @@ class Evaluation:
     def _training_data(self) -> SplitSettings | None:
         """Return the data settings of the run that saved the model, or None if no run on the user's data did."""
         run = read_run(self.saved.path) if self.saved else None
-        if not run or not run.get("settings", {}).get("data_path"):
+        if not run or not run.settings.get("data_path"):
             return None
         stored: dict[str, Any] = {"data_version": 1}
-        for key in SplitSettings.flags().keys() & run["settings"].keys():
-            value = run["settings"][key]
+        for key in SplitSettings.flags().keys() & run.settings.keys():
+            value = run.settings[key]
             stored[key] = tuple(value) if isinstance(value, list) else value
         return SplitSettings(**stored)

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..dataset.corpus import Corpus
-from ..dataset.files.reader import Reader
 from ..dataset.fingerprints import fingerprint, hash_text
+from ..dataset.reader import Reader
 from ..dataset.records import Conversation
 from ..dataset.settings import DataSettings
 from ..formats.run import Baselines, Evidence

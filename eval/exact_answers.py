@@ -10,9 +10,9 @@ from ..dataset.packing import ChatRows, Part
 from ..dataset.tokenizing import TokenizedRecord
 from ..model.language_model import LanguageModel
 from ..text.tokenizer import Tokenizer
-from .comparing.trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 from .match import answer_kind, greedy_replies, is_match, measure_match, reply_limit
 from .statistics import Score
+from .trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
 
 MAX_TRAINING_ANSWERS = 2000  # A sample of this size tells what kind of answers the data has.
 REPORTED = ("macro_f1", "valid_json", "field_f1")

@@ -17,8 +17,8 @@ from ..device.runtime import Runtime
 from ..formats.adapter import fingerprint
 from ..formats.config import ARCHITECTURES
 from ..formats.hub import download
-from ..formats.lineage import read_run
 from ..formats.lookup import locate_config, open_model
+from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.forward import forward_in_batches, labeled_scores
 from ..model.language_model import LanguageModel

@@ -5,20 +5,12 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...base.wording import quoted
-from ...eval.difference import Difference, Outcome, compare
-from ...eval.trivial import BLIND
-from ...formats.replacement import BEST
-from ...text.messages import excerpt
-from ..run.best import Validation
-from ..run.record import Run
-from .progress import METRIC_NAMES
 from ..base.wording import quoted
 from ..formats.replacement import BEST
 from ..formats.run import Evidence, Run, Validation
 from ..text.messages import excerpt
-from .comparing.difference import Difference, Outcome, compare
-from .comparing.trivial import BLIND
+from .difference import Difference, Outcome, compare
+from .trivial import BLIND
 
 MAX_NAMED = 10
 METRIC_NAMES = {

@@ -12,8 +12,9 @@ from ..text.tokenizer import Tokenizer
 from .adapter import BaseModelRef
 from .config import Config
 from .config_json import config_from_json
-from .lineage import Lineage, read_run
+from .lineage import Lineage
 from .quantized import plain_fields, read_plain_weights
+from .run import read_run
 from .saved_model import SavedModel
 
 
@@ -25,10 +26,7 @@ def open_folder(folder: Path, hub_id: str | None = None) -> SavedModel:
     check_tokenizer(folder, tokenizer)
     weights = config.from_checkpoint(read_plain_weights(folder), hub_id or folder)
     base = BaseModelRef(hub_id, revision=folder.name) if hub_id else BaseModelRef(str(folder.resolve()))
-    if run:
-        lineage = Lineage.from_json(run)
-    else:
-        lineage = Lineage(origin=hub_id or folder.resolve().name, chats=bool(tokenizer.template))
+    lineage = run.lineage if run else Lineage(origin=hub_id or folder.resolve().name, chats=bool(tokenizer.template))
     return SavedModel(folder, config, weights, tokenizer, lineage, base)
 
 
@@ -49,8 +47,8 @@ def _without_spare_tokens(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
 
 def check_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     """Raise `UserError` if the folder's run.json records a different tokenizer."""
-    run = read_run(folder) or {}
-    if run.get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
+    run = read_run(folder)
+    if run and run.tokenizer not in (None, tokenizer.fingerprint):
         raise UserError(f"The weights in {folder} were trained with another tokenizer. Put the original one back.")
 
 

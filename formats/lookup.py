@@ -17,8 +17,9 @@ from .adapter import BaseModelRef, fingerprint
 from .adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, read_base, read_task
 from .folder import check_tokenizer, open_folder, read_config
 from .hub import NotOnHub, download, is_hub_id
-from .lineage import Lineage, read_run
+from .lineage import Lineage
 from .replacement import BEST, CONFIG_FILES, STAGING_SUFFIX, finish_replacement
+from .run import read_run
 from .saved_model import SavedModel
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def newest_model(save_dir: Path) -> Path | None:
     """Return the most recently finished model under `save_dir` that generates text."""
     for folder in list_models(save_dir):
         run = read_run(folder)
-        if is_causal_lm(folder) and not (run and run["status"] == "training"):
+        if is_causal_lm(folder) and not (run and run.status == "training"):
             return folder
     return None
 
@@ -127,7 +128,7 @@ def _locate(
         if folder.name == BEST and _saved_model_is_best(folder.parent):
             folder = folder.parent
         run = read_run(folder)
-        if run and run["status"] == "training":
+        if run and run.status == "training":
             checkpoints = sorted(folder.glob("checkpoints/step-*"))
             alternative = f", or load its checkpoint {checkpoints[-1]}" if checkpoints else ""
             raise UserError(f"The run in {folder} has not finished. Continue it with --from_resume 1{alternative}.")
@@ -176,9 +177,9 @@ def _locate_gguf(reference: str, save_dir: Path, revision: str | None) -> tuple[
 def _saved_model_is_best(folder: Path) -> bool:
     """Return whether a finished run saved its best weights as its model, and has no separate folder for them."""
     run = read_run(folder)
-    if not run or run["status"] != "finished" or "best" not in run or (folder / BEST).exists():
+    if not run or run.status != "finished" or not run.best or (folder / BEST).exists():
         return False
-    if run["best"]["step"] != run["saved_step"]:
+    if run.best.step != run.saved_step:
         raise UserError(f"{folder / BEST} has been removed. The last weights are still there: load {folder}.")
     return True
 
@@ -237,8 +238,8 @@ def _with_peft_adapter(base: SavedModel, folder: Path, name: str) -> SavedModel:
 
     context = base.config.max_position_embeddings
     if run:
-        lineage = Lineage.from_json(run)
-        context = max(context, run.get("data", {}).get("row_length", 0))
+        lineage = run.lineage
+        context = max(context, run.data.row_length)
     else:
         origin = base.lineage.origin or name
         lineage = replace(base.lineage, origin=origin, starter=False, chats=bool(tokenizer.template))

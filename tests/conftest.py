@@ -32,7 +32,7 @@ def without_needless_waits():
     """No test can cut the power, so none waits for the disk. The samples that a run logs are kept short."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
-        patch.setattr("kindling.trainer.monitoring.progress.SAMPLE_TOKENS", 8)
+        patch.setattr("kindling.trainer.algorithm.SAMPLE_TOKENS", 8)
         yield
 
 

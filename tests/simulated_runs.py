@@ -16,8 +16,6 @@ import torch.nn.functional as F
 
 from kindling.model import Sampling
 from kindling.model.inference import decode
-from kindling.trainer.monitoring import progress
-from kindling.model.inference import sampler
 from kindling.trainer import algorithm
 from kindling.trainer.rl import on_policy
 from simulated import DEVICES, simulate

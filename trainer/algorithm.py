@@ -13,8 +13,8 @@ from ..device.distributed.world import World
 from ..eval.statistics import Score
 from ..formats.config import Task
 from ..model.batching.batch import DeviceBatch
-from ..model.inference.generation import generate
 from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import generate
 from ..model.language_model import LanguageModel
 from .data import DataSource, TrainingData
 from .optimizer import ValueHead

@@ -14,7 +14,6 @@ from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
 from ..dataset.settings import SplitSettings
 from ..dataset.tokenizing import TokenizedRecord
-from ..eval.comparing.trivial import by_length
 from ..eval.exact_answers import exact_answers
 from ..eval.statistics import Score, proportion, wins
 from ..eval.trivial import by_length

@@ -17,7 +17,6 @@ from ..device.memory import reset_peak_memory
 from ..device.precision import dtype_name
 from ..device.training import awake
 from ..eval.trained_on import read_trained_on, write_trained_on
-from ..eval.comparing.trained_on import read_trained_on, write_trained_on
 from ..formats.run import Run
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel

@@ -13,10 +13,9 @@ from ...device.training import awake
 from ...eval.client import is_url
 from ...formats.lookup import locate_config
 from ...trainer.algorithm import Stage
-from ...trainer.run.folder import RunFolder
+from ...trainer.run.folder import RecipeStep, RunFolder
 from ...trainer.run.locks import exclusive
-from ...trainer.run.record import RecipeStep
-from ...trainer.run.starter import default_models
+from ...trainer.starter import default_models
 from ...trainer.train import train
 from .reading import Step
 from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_hash, step_provenance, step_status

@@ -15,7 +15,7 @@ from ...dataset import starter
 from ...dataset.cache import Cache
 from ...dataset.documents.index import find_documents
 from ...dataset.files.paths import File, Files, find_files
-from ...formats.lineage import FORMAT_VERSION, check_format, read_run
+from ...formats.run import FORMAT_VERSION, check_format, read_run
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.start import BEFORE_THEY_EXISTED, MAY_CHANGE, NEUTRAL, NOT_RESTORED
 from .reading import Step
@@ -68,16 +68,16 @@ def step_status(step: Step, provenance: Provenance, manifest: "ExportManifest") 
 
 def _folder_status(step: Step, folder: Path, provenance: Provenance) -> Status:
     run = read_run(folder)
-    if not run or "recipe" not in run:
+    if not run or not run.recipe:
         return Status("new")
-    finished = run["status"] == "finished"
+    finished = run.status == "finished"
     main_file = "tokenizer.json" if step.command == "tokenizer" else "*.safetensors"
     if finished and not any(folder.glob(main_file)):
         return Status("new", "some of its files are missing")
     # A value that was the default when the run was stored is not in its provenance, but is in its settings.
-    stored = BEFORE_THEY_EXISTED | run["settings"]
-    was_default = {key for key in provenance.keys() - run["recipe"].keys() if stored.get(key) == provenance[key]}
-    changed = [key for key in _changed_keys(run["recipe"], provenance) if key not in was_default]
+    stored = BEFORE_THEY_EXISTED | run.settings
+    was_default = {key for key in provenance.keys() - run.recipe.keys() if stored.get(key) == provenance[key]}
+    changed = [key for key in _changed_keys(run.recipe, provenance) if key not in was_default]
     if not changed:
         return Status("done" if finished else "interrupted")
     reason = f"{' and '.join(changed)} changed"

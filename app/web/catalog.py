@@ -3,14 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ...base.errors import UserError
 from ...device.settings import DeviceSettings
 from ...formats.hub import is_hub_id
-from ...formats.lineage import read_run
 from ...formats.lookup import is_causal_lm, list_models
 from ...formats.replacement import STAGING_SUFFIX
+from ...formats.run import Run, read_run
 from ..commands.fetch import fetched_models, require_hub_id
 from ..commands.runs import find_runs, find_save_dirs
 from ..inference_settings import SourceSettings
@@ -28,11 +27,11 @@ class Model:
     writes_text: bool = True  # A reward model does not.
 
     @property
-    def run(self) -> dict[str, Any]:
-        """Return its run.json. That is empty if it has none, or a damaged one, which loading the model reports."""
+    def run(self) -> Run | None:
+        """Return its run.json. That is None if it has none, or a damaged one, which loading the model reports."""
         with suppress(UserError):
-            return (read_run(self.folder) if self.folder else None) or {}
-        return {}
+            return read_run(self.folder) if self.folder else None
+        return None
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Catalog:
         """Return the requested model, those under --save_dir, and the public ones that were fetched or tuned."""
         folders = [folder for save_dir in self.save_dirs() for folder in list_models(save_dir)]
         local = [Model(self._name(each), self._source(str(each)), each, is_causal_lm(each)) for each in folders]
-        bases = (model.run.get("settings", {}).get("from_weight", "") for model in local)
+        bases = (run.settings.get("from_weight", "") for model in local if (run := model.run))
         hub_ids = [*fetched_models(self.root), *filter(self._is_public, bases)]
         public = [Model(name, self._source(name)) for name in hub_ids]
         models: dict[str, Model] = {}
@@ -89,7 +88,7 @@ class Catalog:
 
     def base_of(self, model: Model) -> str | None:
         """Return the listed model that this one was trained from."""
-        base = model.run.get("settings", {}).get("from_weight")
+        base = run.settings.get("from_weight") if (run := model.run) else None
         if not base or not model.folder:
             return None
         places = {Path(base).resolve(), (model.folder.parent / base).resolve()}

@@ -8,7 +8,7 @@ import gradio as gr
 
 from ...base.errors import UserError
 from ...formats.lookup import PUBLIC_MODEL
-from ...trainer.run.deletion import delete_run
+from ...trainer.run.folder import delete_run
 from ..commands.fetch import fetched_marker
 from ..jobs import find_job, list_jobs, submit
 from .catalog import EXPORTS, Catalog, Model
@@ -84,7 +84,8 @@ class ModelsTab:
             return {"name": model.name, "kind": kind, "made from": "", "size": ""}
         size = sum(path.stat().st_size for path in model.folder.glob("*.safetensors"))
         base = self._catalog.base_of(model) or ""
-        return {"name": model.name, "kind": model.run.get("stage", ""), "made from": base, "size": _megabytes(size)}
+        stage = run.stage if (run := model.run) else ""
+        return {"name": model.name, "kind": stage, "made from": base, "size": _megabytes(size)}
 
     def _gguf_path(self, name: str, quant: str) -> Path:
         """Each export has a folder of its own, since Ollama looks for the name Modelfile."""

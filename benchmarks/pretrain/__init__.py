@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ...trainer.planning.shape import SIZES
+from ...trainer.settings import SIZES
 from ..report import Report
 from ..settings import BenchSettings
 from .race import Race, Result

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...trainer.planning.shape import SIZES
+from ...trainer.settings import SIZES
 
 
 class Trial(NamedTuple):

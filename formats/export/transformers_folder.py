@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ...base.files import RUN_FILE, read_json, write_json
+from ...base.files import read_json, write_json
 from ..adapter_folder import write_adapter
 from ..config import TASK_NAMES
 from ..folder import write_config
 from ..hub import is_hub_id
-from ..lineage import FORMAT_VERSION
+from ..run import Run
 from ..saved_model import SavedModel
 from ..weights import write_weights
 from .defaults import exported_tokenizer
@@ -25,8 +25,7 @@ def write_folder(folder: Path, saved: SavedModel, name: str, dtype: torch.dtype,
     exported_tokenizer(saved).save(folder)
     (folder / "README.md").write_text(model_card(saved, name), encoding="utf-8", errors="replace")
     lineage = replace(saved.lineage, starter=False)  # A later run may replace a starter model without asking.
-    run = {"format_version": FORMAT_VERSION, "stage": "export", "status": "finished", **lineage.to_json()}
-    write_json(folder / RUN_FILE, run)
+    Run("export", "finished", lineage).write(folder)
     if saved.adapter:
         matrices = {layer: (a.to(dtype), b.to(dtype)) for layer, (a, b) in saved.adapter.matrices.items()}
         adapter = replace(saved.adapter, matrices=matrices)

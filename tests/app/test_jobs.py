@@ -16,7 +16,7 @@ from kindling.app.web.uploads import keep_upload, upload_path
 from kindling.app.web.widgets import job_status
 from kindling.base.errors import UserError
 from kindling.device.settings import DeviceSettings
-from kindling.trainer.run.deletion import delete_run
+from kindling.trainer.run.folder import delete_run
 from kindling.trainer.run.locks import exclusive
 from support import kindling, read_rows, wait_until
 

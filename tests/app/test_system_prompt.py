@@ -149,7 +149,7 @@ def test_a_prompt_is_remembered_if_every_row_has_it(last, remembered, instructed
 def test_a_run_that_began_without_remembering_its_datas_prompt_resumes(parrot, monkeypatch):
     flags = QUICK | {"from_weight": parrot, "data_path": rows_with(*["Shared."] * 8), "max_steps": 2}
     with monkeypatch.context() as released:
-        released.setattr("kindling.trainer.run.system_prompt._shared_prompt", lambda *_: None)
+        released.setattr("kindling.trainer.source._shared_prompt", lambda *_: None)
         interrupted(monkeypatch, "sft", 1, **flags)
     assert "Resuming from step 1" in kindling("sft", from_resume=1).err
 

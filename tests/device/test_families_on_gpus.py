@@ -38,7 +38,7 @@ def save(name, folder):
 def test_a_family_takes_lora_and_grpo_steps_and_chats_and_keeps_its_fast_paths(
     name, device, spaces, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("kindling.trainer.monitoring.progress.SAMPLE_TOKENS", 1)
+    monkeypatch.setattr("kindling.trainer.algorithm.SAMPLE_TOKENS", 1)
     monkeypatch.setattr("kindling.trainer.algorithms.sft.general_bits_per_byte", lambda _: 1.0)
     folder = save(name, tmp_path / "base")
     (tmp_path / "reward.py").write_text("def checksum(reply):\n    return sum(reply.encode())\n")

@@ -11,11 +11,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import tensor
 
-from kindling.eval.likelihood import general_bits_per_byte
-from kindling.trainer.monitoring import answers
-from kindling.trainer.monitoring.verdict import verdict
 from kindling.eval import exact_answers as answers
-from kindling.eval.general_text import general_bits_per_byte
+from kindling.eval.likelihood import general_bits_per_byte
 from kindling.eval.verdict import verdict
 from kindling.formats.run import HeldOutSize, Validation, read_training_run
 from kindling.trainer.planning import plan

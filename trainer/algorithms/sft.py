@@ -14,10 +14,8 @@ from ...base.settings import setting
 from ...dataset.packing import ChatRows
 from ...dataset.starter import starter_chats
 from ...device.distributed.world import World
-from ...eval.likelihood import general_bits_per_byte, likelihood_metrics, record_totals
 from ...eval.exact_answers import held_out_answers
-from ...eval.general_text import general_bits_per_byte
-from ...eval.likelihood import likelihood_metrics, record_totals
+from ...eval.likelihood import general_bits_per_byte, likelihood_metrics, record_totals
 from ...eval.statistics import Score, ratio
 from ...model.batching.batch import DeviceBatch
 from ...model.experts import balance_loss

@@ -13,10 +13,6 @@ from typing import NamedTuple, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ...model.inference.sampling import Sampling
-from ...model.inference.scheduler import generate
-from ...model.language_model import LanguageModel
-from ..run.checkpoint import TrainerState
 from ...base.wording import plural, quoted
 from ...eval.verdict import describe_side_effects, metric_name, verdict
 from ...formats.run import Run, TrainerState

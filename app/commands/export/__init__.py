@@ -19,8 +19,8 @@ from ....base.wording import plural, shell_line
 from ....formats.export.defaults import GRAMMAR_START, exported_tokenizer, label_grammar
 from ....formats.export.transformers_folder import write_folder
 from ....formats.gguf.support import gguf_context, gguf_obstacle
-from ....formats.lineage import read_run
 from ....formats.replacement import commit_replacement, staging_folder
+from ....formats.run import read_run
 from ....formats.saved_model import SavedModel
 from ....formats.upload import FOLDER_PATTERNS, Repository
 from ....model.inference.sampling import Sampling
@@ -175,7 +175,7 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
     output = output.resolve()
     run = read_run(output)
     is_empty = not output.is_file() and not any(output.glob("[!.]*"))
-    if output in (saved.path.resolve(), Path(saved.base.name)) or (run and run["stage"] != "export"):
+    if output in (saved.path.resolve(), Path(saved.base.name)) or (run and run.stage != "export"):
         raise UserError(f"{output} holds the model itself, or a training run. Choose another --output.")
     if not is_empty and not run:
         raise _not_an_export(output)
@@ -186,7 +186,7 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
             raise UserError(f"{dependent}, or choose another --output.")
 
     staging = staging_folder(output)
-    if staging.exists() and (read_run(staging) or {}).get("stage") != "export":
+    if staging.exists() and not ((staged := read_run(staging)) and staged.stage == "export"):
         raise UserError(f"{staging} is in the way. Move it, or choose another --output.")
     remove(staging)
     remove_leftovers(staging)

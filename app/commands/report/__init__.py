@@ -12,11 +12,6 @@ from ....base.errors import UserError
 from ....base.files import atomic_write
 from ....base.settings import Settings, setting
 from ....base.wording import plural
-from ....eval.difference import compare
-from ....trainer.monitoring.progress import METRIC_NAMES
-from ....trainer.monitoring.verdict import describe_side_effects, saved_validation, verdict
-from ....trainer.run.folder import METRICS, SAMPLES
-from ..runs import find_runs, read_training_run, summarize, validations
 from ....eval.verdict import compare_runs, describe_side_effects, metric_name, verdict
 from ....formats.run import Run, read_training_run
 from ....trainer.run.logs import METRICS, SAMPLES, read_log

@@ -17,8 +17,8 @@ from ....base.errors import UserError
 from ....base.files import atomic_write
 from ....base.wording import plural
 from ....chat.documents import Documents
-from ....formats.lineage import FORMAT_VERSION
 from ....formats.replacement import staging_folder
+from ....formats.run import FORMAT_VERSION
 from .rows import Row, fault, pair_of, passage_key, stale_rows
 
 log = logging.getLogger(__name__)

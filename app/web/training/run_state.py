@@ -8,9 +8,7 @@ from ....base.files import RUN_FILE
 from ....formats.replacement import STAGING_SUFFIX
 from ....formats.run import read_training_run
 from ....trainer.run.locks import is_locked
-from ...commands.runs import read_training_run
 from ...jobs import Job, list_jobs
-from ...jobs.job import Job, list_jobs
 from ..catalog import Catalog
 from ..widgets import fragment, job_status
 from .goals import command_line
