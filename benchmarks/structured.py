@@ -112,13 +112,13 @@ def _generate(model: LanguageModel, tasks: list[str]) -> tuple[list[Completion],
     decoders = {name: Scheduler(model, BATCH_ROWS) for name in ("constrained", "free")}
     constrained, free = decoders.values()
     twins = {}
-    for draw, task in enumerate(tasks):
+    for stream_id, task in enumerate(tasks):
         request, schema = TASKS[task]
         prompt = renderer.prompt([{"role": "user", "content": f"{request} Answer in JSON."}], thinking=False)
         with timed("compiling"):
             options = TokenOptions(text_grammar(model.tokenizer, schema))
-        reply = constrained.add(prompt, SAMPLING, draw=draw, options=options)
-        twins[reply] = free.add(prompt, SAMPLING, draw=draw)
+        reply = constrained.add(prompt, SAMPLING, stream_id=stream_id, options=options)
+        twins[reply] = free.add(prompt, SAMPLING, stream_id=stream_id)
         reply.keep_cache = twins[reply].keep_cache = True  # A twin goes on past a stop token. Both leave below.
 
     log.info(f"Sampling {len(tasks)} replies, and as many free ones.")

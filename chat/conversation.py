@@ -145,11 +145,11 @@ class Exchange:
     parts: ReplyParts  # The current reply, as far as it has been generated.
     _parser: ReplyParser | None
 
-    def __init__(self, scheduler: Scheduler, prompt: Prompt, draw: int = 0) -> None:
-        """Queue the first reply. `draw` selects the exchange's random stream."""
+    def __init__(self, scheduler: Scheduler, prompt: Prompt, stream_id: int = 0) -> None:
+        """Queue the first reply. `stream_id` selects the exchange's random stream."""
         self.scheduler = scheduler
         self.prompt = prompt
-        self._draw = draw
+        self._draw = stream_id
         self.messages: list[Message] = []  # Those that follow the prompt's.
         self.completions: list[Completion] = []  # One for each reply.
         self._begin_reply(prompt)
@@ -207,8 +207,8 @@ class Exchange:
         self.parts = ReplyParts()
         self._parser = prompt.parser
         earlier = self.completion if self.completions else None
-        draw = self._draw * assistant.max_turns + len(self.completions)
-        self.completions.append(self.scheduler.add(prompt.ids, assistant.sampling, draw, earlier, prompt.options))
+        stream_id = self._draw * assistant.max_turns + len(self.completions)
+        self.completions.append(self.scheduler.add(prompt.ids, assistant.sampling, stream_id, earlier, prompt.options))
         self.completion.keep_cache = True
 
     def _end_reply(self) -> list[Event]:
@@ -242,7 +242,7 @@ class Exchange:
 def answer_together(model: LanguageModel, prompts: Iterable[Prompt]) -> list[Exchange]:
     """Return the prompts' finished exchanges, which are generated in one batch."""
     scheduler = Scheduler(model)
-    exchanges = [Exchange(scheduler, prompt, draw) for draw, prompt in enumerate(prompts)]
+    exchanges = [Exchange(scheduler, prompt, stream_id) for stream_id, prompt in enumerate(prompts)]
     scheduler.plan_batch()
     finish_all(scheduler, exchanges)
     return exchanges

@@ -24,7 +24,7 @@ class ContextWindow:
         return self._renderer.prompt_length(messages, self._tools) <= limit - min(self._max_new_tokens, limit // 4)
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Raise `PromptTooLong` if no token could follow. A long conversation's prompt would take long to build."""
+        """Raise `PromptTooLong` if no token could follow. It refuses a huge conversation without tokenizing it all."""
         check_length(self.model, self._renderer.text(messages, self._tools, add_generation_prompt=True))
         if (length := self._renderer.prompt_length(messages, self._tools)) >= self.model.context:
             raise PromptTooLong(length, self.model.context)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..base.wording import plural
-from .difference import LOWER_IS_BETTER, Difference, compare
 from .evaluation import Evaluation
+from .significance import LOWER_IS_BETTER, Difference, compare
 from .statistics import Score
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from ..base.wording import quoted
 from ..formats.replacement import BEST
 from ..formats.run import Evidence, Run, Validation
 from ..text.messages import excerpt
-from .difference import Difference, Outcome, compare
+from .significance import LOWER_IS_BETTER, Difference, Outcome, compare
 from .trivial import BLIND
 
 MAX_NAMED = 10
@@ -23,7 +23,7 @@ METRIC_NAMES = {
     "field_f1": "field F1",
     "general_bpb": "bits per byte on general text",
 }
-HIGHER_IS_BETTER = dict.fromkeys(("val_loss", "val_bpb", "general_bpb"), False) | dict.fromkeys(
+HIGHER_IS_BETTER = dict.fromkeys(LOWER_IS_BETTER, False) | dict.fromkeys(
     ("accuracy", "margin", "auc", "reward", "exact_match", "macro_f1", "valid_json", "field_f1"), True
 )
 OPENINGS = {
@@ -52,18 +52,20 @@ def verdict(run: Run, path: Path) -> Verdict:
     if not (run.best and run.before):
         unknown = "How it answers other wordings" if recall else "Nothing was held out, so how good the model is"
         return Verdict("not_measured", has_missed, _joined(recall, f"{unknown} is not known. A --val_path would show."))
-    measure = run.evidence.get("measure", saved.deciding_metric)
+    measure = run.baselines.get("measure", saved.deciding_metric)
     before, after = run.before[measure], saved.metrics[measure]
     went = f"the validation {metric_name(measure)} went from {before:.3f} to {after:.3f}"
-    if not run.last or "totals" not in run.evidence.get("start", {}):
+    if not run.last or "totals" not in run.baselines.get("start", {}):
         text = f"The run has no scores by record, so it is not known whether this is more than noise: {went}."
         return Verdict("not_measured", False, f"{text} `kindling eval` can compare it with its base.")
 
-    change = _compare(run, run.evidence["start"]["totals"], saved)
-    trivial = {name: _compare(run, totals, saved) for name, totals in run.evidence["trivial"].items()}
-    # The blind method that the model has not beaten decides, if there is one.
-    deciding = next((each for name, each in trivial.items() if name in BLIND and each.outcome != "improved"), change)
-    outcome = change.outcome if change.outcome != "improved" or deciding is change else "no_difference"
+    change = _compare(run, run.baselines["start"]["totals"], saved)
+    trivial = {name: _compare(run, totals, saved) for name, totals in run.baselines["trivial"].items()}
+    outcome, deciding = change.outcome, change
+    if unbeaten := [each for name, each in trivial.items() if name in BLIND and each.outcome != "improved"]:
+        deciding = unbeaten[0]
+        if outcome == "improved":
+            outcome = "no_difference"
     decline = _describe_decline(run, run.best, run.last, path)
     sentences = [
         f"{OPENINGS[outcome]}: {went} ({change}).",
@@ -87,7 +89,7 @@ def verdict(run: Run, path: Path) -> Verdict:
 
 def describe_side_effects(run: Run) -> str:
     """Say how the replies to questions outside the task have changed, and show the two that changed most."""
-    before = run.evidence.get("start", {}).get("general_replies", {})
+    before = run.baselines.get("start", {}).get("general_replies", {})
     after = run.saved.evidence.get("general_replies")
     if not (before and after):
         return ""
@@ -104,10 +106,10 @@ def compare_runs(runs: Mapping[Path, Run]) -> list[str]:
     firsts: dict[str, tuple[Path, Run]] = {}
     sentences = []
     for folder, run in runs.items():
-        if run.saved_step is None or "measure" not in run.evidence:
+        if run.saved_step is None or "measure" not in run.baselines:
             continue
-        measure, counts, held_out = run.evidence["measure"], run.evidence["counts"], run.held_out
-        first_folder, first = firsts.setdefault(repr((measure, run.evidence["records"], counts)), (folder, run))
+        measure, counts, held_out = run.baselines["measure"], run.baselines["counts"], run.held_out
+        first_folder, first = firsts.setdefault(repr((measure, run.baselines["records"], counts)), (folder, run))
         if first is not run:
             found = compare(
                 measure, first.saved.evidence["totals"], run.saved.evidence["totals"], counts, held_out.count
@@ -125,7 +127,7 @@ def _compare(run: Run, totals: list[float], validation: Validation, was_chosen: 
     """Compare some weights with other results. The best of several validations is flattered by having been chosen."""
     looks = max(1, run.position.validations) if was_chosen or run.settings["keep"] == "best" else 1
     second = validation.evidence["totals"]
-    return compare(run.evidence["measure"], totals, second, run.evidence["counts"], run.held_out.count, looks)
+    return compare(run.baselines["measure"], totals, second, run.baselines["counts"], run.held_out.count, looks)
 
 
 def _describe_trivial(trivial: dict[str, Difference], score: float) -> str:
@@ -138,7 +140,7 @@ def _describe_trivial(trivial: dict[str, Difference], score: float) -> str:
 
 
 def _describe_preferences(run: Run, saved: Validation) -> str:
-    before, after = (evidence.get("held_out_replies") for evidence in (run.evidence["start"], saved.evidence))
+    before, after = (evidence.get("held_out_replies") for evidence in (run.baselines["start"], saved.evidence))
     if not (before and after):
         return ""
     changed = sum(one != other for one, other in zip(before, after, strict=True))
@@ -164,7 +166,7 @@ def _describe_decline(run: Run, best: Validation, last: Validation, path: Path) 
     """Say why the last weights are worse than the best ones, if they are."""
     if _compare(run, best.evidence["totals"], last, was_chosen=best.step > 0).outcome != "worse":
         return ""
-    measure = run.evidence["measure"]
+    measure = run.baselines["measure"]
     where = "before training" if best.step == 0 else f"at step {best.step}"
     change = f"it was best {where}, at {best.metrics[measure]:.3f}, and ended at {last.metrics[measure]:.3f}"
     if "val_loss" not in last.metrics:

@@ -11,7 +11,7 @@ from .lineage import LATER_FIELDS, Lineage
 from .replacement import finish_replacement
 
 FORMAT_VERSION = 1
-STORED_NAMES = {"micro_batch_limit": "pass_rows", "gradient_checkpointing": "recompute"}
+STORED_NAMES = {"micro_batch_limit": "pass_rows", "gradient_checkpointing": "recompute", "baselines": "evidence"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Run:
     wandb_id: str | None = None
 
     before: dict[str, float] | None = None  # The validation metrics at step 0. They are empty if nothing is held out.
-    evidence: Baselines = field(default_factory=lambda: Baselines())
+    baselines: Baselines = field(default_factory=lambda: Baselines())
     validation_seconds: float = 0.0
     position: TrainerState = field(default_factory=TrainerState)  # It is stored only beside weights.
     scaler: dict[str, Any] | None = None  # A checkpoint has the state of float16's loss scaler.

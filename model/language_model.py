@@ -22,7 +22,7 @@ class LanguageModel:
     lora: tuple[Adapter, BaseModelRef] | None = None  # The attached adapter and its base model.
     prefix_cache: PrefixCache | None = None  # Chat and the server keep earlier conversations' KV cache here.
     quantize: str | None = None  # "int8" if its matrices are held in 8 bits.
-    runner: type[ModelRunner] = ModelRunner  # The fastest way to decode that gives this network's plain result.
+    runner_class: type[ModelRunner] = ModelRunner  # The fastest way to decode that gives the plain result.
 
     @property
     def context(self) -> int:

@@ -110,9 +110,9 @@ def _load(saved: SavedModel, runtime: Runtime, build: Callable[[Runtime], Backbo
     if not is_ours:
         from .hf.probe import measure_fast_paths
 
-        model.runner = measure_fast_paths(model)
+        model.runner_class = measure_fast_paths(model)
     elif saved.quantize and has_single_token_path(backbone):
-        model.runner = SingleTokenRunner
+        model.runner_class = SingleTokenRunner
     return model
 
 

@@ -12,7 +12,7 @@ from random import Random
 
 import numpy as np
 
-from kindling.eval.difference import compare
+from kindling.eval.significance import compare
 from support import TINY, exchange, kindling, read_run, stories, tokenizer, write_rows
 
 WORDS = sorted(set(" ".join(stories(20)).split()))

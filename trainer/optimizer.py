@@ -34,7 +34,8 @@ class OptimizerKind:
     adamw_betas: tuple[float, float] = (0.9, 0.99)
 
 
-# These are the choices of --optimizer. A new one needs only an entry here.
+# These are the choices of --optimizer. A new one needs only an entry here, if its state is all tensors and its
+# learning rate is on AdamW's scale, since the defaults for tuning are the same for all.
 OPTIMIZERS = {
     # Beside Muon, embeddings and norms learn best with a higher learning rate than its, and with a long memory of their
     # gradient's size, because a rare token's row gets a gradient only now and then.

@@ -119,10 +119,14 @@ class OptimizationSettings(Settings):
     max_seq_len: int | None = setting(
         None, "the sequence length in tokens; by default it fits the data", least=2, most=1 << 17
     )
-    batch_size: int | None = setting(None, "the sequences in one micro-batch; by default it suits the run", least=1)
-    accumulation_steps: int | None = setting(None, "the micro-batches in one optimizer step", least=1)
+    batch_size: int | None = setting(
+        None, "the sequences, or in RL the prompts, in one micro-batch; by default it suits the run", least=1
+    )
+    accumulation_steps: int | None = setting(None, "the micro-batches in one update", least=1)
     optimizer: str | None = setting(
-        None, "by default muon for models pretrained here, and adamw for others and for LoRA", choices=tuple(OPTIMIZERS)
+        None,
+        "by default muon for models pretrained here and for LoRA on a narrow task, and otherwise adamw",
+        choices=tuple(OPTIMIZERS),
     )
     learning_rate: float | None = setting(
         None, "the peak learning rate, on AdamW's scale; by default it suits the model", above=0

@@ -59,13 +59,13 @@ def build_model(
 ) -> LanguageModel:
     """Load or create the model on the device."""
     if base:
-        config, runtime = _fit_to_run(base.config, settings, data, world_size, is_public=bool(base.lineage.origin))
+        config, runtime = _fit_to_run(base.config, settings, data, world_size, is_external=bool(base.lineage.origin))
         if settings.lora.lora_rank and isinstance(data, PackedData) and data.corpus.is_chat:
             warn_of_untrained_marks(base, data.tokenizer, data.corpus.stats.features)
         model = _load(settings, replace(base, config=config, tokenizer=data.tokenizer), data, runtime)
     else:
         shape = replace(choose_config(stage, settings, data, world_size), task=stage.task)
-        shape, runtime = _fit_to_run(shape, settings, data, world_size, is_public=False)
+        shape, runtime = _fit_to_run(shape, settings, data, world_size, is_external=False)
         backbone = new_model(shape, settings.optimization.seed).to(runtime.device)
         model = LanguageModel(backbone, data.tokenizer, runtime, Lineage(starter=_has_starter_tokenizer(settings)))
     model.lineage = _lineage_after_training(model.lineage, settings, data)
@@ -74,7 +74,7 @@ def build_model(
 
 
 def _fit_to_run(
-    config: C, settings: TrainSettings, data: TrainingData, world_size: int, is_public: bool
+    config: C, settings: TrainSettings, data: TrainingData, world_size: int, is_external: bool
 ) -> tuple[C, Runtime]:
     """Return the config with room for the data's rows, and its runtime. Refuse it, unloaded, if it cannot fit."""
     if settings.optimization.router_aux_loss_coef is not None and not config.num_experts:
@@ -82,7 +82,7 @@ def _fit_to_run(
     config = replace(config, max_position_embeddings=max(config.max_position_embeddings, data.size.row_length))
     runtime = settings.hardware.runtime(config.hidden_size)
     runtime = runtime.proved_for(config.hidden_size, config.intermediate_size, training=True)
-    estimator = memory_estimator(settings, config, runtime, data, world_size, is_public)
+    estimator = memory_estimator(settings, config, runtime, data, world_size, is_external)
     require_memory(estimator, settings.performance.gradient_checkpointing)
     return config, runtime
 

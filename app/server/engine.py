@@ -79,7 +79,8 @@ class Engine:
     def __init__(self, model: LanguageModel, max_batch: int, max_queue: int) -> None:
         self.model = model
         self.capacity = max_batch + max_queue
-        self._scheduler = Scheduler(model, max_batch, interleave=True)
+        self._new_scheduler = partial(Scheduler, model, max_batch, interleave=True)
+        self._scheduler = self._new_scheduler()
         self._accepted: set[Submission] = set()  # Only the event loop uses this.
         self._started: set[Submission] = set()  # Only the worker uses this.
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the worker.
@@ -117,16 +118,21 @@ class Engine:
 
     def _run(self) -> None:
         while True:
-            while self._commands.empty() and self._scheduler.busy:
-                self._step()
-            command = self._commands.get()
-            if command is None:
-                return
-            command()
+            try:
+                while self._commands.empty() and self._scheduler.busy:
+                    self._step()
+                if not (command := self._commands.get()):
+                    return
+                command()
+            except Exception as error:  # noqa: BLE001  The KV cache may be half moved, but later requests need a worker.
+                self._scheduler = self._new_scheduler()
+                for submission in list(self._started):
+                    self._end(submission, error)
 
     def _start(self, submission: Submission) -> None:
-        submission.exchanges = [Exchange(self._scheduler, each, draw) for draw, each in enumerate(submission.prompts)]
+        """Queue the replies. An `Exchange` adds its prompt to the scheduler when it is made."""
         self._started.add(submission)
+        submission.exchanges = [Exchange(self._scheduler, each, index) for index, each in enumerate(submission.prompts)]
 
     def _step(self) -> None:
         try:
@@ -147,9 +153,9 @@ class Engine:
         if not isinstance(error, UserError | GenerationFailed):
             log.error(f"A request failed: {error!r}", exc_info=error)
             error = GenerationFailed(f"Generation failed: {type(error).__name__}. The server's log has the details.")
-        self._started.discard(submission)
         for exchange in submission.exchanges:
             self._scheduler.remove(exchange.completion)
+        self._started.discard(submission)
         submission.unfinished = 0
         submission.send(error)
         self._scheduler.shrink()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..language_model import LanguageModel
 from .completion import Completion
 from .log_probs import score_tokens
-from .sampling import Sampling, next_tokens, token_log_probs
+from .sampling import Sampling, next_tokens, sampled_log_probs
 
 Bias = NDArray[np.float32] | None  # What is added to one completion's logits, if anything is.
 
@@ -46,7 +46,7 @@ class SamplingGroup:
         biased = logits if self._bias is None else logits + self._bias
         tokens = next_tokens(biased, self._sampling, self._draws, self._seen)
         if record_log_probs:  # float32 holds a token id exactly, so one read fetches both.
-            log_probs = token_log_probs(logits, tokens, self._sampling.temperature)
+            log_probs = sampled_log_probs(logits, tokens, self._sampling.temperature)
             chosen, values = torch.stack([tokens.float(), log_probs]).tolist()
             for completion, log_prob in zip(self._completions, values, strict=False):
                 completion.log_probs.append(log_prob)

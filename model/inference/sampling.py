@@ -51,7 +51,7 @@ def next_tokens(logits: Tensor, sampling: Sampling, draws: Tensor | None, seen: 
     return tokens.gather(1, _pick(probabilities, draws)).squeeze(1)
 
 
-def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+def sampled_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """Return the tokens' log-probabilities at this temperature, without top-k or top-p. Temperature 0 counts as 1."""
     return _scale_logits(logits, temperature or 1).log_softmax(dim=-1).gather(1, tokens[:, None]).squeeze(1)
 

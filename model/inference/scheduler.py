@@ -41,7 +41,9 @@ class Scheduler:
             raise UserError(f"This is {TASK_NAMES[model.backbone.config.task]}, which scores text and writes none.")
         self.model = model
         self.max_rows = max_rows
-        self.runner = model.runner(model.backbone, model.runtime, len(model.tokenizer), record_log_probs, use_graphs)
+        self.runner = model.runner_class(
+            model.backbone, model.runtime, len(model.tokenizer), record_log_probs, use_graphs
+        )
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
         self._to_score: deque[Completion] = deque()  # Those whose prompts need log-probabilities first.
@@ -60,16 +62,16 @@ class Scheduler:
         self,
         prompt: Sequence[int],
         sampling: Sampling,
-        draw: int = 0,
+        stream_id: int = 0,
         after: Completion | None = None,
         options: TokenOptions | None = None,
     ) -> Completion:
-        """Queue a prompt. Completions with one seed and different `draw`s are independent samples.
+        """Queue a prompt. Completions with one seed and different `stream_id`s are independent samples.
 
         A prompt that continues the finished completion `after` takes over its row, and prefills only new tokens.
         """
         options = options or TokenOptions()
-        rng = Random(None if sampling.seed is None else f"{sampling.seed}/{draw}")
+        rng = Random(None if sampling.seed is None else f"{sampling.seed}/{stream_id}")
         ids = check_prompt(self.model, list(prompt))
         constraint = options.grammar.start() if options.grammar else None
         completion = Completion(ids, sampling, rng, TextStream(options.stop), options, constraint)
@@ -214,7 +216,9 @@ def generate(
     """Complete every prompt, in one batch. With `labels`, a classifier answers each with one of its labels."""
     scheduler = Scheduler(model)
     options = TokenOptions(label_constraint(model) if labels else None)
-    completions = [scheduler.add(prompt, sampling, draw=index, options=options) for index, prompt in enumerate(prompts)]
+    completions = [
+        scheduler.add(prompt, sampling, stream_id=index, options=options) for index, prompt in enumerate(prompts)
+    ]
     scheduler.plan_batch()
     while scheduler.busy:
         scheduler.step()

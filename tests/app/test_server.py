@@ -411,6 +411,13 @@ def test_one_failed_request_disturbs_no_other(client, held, monkeypatch, method)
         assert good.result() == SPLIT_CHARACTERS
 
 
+def test_the_server_outlives_a_failure_outside_a_step(client, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(openai.InternalServerError):
+        patched.setattr(Scheduler, "add", lambda *_: 1 / 0)
+        said(client, "dragon")
+    assert said(client, "dragon") == SPLIT_CHARACTERS
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

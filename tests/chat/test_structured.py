@@ -62,7 +62,7 @@ def test_every_reply_follows_its_schema_and_a_free_one_in_the_batch_is_unchanged
     replies = []
     for schema in (MOOD, NESTED):
         options = TokenOptions(text_grammar(model.tokenizer, schema))
-        replies += [(schema, scheduler.add([7, 8], WILD, draw=draw, options=options)) for draw in range(16)]
+        replies += [(schema, scheduler.add([7, 8], WILD, stream_id=draw, options=options)) for draw in range(16)]
     run(scheduler)
     for schema, reply in replies:
         assert reply.finish == "stop"
@@ -80,7 +80,7 @@ def test_a_grammar_survives_the_padding_of_an_accelerator(device):
     with simulate(device):
         scheduler = Scheduler(model)
         scheduler.add([5], Sampling(max_new_tokens=2))
-        replies = [scheduler.add([7, 8], WILD, draw=draw, options=options) for draw in range(3)]
+        replies = [scheduler.add([7, 8], WILD, stream_id=draw, options=options) for draw in range(3)]
         run(scheduler)
     assert all(reply.text in ("1", "2") and len(reply.scored) == 2 for reply in replies)
 

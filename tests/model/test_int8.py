@@ -109,7 +109,9 @@ def test_our_transformer_stays_close_and_decodes_alike_alone_and_in_a_batch(shap
 def test_the_single_token_path_is_the_transformer(shape, blocks, tmp_path):
     folder = saved(tmp_path / "model", **SHAPES[shape])
     model = api.load(folder, quantize="int8", inference_rope_scaling=shape == "biases")
-    fast, plain = (kind(model.backbone, model.runtime, len(model.tokenizer)) for kind in (model.runner, ModelRunner))
+    fast, plain = (
+        kind(model.backbone, model.runtime, len(model.tokenizer)) for kind in (model.runner_class, ModelRunner)
+    )
     assert isinstance(fast, SingleTokenRunner)
     for runner in (fast, plain):
         runner.prefill([0], [[5, 6, 7]], [0])

@@ -147,7 +147,7 @@ def test_general_bits_per_byte_equal_the_plain_computation():
 def test_a_rising_loss_is_no_warning_while_exact_match_holds(last, is_warning, labeler):
     run = read_training_run(labeler[1])
     run.held_out = HeldOutSize(500, "conversation")
-    run.evidence |= {"counts": [1] * 500, "trivial": {}, "start": {"totals": [0] * 500}}
+    run.baselines |= {"counts": [1] * 500, "trivial": {}, "start": {"totals": [0] * 500}}
     for name, step, loss, share in (("best", 30, 0.1, 0.9), ("last", 60, 0.2, last)):
         totals = [int(index < 500 * share) for index in range(500)]
         setattr(run, name, Validation(step, {"val_loss": loss, "exact_match": share}, {"totals": totals}))

@@ -14,8 +14,7 @@ from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.device.kernels.linear import Embedding
 from kindling.eval.reward_model import RewardModel, score_replies
 from kindling.model import Sampling, load
-from kindling.model.forward import completion_log_probs, forward_in_batches
-from kindling.model.inference.sampling import token_log_probs
+from kindling.model.forward import completion_log_probs, forward_in_batches, token_log_probs
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from kindling.trainer.algorithm import StepFailed

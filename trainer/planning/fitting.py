@@ -27,7 +27,7 @@ def memory_estimator(
     runtime: Runtime,
     data: TrainingData,
     world_size: int,
-    is_public: bool = False,
+    is_external: bool = False,
 ) -> MemoryEstimator:
     return MemoryEstimator(
         config,
@@ -36,7 +36,7 @@ def memory_estimator(
         data.needs,
         lora_rank=settings.lora.lora_rank,
         base_dtype=settings.lora.base_dtype,
-        optimizer=optimizer_name(settings, data, is_public),
+        optimizer=optimizer_name(settings, data, is_external),
         num_shards=world_size if settings.performance.shard else 1,
         max_memory=settings.performance.max_memory,
     )

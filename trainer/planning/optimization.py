@@ -12,6 +12,8 @@ from ..optimizer import OPTIMIZERS, OptimizerConfig
 from ..settings import TrainSettings
 from .schedule import RunLength
 
+TUNING_RATE = 0.06  # The learning rate for tuning an external model, times its width.
+LORA_RATE = 0.3  # An adapter needs several times the rate of the weights that it stands in for.
 MAX_LORA_LEARNING_RATE = 0.01
 ADAPTED_BLOCKS = 2 / 3  # The backward pass stops at the first adapted block, which leaves time for more steps.
 REGULARIZED_EPOCHS = 1.5  # From here on, a new model would start to memorize.
@@ -20,9 +22,9 @@ MAX_USEFUL_EPOCHS = 32  # Past this, even a regularized model gains next to noth
 MIN_TIMESCALE_STEPS = 20  # With a shorter memory, the weights cannot grow enough to learn anything.
 
 
-def is_narrow_task(asked: TrainSettings, data: TrainingData, is_public: bool) -> bool:
+def is_narrow_task(asked: TrainSettings, data: TrainingData, is_external: bool) -> bool:
     """An adapter that teaches a public model labels, JSON or short answers has little to preserve, and learns fast."""
-    return bool(data.exact_answers and asked.lora.lora_rank and is_public)
+    return bool(data.exact_answers and asked.lora.lora_rank and is_external)
 
 
 def adapted_blocks(asked: TrainSettings, data: TrainingData, base: SavedModel) -> int | None:
@@ -33,9 +35,9 @@ def adapted_blocks(asked: TrainSettings, data: TrainingData, base: SavedModel) -
     return count if count < base.config.num_hidden_layers else None
 
 
-def optimizer_name(asked: TrainSettings, data: TrainingData, is_public: bool) -> str:
-    """Return the optimizer that was asked for, or else Muon for a narrow task and for a model that it has trained."""
-    suits_muon = is_narrow_task(asked, data, is_public) or not (is_public or asked.lora.lora_rank)
+def optimizer_name(asked: TrainSettings, data: TrainingData, is_external: bool) -> str:
+    """Return the optimizer that was asked for. Muon is the default for a narrow task and a model pretrained here."""
+    suits_muon = is_narrow_task(asked, data, is_external) or not (is_external or asked.lora.lora_rank)
     return asked.optimization.optimizer or ("muon" if suits_muon and not asked.performance.shard else "adamw")
 
 
@@ -48,15 +50,15 @@ def choose_optimizer(
     epochs: float,
 ) -> OptimizerConfig:
     """Return the optimizer for a run that is expected to last this many epochs."""
-    given, is_public = stage.optimization(asked), bool(model.lineage.origin)
-    name = optimizer_name(asked, data, is_public)
+    given, is_external = stage.optimization(asked), bool(model.lineage.origin)
+    name = optimizer_name(asked, data, is_external)
     width = model.backbone.config.hidden_size
-    if is_narrow_task(asked, data, is_public):
+    if is_narrow_task(asked, data, is_external):
         rate = min(MAX_LORA_LEARNING_RATE, OPTIMIZERS[name].narrow_task_learning_rate / width)
-    elif model.lora:  # An adapter needs several times the learning rate of the weights that it stands in for.
-        rate = min(MAX_LORA_LEARNING_RATE, 0.3 / width) * stage.lora_learning_rate_scale
-    elif is_public:
-        rate = 0.06 / width * stage.learning_rate_scale
+    elif model.lora:
+        rate = min(MAX_LORA_LEARNING_RATE, LORA_RATE / width) * stage.lora_learning_rate_scale
+    elif is_external:
+        rate = TUNING_RATE / width * stage.learning_rate_scale
     else:
         rate = OPTIMIZERS[name].learning_rate * math.sqrt(128 / width)
         rate = (rate if asked.model.is_new or model.lineage.starter else rate / 3) * stage.learning_rate_scale

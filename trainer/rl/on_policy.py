@@ -13,7 +13,7 @@ from torch import Tensor
 from ...chat.conversation import Assistant
 from ...dataset.records import Problem
 from ...device.distributed.world import World
-from ...eval.statistics import proportion, ratio
+from ...eval import statistics
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
 from ...model.inference.sampling import Sampling
@@ -152,13 +152,13 @@ class OnPolicy(Algorithm[E, B]):
         sample = f"{episodes[0]} [reward {rewards[0]:.2f}]"
         if not prompts.held_out:
             return Evaluation({}, lambda: sample)
-        score = ratio("reward", rewards, [1] * len(rewards)).beside(prompts.groups)
+        score = statistics.ratio("reward", rewards, [1] * len(rewards)).beside(prompts.groups)
         metrics = {"reward": score.score}
         correct = [is_correct(episode) for episode in episodes if episode.problem.answers]
         if correct and self.environment.checks_answers:
             metrics = {"accuracy": fmean(correct)} | metrics
         if trivial := self.environment.trivial:  # The job is to be right, and a reward for the format is only a means.
-            score = proportion("accuracy", correct).beside(prompts.groups, trivial)
+            score = statistics.proportion("accuracy", correct).beside(prompts.groups, trivial)
         return Evaluation(metrics, lambda: sample, score)
 
     def _sample(

@@ -83,8 +83,8 @@ def sample_episodes(scheduler: Scheduler, requests: Sequence[RolloutRequest], gr
     groups = []
     for problem, assistant, sample_id in requests:
         prompt = assistant.render(problem.prompt)  # It samples from the whole policy, even a classifier's.
-        draws = range(sample_id * group_size, (sample_id + 1) * group_size)  # Each episode has its own random stream.
-        groups.append((problem, [Exchange(scheduler, prompt, draw) for draw in draws]))
+        stream_ids = range(sample_id * group_size, (sample_id + 1) * group_size)
+        groups.append((problem, [Exchange(scheduler, prompt, stream_id) for stream_id in stream_ids]))
     finish_all(scheduler, [exchange for _, group in groups for exchange in group])
     return [[_to_episode(problem, exchange) for exchange in group] for problem, group in groups]
 

@@ -79,7 +79,7 @@ class Validator:
         if self._can_generate and self.run.tunes_chat_model and self.model.backbone.config.task == "text":
             evidence |= watched_replies(self.model, self.data.prompts_to_watch)
         self.run.before = evaluation.metrics
-        self.run.evidence = baselines(evaluation.score, evidence)
+        self.run.baselines = baselines(evaluation.score, evidence)
         self.run.validation_seconds = self.world.broadcast(time.perf_counter() - started)
         if self.world.is_main:
             self.run.write(self.folder)
@@ -89,7 +89,7 @@ class Validator:
         """Gather the evidence about the current weights, and keep them if they are the best so far."""
         evidence = record_scores(evaluation.score)
         if self._can_generate and (is_last or self.plan.keep == "best"):  # These weights may be the saved ones.
-            if "general_replies" in self.run.evidence.get("start", {}):
+            if "general_replies" in self.run.baselines.get("start", {}):
                 evidence |= watched_replies(self.model, self.data.prompts_to_watch)
             if isinstance(self.data, ChatData) and self.data.corpus.by_heart:
                 evidence |= recall(self.model, self.data.corpus, self.data.source.settings)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ....eval.difference import RELATIONS, compare
+from ....eval.significance import RELATIONS, compare
 from ....text.messages import with_default_system
 from .transcript import Turn
 

@@ -11,7 +11,7 @@ from ..base.wording import plural
 
 Outcome = Literal["improved", "no_difference", "worse"]
 
-LOWER_IS_BETTER = ("val_loss", "bits_per_byte")
+LOWER_IS_BETTER = ("val_loss", "val_bpb", "general_bpb", "bits_per_byte")
 NEGLIGIBLE = 0.01  # A loss that changes by less than this part of itself is no better, however sure the change is.
 NOTABLE = 0.1  # Data is enough if it would show this much: ten points of a share, or a tenth of a larger number.
 RELATIONS = {"improved": "is better than", "no_difference": "is not shown to differ from", "worse": "is worse than"}
@@ -60,6 +60,7 @@ def compare(
     largest = 0 if is_loss else float(np.abs(differences).max()) or 1.0
     error = math.sqrt(np.square(differences - value * np.asarray(counts)).sum() + largest**2 / 2) / total
     z = NormalDist().inv_cdf(1 - 0.025 / looks)
+    # The test takes the spread around the supposed difference: margin^2 = z^2 (error^2 + margin^2 / size).
     margin = z * error / math.sqrt(1 - z**2 / size) if size > z**2 else math.inf
     low, high = (value - margin, value + margin) if margin < math.inf else (None, None)
     if low is not None and high is not None and not is_loss and measure != "reward":  # The others are shares.

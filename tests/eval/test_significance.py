@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kindling.eval.difference import compare
+from kindling.eval.significance import compare
 from kindling.eval.trivial import COMMONEST, NEAREST, Row, by_answers
 
 
