@@ -14,7 +14,7 @@ from ..base.errors import UserError
 from ..text.messages import ToolCall, ToolSchema
 from .calculator import safe_math_eval
 from .python_file import run_python_file
-from .tool_signature import ToolSignature
+from .tool_signature import checked_arguments, tool_schema
 from .units import convert_units
 
 MAX_RESULT_CHARS = 2000
@@ -46,8 +46,8 @@ class Toolbox:
 
     def __init__(self, functions: Iterable[Callable[..., Any]] = (), declared: Iterable[ToolSchema] = ()) -> None:
         """`declared` tools are only offered. A client of the server runs those itself."""
-        self._tools = {function.__name__: (function, ToolSignature(function)) for function in functions}
-        self.schemas = [signature.schema for _, signature in self._tools.values()] + list(declared)
+        self._tools = {function.__name__: (function, tool_schema(function)) for function in functions}
+        self.schemas = [schema for _, schema in self._tools.values()] + list(declared)
 
     @property
     def names(self) -> list[str]:
@@ -60,9 +60,9 @@ class Toolbox:
         name = call["function"]["name"]
         if name not in self._tools:
             return f"Error: there is no tool {name[:50]!r}; the tools are {', '.join(self._tools)}"
-        function, signature = self._tools[name]
+        function, schema = self._tools[name]
         try:
-            text = format_result(function(**signature.validate(call["function"]["arguments"])))
+            text = format_result(function(**checked_arguments(call["function"]["arguments"], schema)))
         except (Exception, SystemExit) as error:  # noqa: BLE001  A user's tool may raise anything.
             text = f"Error: {name} failed: {str(error) or type(error).__name__}"
         text = text.encode(errors="replace").decode()

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from datetime import UTC, datetime
+from typing import Literal
 
 import pytest
 from hypothesis import given
@@ -89,6 +92,41 @@ def test_a_users_functions_become_tools(tmp_path):
     assert toolbox.run(tool_call("repeat", {"word": "a", "times": "3", "case": "upper"})) == "AAA"
     assert toolbox.run(tool_call("repeat", {"word": "a", "times": 9999})).endswith("(cut off)")
     assert toolbox.run(tool_call("leave", {})).startswith("Error: leave failed")
+
+
+@pytest.mark.parametrize(
+    ("hint", "schema", "given", "received", "wrong", "expected"),
+    [
+        (str, {"type": "string"}, 1.5, "'1.5'", True, "of type string"),
+        (int | None, {"type": "integer"}, "2.0", "2", 2.5, "of type integer"),
+        (float, {"type": "number"}, "2", "2", True, "of type number"),
+        (bool, {"type": "boolean"}, False, "False", 1, "of type boolean"),
+        (dict, {"type": "object"}, {"a": "1"}, "{'a': '1'}", [], "of type object"),
+        (list, {"type": "array"}, ["1"], "['1']", "1", "of type array"),
+        (list[int], {"type": "array", "items": {"type": "integer"}}, ["1"], "[1]", ["a"], "of type integer"),
+        (Literal[0.5, 1.5], {"type": "number", "enum": [0.5, 1.5]}, "0.5", "0.5", 1, "one of 0.5, 1.5"),
+    ],
+)
+def test_each_type_is_shown_with_its_description_and_checked(hint, schema, given, received, wrong, expected):
+    def show(value: hint):
+        """Show a value.
+
+        Args:
+            value: Any one.
+        """
+        return repr(value)
+
+    toolbox = Toolbox([show])
+    shown = toolbox.schemas[0]["function"]["parameters"]["properties"]["value"]
+    assert list(shown.items()) == [*schema.items(), ("description", "Any one.")]
+    assert toolbox.run(tool_call("show", {"value": given})) == received
+    assert toolbox.run(tool_call("show", {"value": wrong})).endswith(f"value must be {expected}")
+
+
+def test_tools_need_no_pydantic():
+    """Training imports them, and has to run on machines that have little besides torch and transformers."""
+    code = "import sys; sys.modules['pydantic'] = None; import kindling.chat.tools"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(
