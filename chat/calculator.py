@@ -88,12 +88,6 @@ def _check_digits(digits: float) -> None:
         raise _TooLarge(f"the result would be longer than the limit of {MAX_DIGITS} digits")
 
 
-def _multiply(a: Number, b: Number) -> Number:
-    if a and b:
-        _check_digits(_digits(a) + _digits(b))
-    return a * b
-
-
 def _divide(a: Number, b: Number) -> Number:
     """Divide, keeping an exact quotient of integers as an integer, which may be too large for a float."""
     return a // b if isinstance(a, int) and isinstance(b, int) and a % b == 0 else a / b
@@ -153,7 +147,7 @@ CONSTANTS: dict[str, Number] = {"pi": math.pi, "e": math.e, "tau": math.tau}
 OPERATORS: dict[type, Callable[[Any, Any], Number]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: _multiply,
+    ast.Mult: operator.mul,
     ast.Div: _divide,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,

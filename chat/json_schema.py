@@ -7,11 +7,11 @@ from typing import Any
 
 from ..base.errors import UserError
 from ..dataset.files.charsets import read_text
+from ..dataset.layouts.fields import MAX_DEPTH, BadField, check_depth
 
 Schema = Mapping[str, Any]
 
 MAX_SCHEMA_BYTES = 100_000
-MAX_SCHEMA_DEPTH = 64  # Of JSON objects and arrays, so a nested `properties` counts twice.
 # Between two tokens of JSON there may be one space, or one indented line break. Given more, small models never stop.
 WHITESPACE = r"( |\n[ \t]{0,24})"
 
@@ -62,30 +62,19 @@ def literal(text: str) -> str:
 
 def check_size(value: Any, place: str) -> None:
     """Raise `UserError` unless the value is JSON within the limits on a schema's depth and size."""
-    too_deep = UserError(f"{place} is nested more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-    except RecursionError:
-        raise too_deep from None
+        check_depth(value, place)
+    except (BadField, RecursionError):
+        raise UserError(f"{place} is nested more than {MAX_DEPTH} levels deep. Flatten it with $defs.") from None
     except (TypeError, ValueError) as error:
         raise UserError(f"{place} is not JSON: {error}") from None
     if len(text) > MAX_SCHEMA_BYTES:
         raise _too_large(place)
-    if _depth(value) > MAX_SCHEMA_DEPTH:
-        raise too_deep
 
 
 def _too_large(place: str) -> UserError:
     return UserError(f"{place} is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes. Give a smaller schema.")
-
-
-def _depth(value: Any) -> int:
-    depth = 0
-    level = [value]
-    while containers := [item for item in level if isinstance(item, dict | list | tuple)]:
-        depth += 1
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
-    return depth
 
 
 def _compile_error(schema: Schema) -> str:

@@ -39,10 +39,8 @@ def to_python(text: str, names: Container[str], multi_argument: Container[str]) 
         kind = "number" if thousands else match.lastgroup
         token = match[0]
         if kind == "number":
-            token = _python_number(token)
-        elif kind == "name":
-            token = match["name"].lower()
-        if kind == "name" and token not in names:
+            token = re.sub(r"^0+(?=[0-9])", "", token.replace(",", ""))  # Python rejects 007.
+        elif kind == "name" and (token := match["name"].lower()) not in names:
             raise ValueError(f"unknown name {token[:30]!r}; use numbers, + - * / ** and math functions")
         if after_value and (kind == "name" or token == "("):
             tokens.append("*")  # As in 2(3 + 4) and 2 pi.
@@ -69,7 +67,3 @@ def _normalize_symbols(text: str) -> str:
     # A % with no operand after it is a percentage; otherwise it is the remainder.
     percentage = rf"{number_start}([0-9]+(?:\.[0-9]+)?) ?%(?: *(of)\b|(?= *(?:$|[*/),])| [-+] ))"
     return re.sub(percentage, lambda match: f"({match[1]}/100){'*' if match[2] else ''}", text)
-
-
-def _python_number(text: str) -> str:
-    return re.sub(r"^0+(?=[0-9])", "", text.replace(",", ""))  # Python rejects 007.

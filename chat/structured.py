@@ -67,9 +67,7 @@ class StructuredParser(ReplyParser):
         while found := self._first_block(rest):
             calls += [json.dumps(call["function"], ensure_ascii=False) for call in found[0]]
             rest = found[1].lstrip()
-        return ReplyParts(
-            reply.reasoning, rest, calls, self.form.calls
-        )  # A call that was cut off stays in the content.
+        return ReplyParts(reply.reasoning, rest, calls, self.form.calls)  # A call that was cut off stays as content.
 
     def _first_block(self, text: str) -> tuple[list[ToolCall], str] | None:
         """Return the calls of the shortest block that can be read at the start of `text`, and the text after it."""
