@@ -26,6 +26,12 @@ ARCHITECTURES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "qwen2": "Qwen2", "l
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def task_of(fields: dict[str, Any]) -> Task:
+    """Return the task that config.json's `architectures` names. One that names none is for text generation."""
+    name = " ".join(map(str, fields.get("architectures") or ()))
+    return next((task for task, suffix in HEAD_SUFFIXES.items() if name.endswith(suffix)), "text")
+
+
 @dataclass(frozen=True)
 class Config(ABC):
     """What Kindling may ask about any model without its weights. `config_json.py` chooses the subclass."""

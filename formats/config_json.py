@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..base.errors import UserError
-from .config import ARCHITECTURES, HEAD_SUFFIXES, ROPE_TYPES, Config, Llama3Scaling, ModelConfig, Task, Yarn
+from .config import ARCHITECTURES, HEAD_SUFFIXES, ROPE_TYPES, Config, Llama3Scaling, ModelConfig, Yarn, task_of
 
 # Kindling's transformer lacks these options, so each must have the value that turns it off.
 REQUIRED_VALUES = {
@@ -18,7 +18,6 @@ REQUIRED_VALUES = {
     "rope_interleaved": False,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
-    "quantization_config": None,
 }
 
 
@@ -30,7 +29,7 @@ def config_from_json(fields: dict[str, Any]) -> Config:
     """Build a config from the fields of config.json. The caller puts the file's name before any error message."""
     with suppress(_NeedsTransformers):
         return _own_config(fields)
-    from .hf.config_json import hf_config_from_json
+    from .hf.config import hf_config_from_json
 
     return hf_config_from_json(fields)
 
@@ -39,7 +38,9 @@ def _own_config(fields: dict[str, Any]) -> ModelConfig:
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise _NeedsTransformers
-    task = _task(family, fields.get("architectures"))
+    known = [ARCHITECTURES[family] + suffix for suffix in HEAD_SUFFIXES.values()]
+    if (architectures := fields.get("architectures")) and " ".join(map(str, architectures)) not in known:
+        raise UserError(f"architectures is {architectures}, but one of {', '.join(known)} is needed.")
     has_other_option = any(fields.get(name) not in (None, required) for name, required in REQUIRED_VALUES.items())
     if has_other_option or set(fields.get("layer_types") or []) - {"full_attention"}:
         raise _NeedsTransformers
@@ -55,7 +56,7 @@ def _own_config(fields: dict[str, Any]) -> ModelConfig:
         rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         return ModelConfig(
             model_type=family,
-            task=task,
+            task=task_of(fields),
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
             num_hidden_layers=fields["num_hidden_layers"],
@@ -72,16 +73,6 @@ def _own_config(fields: dict[str, Any]) -> ModelConfig:
         )
     except KeyError as missing:
         raise UserError(f"the field {missing} is missing.") from None
-
-
-def _task(family: str, architectures: list[str] | None) -> Task:
-    if not architectures:
-        return "text"
-    tasks = {ARCHITECTURES[family] + suffix: task for task, suffix in HEAD_SUFFIXES.items()}
-    name = " ".join(map(str, architectures))
-    if name not in tasks:
-        raise UserError(f"architectures is {architectures}, but one of {', '.join(tasks)} is needed.")
-    return tasks[name]
 
 
 def _rope_scaling(rope: dict[str, Any], max_positions: int) -> Yarn | Llama3Scaling | None:

@@ -32,21 +32,15 @@ class CausalLM(NamedTuple):
 
     def common_name(self, name: str) -> str:
         """Return a tensor's name with the decoder called "model", as it is in most families and all over Kindling."""
-        return _renamed(name, self._common_names)
+        first, dot, rest = name.partition(".")
+        common = {self.decoder_name: "model", "head": "lm_head"}  # `Backbone` has another use for the name "head".
+        return common.get(first, first) + dot + rest
 
     def own_name(self, common_name: str) -> str:
         """Undo `common_name`."""
-        return _renamed(common_name, {common: own for own, common in self._common_names.items()})
-
-    @property
-    def _common_names(self) -> dict[str, str]:
-        has_head = hasattr(self.module, "head")  # `Backbone` has another use for that name.
-        return {self.decoder_name: "model"} | ({"head": "lm_head"} if has_head else {})
-
-
-def _renamed(name: str, first_parts: dict[str, str]) -> str:
-    first, dot, rest = name.partition(".")
-    return first_parts.get(first, first) + dot + rest
+        first, dot, rest = common_name.partition(".")
+        own = {self.common_name(child): child for child, _ in self.module.named_children()}
+        return own.get(first, first) + dot + rest
 
 
 def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
