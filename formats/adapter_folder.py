@@ -2,8 +2,8 @@
 
 import math
 import os
+import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,9 @@ def write_adapter(folder: Path, adapter: Adapter, base: BaseModelRef, config: Co
         base = replace(base, name=Path(base.name).name)
         if relative_path != f"../{base.name}":
             relative_path = None
-    head = {PEFT_PREFIX + name: weight for name, weight in adapter.head.items()}
-    tensors = _peft_tensors(adapter, config.structure.peft_prefix) | head
+    tensors = {PEFT_PREFIX + name: weight for name, weight in adapter.head.items()}
+    for layer, pair in adapter.matrices.items():
+        tensors.update(zip(matrix_names(f"{config.structure.peft_prefix}.{layer}"), pair, strict=True))
     write_tensors(folder / ADAPTER_WEIGHTS, {name: tensor.detach() for name, tensor in tensors.items()})
     write_json(folder / BASE_FILE, {"relative_path": relative_path, "fingerprint": base.fingerprint})
     write_json(
@@ -74,11 +75,11 @@ def read_base(folder: Path) -> BaseModelRef:
     """Return the adapter's base model. One that was moved or copied along with the adapter is found where it is now."""
     fields = read_json(folder / ADAPTER_CONFIG)
     recorded = read_json(folder / BASE_FILE) if (folder / BASE_FILE).is_file() else {}
-    name = str(fields.get("base_model_name_or_path") or "")
-    if recorded.get("relative_path"):
-        nearby = (folder / recorded["relative_path"]).resolve()
-        if nearby.exists():
-            name = str(nearby)
+    name = str(fields.get("base_model_name_or_path") or fields.get("model") or "")
+    # mlx-lm records the `model` as it was typed, usually in the folder that holds the adapter.
+    relative_path = Path("..", name) if fields.get("model") else recorded.get("relative_path")
+    if relative_path and (nearby := (folder / relative_path).resolve()).exists():
+        name = str(nearby)
     return BaseModelRef(name, fields.get("revision"), recorded.get("fingerprint"))
 
 
@@ -116,28 +117,30 @@ def adapter_from_tensors(
     """Build an adapter from tensors that have PEFT's names, checking each against the layer that it adapts."""
     paths = (config.structure.peft_prefix, *MULTIMODAL_PATHS, "model")
     decoder = next((path for path in paths if any(f"{PEFT_PREFIX}{path}." in name for name in tensors)), paths[0])
-    peft_name = partial(_matrix_name, decoder)
-    expected = {}
-    for name, (outputs, inputs) in config.structure.linear_layers.items():
-        if peft_name(name, "A") in tensors or peft_name(name, "B") in tensors:
-            a = torch.empty(rank, inputs, device="meta")
-            b = torch.empty(outputs, rank, device="meta")
-            expected[name] = (a, b)
+    names_of = {}
+    expected: dict[str, torch.Tensor] = {}
+    for layer, (outputs, inputs) in config.structure.linear_layers.items():
+        a, b = matrix_names(f"{decoder}.{layer}")
+        if a in tensors or b in tensors:
+            names_of[layer] = a, b
+            expected |= {a: torch.empty(rank, inputs, device="meta"), b: torch.empty(outputs, rank, device="meta")}
     for name in tensors:
-        module = (
-            name.removeprefix(PEFT_PREFIX).partition(".lora_")[0].removesuffix(".weight").removesuffix(".base_layer")
-        )
+        module = re.sub(r"\.lora_.*|(\.base_layer)?(\.weight)?$", "", name.removeprefix(PEFT_PREFIX))
         in_blocks = any(map(str.isdigit, module.split("."))) and (module.startswith(f"{decoder}.") or not expected)
         if not in_blocks:
             raise UserError(
                 f"{source} trains {module}, but Kindling adapts only the blocks' linear layers. "
                 "Merge it with PEFT's merge_and_unload() first."
             )
-    check_tensors(_peft_tensors(Adapter(rank, alpha, dropout, expected), decoder), tensors, source, "this base model")
+    check_tensors(expected, tensors, source, "this base model")
     if not expected:
         raise UserError(f"{source} has no LoRA matrices. Copy or download it again.")
-    matrices = {name: (tensors[peft_name(name, "A")], tensors[peft_name(name, "B")]) for name in expected}
-    return Adapter(rank, alpha, dropout, matrices)
+    return Adapter(rank, alpha, dropout, {layer: (tensors[a], tensors[b]) for layer, (a, b) in names_of.items()})
+
+
+def matrix_names(layer: str) -> tuple[str, str]:
+    """Return PEFT's names for the matrices A and B of a layer, such as model.layers.0.self_attn.q_proj."""
+    return f"{PEFT_PREFIX}{layer}.lora_A.weight", f"{PEFT_PREFIX}{layer}.lora_B.weight"
 
 
 def _relative_path(base: BaseModelRef, folder: Path) -> str | None:
@@ -175,15 +178,3 @@ def _unsupported_option(fields: dict[str, Any]) -> str | None:
         if name in UNSUPPORTED_OPTIONS or (name.startswith("use_") and name != "use_rslora"):
             is_unsupported[name] = bool(value)
     return next((name for name in is_unsupported if is_unsupported[name]), None)
-
-
-def _matrix_name(decoder: str, layer: str, matrix: str) -> str:
-    return f"{PEFT_PREFIX}{decoder}.{layer}.lora_{matrix}.weight"
-
-
-def _peft_tensors(adapter: Adapter, decoder: str) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for layer, (a, b) in adapter.matrices.items():
-        tensors[_matrix_name(decoder, layer, "A")] = a
-        tensors[_matrix_name(decoder, layer, "B")] = b
-    return tensors

@@ -13,7 +13,7 @@ from ..base.wording import quoted
 from ..text.tokenizer import Tokenizer
 from ..text.tokenizer_files import TOKENIZER_FILES
 from . import minimind, mlx_adapter
-from .adapter import BaseModelRef, fingerprint
+from .adapter import fingerprint
 from .adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, read_base, read_task
 from .folder import check_tokenizer, open_folder, read_config
 from .hub import NotOnHub, download, is_hub_id
@@ -41,7 +41,7 @@ def open_model(reference: str, save_dir: Path, tokenizer: str | None = None, rev
     path, hub_id = _locate(reference, save_dir, revision)
     given_tokenizer = open_tokenizer(tokenizer, save_dir) if tokenizer else None
     if path.is_file() and not is_gguf(path.name):
-        return _open_pth(path, given_tokenizer)
+        return minimind.open_pth(path, given_tokenizer)
     if path.is_file():
         from .gguf.reader import open_gguf
 
@@ -49,7 +49,7 @@ def open_model(reference: str, save_dir: Path, tokenizer: str | None = None, rev
     elif (path / "config.json").is_file():
         saved = open_folder(path, hub_id)
     else:
-        saved = _with_peft_adapter(_open_base(path, save_dir), path, hub_id or path.resolve().name)
+        saved = _adapted(_open_base(path, save_dir), path, hub_id)
     if given_tokenizer and given_tokenizer.fingerprint != saved.tokenizer.fingerprint:
         raise UserError(f"{reference} was trained with another tokenizer than {tokenizer}. Leave --tokenizer out.")
     return saved
@@ -74,12 +74,9 @@ def with_adapter(base: SavedModel, reference: str, save_dir: Path) -> SavedModel
     path, hub_id = _locate(reference, save_dir)
     if path.is_file() and is_gguf(path.name):
         raise UserError(f"--lora_weight cannot read a GGUF file such as {reference}. Give the adapter's PEFT folder.")
-    if path.is_file():
-        _check_not_adapter(base, path)
-        return replace(base, adapter=minimind.read_lora(path, base.config))
-    if not (path / ADAPTER_CONFIG).is_file():
+    if path.is_dir() and not (path / ADAPTER_CONFIG).is_file():
         raise UserError(f"{reference} is a full model, not an adapter. Give it as --load_from.")
-    return _with_peft_adapter(base, path, hub_id or path.resolve().name)
+    return _adapted(base, path, hub_id)
 
 
 def open_tokenizer(reference: str, save_dir: Path) -> Tokenizer:
@@ -184,27 +181,9 @@ def _saved_model_is_best(folder: Path) -> bool:
     return True
 
 
-def _open_pth(path: Path, tokenizer: Tokenizer | None) -> SavedModel:
-    config, weights = minimind.read_model(path)
-    if tokenizer is None:
-        default_folder = path.resolve().parent.parent / "model"  # This is where MiniMind's checkout keeps it.
-        if not (default_folder / "tokenizer.json").is_file():
-            raise UserError(f"{path} holds no tokenizer. Add --tokenizer DIR, which in MiniMind's checkout is model/.")
-        log.info(f"{path} holds no tokenizer, so the one in {default_folder} is used.")
-        tokenizer = Tokenizer.load(default_folder)
-    tokenizer = minimind.with_document_tokens(tokenizer)
-    is_chat_model = bool(tokenizer.template) and not path.name.startswith("pretrain")
-    lineage = Lineage(origin=path.name, chats=is_chat_model)
-    return SavedModel(path, config, weights, tokenizer, lineage, BaseModelRef(str(path.resolve())))
-
-
-def _read_base(folder: Path) -> BaseModelRef:
-    return mlx_adapter.read_base(folder) if mlx_adapter.is_mlx_adapter(folder) else read_base(folder)
-
-
 def _open_base(adapter_folder: Path, save_dir: Path) -> SavedModel:
     """Open the base model that an adapter names."""
-    base = _read_base(adapter_folder)
+    base = read_base(adapter_folder)
     # A .pth file has no tokenizer, so it uses the one that was saved with the adapter.
     tokenizer = str(adapter_folder.resolve()) if base.name.endswith(".pth") else None
     if base.name and Path(base.name).resolve() != adapter_folder.resolve():
@@ -216,41 +195,39 @@ def _open_base(adapter_folder: Path, save_dir: Path) -> SavedModel:
     )
 
 
-def _with_peft_adapter(base: SavedModel, folder: Path, name: str) -> SavedModel:
-    """Return `base` with the adapter in `folder`, after checking that the adapter was trained on it."""
-    _check_not_adapter(base, folder)
-    expected = _read_base(folder)
+def _adapted(base: SavedModel, path: Path, hub_id: str | None) -> SavedModel:
+    """Return `base` with the adapter in a folder or a .pth file, after checking that the adapter fits it."""
+    if base.adapter:
+        raise UserError(
+            f"{base.path} is itself an adapter, so {path} cannot go on it. Merge it with `kindling export`."
+        )
+    if path.is_file():
+        return replace(base, adapter=minimind.read_lora(path, base.config))
+    expected = read_base(path)
     if expected.fingerprint and expected.fingerprint != fingerprint(base.weights):
         raise UserError(
-            f"{folder} is an adapter for another base: {base.base.name} does not have the weights that "
+            f"{path} is an adapter for another base: {base.base.name} does not have the weights that "
             f"{expected.name} had when the adapter was trained. Use the original, or train the adapter again."
         )
-    read = mlx_adapter.read_adapter if mlx_adapter.is_mlx_adapter(folder) else read_adapter
-    adapter = read(folder, base.config)
-    run = read_run(folder)
+    read = mlx_adapter.read_adapter if mlx_adapter.is_mlx_adapter(path) else read_adapter
+    adapter = read(path, base.config)
+    run = read_run(path)
     if not expected.fingerprint and Path(expected.name).name != Path(base.base.name).name:
         log.warning(
-            f"{folder} names {expected.name or 'no model'} as its base. "
+            f"{path} names {expected.name or 'no model'} as its base. "
             "Its shapes fit this model, but it may have been trained on different weights."
         )
-    tokenizer = Tokenizer.load(folder) if (folder / "tokenizer.json").is_file() else base.tokenizer
-    check_tokenizer(folder, tokenizer)
+    tokenizer = Tokenizer.load(path) if (path / "tokenizer.json").is_file() else base.tokenizer
+    check_tokenizer(path, tokenizer)
 
     context = base.config.max_position_embeddings
     if run:
         lineage = run.lineage
         context = max(context, run.data.row_length)
     else:
-        origin = base.lineage.origin or name
+        origin = base.lineage.origin or hub_id or path.resolve().name
         lineage = replace(base.lineage, origin=origin, starter=False, chats=bool(tokenizer.template))
     if adapter.head:
-        base = base.with_head(read_task(folder), adapter.head)
+        base = base.with_head(read_task(path), adapter.head)
     config = replace(base.config, max_position_embeddings=context)
-    return replace(base, path=folder, config=config, tokenizer=tokenizer, lineage=lineage, adapter=adapter)
-
-
-def _check_not_adapter(base: SavedModel, adapter: Path) -> None:
-    if base.adapter:
-        raise UserError(
-            f"{base.path} is itself an adapter, so {adapter} cannot go on it. Merge it with `kindling export`."
-        )
+    return replace(base, path=path, config=config, tokenizer=tokenizer, lineage=lineage, adapter=adapter)

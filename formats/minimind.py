@@ -1,6 +1,7 @@
 """Read MiniMind's .pth files. They have Qwen3's tensor names and no config, so the config is inferred from shapes."""
 
 import glob
+import logging
 import pickle
 import re
 from dataclasses import replace
@@ -12,10 +13,14 @@ from torch import Tensor
 from ..base.errors import UserError
 from ..device.choice import HOST
 from ..text.tokenizer import Tokenizer
-from .adapter import Adapter
+from .adapter import Adapter, BaseModelRef
 from .adapter_folder import PEFT_PREFIX, adapter_from_tensors
 from .config import Config, ModelConfig
+from .lineage import Lineage
+from .saved_model import SavedModel
 from .weights import EMBEDDING, LM_HEAD, Weights
+
+log = logging.getLogger(__name__)
 
 # These cannot be inferred from the tensors, and MiniMind's scripts have no flags to change them.
 ROPE_THETA = 1e6
@@ -36,10 +41,28 @@ def find_pth(name: str, save_dir: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_model(path: Path) -> tuple[ModelConfig, Weights]:
-    """Return the config that the file's tensors imply, and the checked weights."""
+def open_pth(path: Path, tokenizer: Tokenizer | None) -> SavedModel:
+    """Open and check a model's file. Without a `tokenizer`, the one in MiniMind's checkout is used."""
     tensors = _read_state_dict(path)
+    config = _infer_config(tensors, path)
+    weights = config.from_checkpoint(tensors, path)
+    if tokenizer is None:
+        default_folder = path.resolve().parent.parent / "model"
+        if not (default_folder / "tokenizer.json").is_file():
+            raise UserError(f"{path} holds no tokenizer. Add --tokenizer DIR, which in MiniMind's checkout is model/.")
+        log.info(f"{path} holds no tokenizer, so the one in {default_folder} is used.")
+        tokenizer = Tokenizer.load(default_folder)
+    # MiniMind's scripts put BOS and EOS around each document, though its files do not say so. Its <|endoftext|> is
+    # only padding, which the model was never trained on.
+    if tokenizer.role_id("bos") is not None:
+        roles = tokenizer.roles
+        around = {"document_start_token": roles["bos_token"], "document_end_token": roles["eos_token"]}
+        tokenizer = replace(tokenizer, roles=roles | around)
+    lineage = Lineage(origin=path.name, chats=bool(tokenizer.template) and not path.name.startswith("pretrain"))
+    return SavedModel(path, config, weights, tokenizer, lineage, BaseModelRef(str(path.resolve())))
 
+
+def _infer_config(tensors: Weights, path: Path) -> ModelConfig:
     def size(name: str, axis: int = 0) -> int:
         if name not in tensors or tensors[name].dim() <= axis:
             is_adapter = any(".lora." in key for key in tensors)
@@ -52,7 +75,7 @@ def read_model(path: Path) -> tuple[ModelConfig, Weights]:
     head_dim = size(f"{block}.self_attn.q_norm.weight")
     experts = size(f"{block}.mlp.gate.weight") if f"{block}.mlp.gate.weight" in tensors else 0
     mlp = f"{block}.mlp.experts.0" if experts else f"{block}.mlp"
-    config = ModelConfig(
+    return ModelConfig(
         model_type="qwen3_moe" if experts else "qwen3",
         vocab_size=vocab_size,
         hidden_size=size(EMBEDDING, 1),
@@ -67,19 +90,6 @@ def read_model(path: Path) -> tuple[ModelConfig, Weights]:
         rope_theta=ROPE_THETA,
         tie_word_embeddings=torch.equal(tensors.get(LM_HEAD, tensors[EMBEDDING]), tensors[EMBEDDING]),
     )
-    return config, config.from_checkpoint(tensors, path)
-
-
-def with_document_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """Return the tokenizer with the BOS and EOS tokens around each document, as MiniMind's scripts put them.
-
-    Its files do not say so. Its <|endoftext|> is only padding, which the model was never trained on.
-    """
-    if tokenizer.role_id("bos") is None:  # This is not MiniMind's tokenizer.
-        return tokenizer
-    roles = tokenizer.roles
-    around = {"document_start_token": roles["bos_token"], "document_end_token": roles["eos_token"]}
-    return replace(tokenizer, roles=roles | around)
 
 
 def read_lora(path: Path, config: Config) -> Adapter:

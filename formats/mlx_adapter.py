@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..base.errors import UserError
 from ..base.files import read_json
-from .adapter import Adapter, BaseModelRef
-from .adapter_folder import ADAPTER_CONFIG, PEFT_PREFIX, adapter_from_tensors
+from .adapter import Adapter
+from .adapter_folder import ADAPTER_CONFIG, adapter_from_tensors, matrix_names
 from .config import Config
 from .quantized.mlx_layout import FUSED, GATE, UP, transformers_name
 from .weights import read_tensors
@@ -25,13 +25,6 @@ def is_mlx_adapter(folder: Path) -> bool:
     return "peft_type" not in fields and bool(fields.keys() & {"lora_parameters", "fine_tune_type"})
 
 
-def read_base(folder: Path) -> BaseModelRef:
-    """Return the base model. mlx-lm records a path as it was typed, usually in the folder that holds the adapter."""
-    name = str(read_json(folder / ADAPTER_CONFIG).get("model") or "")
-    nearby = folder.resolve().parent / name
-    return BaseModelRef(str(nearby) if name and nearby.is_dir() else name)
-
-
 def read_adapter(folder: Path, config: Config) -> Adapter:
     """Read the adapter, and check its tensors against the base model's `config`."""
     fields = read_json(folder / ADAPTER_CONFIG)
@@ -42,10 +35,10 @@ def read_adapter(folder: Path, config: Config) -> Adapter:
         raise UserError(f"{folder / ADAPTER_CONFIG} gives no scale in lora_parameters. Copy or download it again.")
     matrices = _fuse_gate_and_up(_read_matrices(folder, config.model_type))
     rank = max((len(a) for a, _ in matrices.values()), default=1)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, (a, b) in matrices.items():  # Zeros bring every layer to the same rank, and change no product.
-        tensors[f"{PEFT_PREFIX}{layer}.lora_A.weight"] = F.pad(a, (0, 0, 0, rank - len(a))).contiguous()
-        tensors[f"{PEFT_PREFIX}{layer}.lora_B.weight"] = F.pad(b, (0, rank - len(a))).contiguous()
+        pair = F.pad(a, (0, 0, 0, rank - len(a))).contiguous(), F.pad(b, (0, rank - len(a))).contiguous()
+        tensors.update(zip(matrix_names(layer), pair, strict=True))
     return adapter_from_tensors(tensors, rank, options["scale"] * rank, options.get("dropout") or 0, config, folder)
 
 

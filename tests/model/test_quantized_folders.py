@@ -110,6 +110,13 @@ def test_an_mlx_adapter_goes_on_another_base_and_exports_for_peft(mlx, tmp_path)
     assert torch.equal(logits(load("peft"), random_ids()), logits(load(mlx / "llama-adapter"), random_ids()))
 
 
+def test_an_export_that_an_mlx_adapter_needs_is_not_replaced(mlx):
+    flags = {"load_from": mlx / "llama", "output": mlx / "plain", "overwrite": 1}
+    kindling("export", **flags)
+    edit_json(mlx / "llama-adapter/adapter_config.json", model="plain")
+    assert "llama-adapter needs" in refusal("export", **flags)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
