@@ -85,28 +85,20 @@ def read_weights(folder: Path) -> Weights:
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype) -> None:
     """Write the weights in `dtype`, one shard at a time, so that a large model is never entirely in memory."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
     sizes = {name: weights[name].numel() * dtype.itemsize for name in weights}
-    shards = _split_into_shards(sizes)
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, start=1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS_FILE
+    shards = split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=lambda size: min(size, SHARD_BYTES),  # It would take a larger tensor out of its order.
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in shards.filename_to_tensors.items():
         write_tensors(folder / file, {name: cast_checked(weights[name], dtype, name) for name in names})
-        weight_map |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
-
-
-def _split_into_shards(sizes: dict[str, int]) -> list[list[str]]:
-    """Group the names, in order, into shards of at most SHARD_BYTES. A larger tensor gets a shard to itself."""
-    shards: list[list[str]] = [[]]
-    shard_bytes = 0
-    for name, size in sizes.items():
-        if shards[-1] and shard_bytes + size > SHARD_BYTES:
-            shards.append([])
-            shard_bytes = 0
-        shards[-1].append(name)
-        shard_bytes += size
-    return shards
+    if shards.is_sharded:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": shards.tensor_to_filename}
+        write_json(folder / INDEX_FILE, index)
 
 
 def cast_checked(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
