@@ -5,15 +5,18 @@ the files are moved. If that is cut short, whoever opens the folder next finishe
 The folder itself is never renamed, so the user's own files in it stay where they are.
 """
 
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ..base.errors import UserError
 from ..base.files import read_json, remove, sync_folder, temporary_path, write_json
+
+log = logging.getLogger(__name__)
 
 STAGING_SUFFIX = ".replacement"
 JOURNAL = ".replacing.json"
@@ -59,7 +62,7 @@ def finish_replacement(folder: Path) -> None:
     """Carry out the folder's journal, if it has one. Each step can be repeated without harm."""
     if not is_being_replaced(folder):
         return
-    with _locked(folder):
+    with taking_turns(folder, "replacement"):
         if not is_being_replaced(folder):  # Another process has just finished it.
             return
         journal = read_json(folder / JOURNAL)
@@ -90,13 +93,22 @@ def finish_replacement(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Let one process at a time move the files. The lock file is removed, because the folder may be shared."""
-    lock = folder / ".replacing.lock"
-    with FileLock(lock):
-        yield
-    with suppress(PermissionError):  # On Windows, a process that is waiting has it open. That one will remove it.
-        lock.unlink(missing_ok=True)
+def taking_turns(folder: Path, job: str) -> Iterator[None]:
+    """Let one process at a time do a job in the folder. The lock file is removed, because the folder may be shared."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".{job}.lock"
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another {job} in {folder} to finish.")
+        held = lock.acquire()
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(PermissionError):  # On Windows an open file stays, and the lock's release removes it.
+                path.unlink(missing_ok=True)
 
 
 def _entries(staging: Path) -> list[str]:

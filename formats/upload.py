@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+import huggingface_hub
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
 from ..base.errors import UserError
 from .hub import refusal
 
@@ -30,9 +34,6 @@ class Repository:
 
     def check(self) -> None:
         """Raise `UserError` if the upload could not succeed. This changes nothing on the Hub."""
-        import huggingface_hub
-        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
         owner, slash, _ = self.name.partition("/")
         try:
             validate_repo_id(self.name if slash else "")
@@ -44,7 +45,7 @@ class Repository:
         if not huggingface_hub.get_token():
             raise UserError("--push_to_hub needs a Hugging Face token that may write. Run: hf auth login")
         with self._explaining_failures():
-            account = huggingface_hub.HfApi().whoami()
+            account = HfApi().whoami()
             role = account.get("auth", {}).get("accessToken", {}).get("role")
             if role == "read":
                 raise UserError(
@@ -58,8 +59,6 @@ class Repository:
 
     def upload(self, paths: Sequence[Path]) -> str:
         """Create the repository if need be, commit the files, and return its address."""
-        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-
         files = {path.name: path for path in paths}
         with self._explaining_failures():
             address = HfApi().create_repo(self.name, private=self.private, exist_ok=True)
@@ -74,8 +73,6 @@ class Repository:
 
     def _checked_files(self) -> set[str]:
         """Return the repository's files, if it exists. Raise `UserError` if the upload should not go into it."""
-        from huggingface_hub import HfApi, errors
-
         try:
             info = HfApi().model_info(self.name)
         except errors.RepositoryNotFoundError:
@@ -89,11 +86,8 @@ class Repository:
                 f"{self.name} exists and is private. Leave --private out, or make it public in its settings."
             )
         present = {sibling.rfilename for sibling in info.siblings or ()}
-        if self._replaced(present) and not self.overwrite:
-            raise UserError(
-                f"{self.name} already has {min(self._replaced(present))}. "
-                "Choose another name, or replace it with --overwrite."
-            )
+        if not self.overwrite and (taken := min(self._replaced(present), default=None)):
+            raise UserError(f"{self.name} already has {taken}. Choose another name, or replace it with --overwrite.")
         return present
 
     def _replaced(self, present: set[str]) -> set[str]:
@@ -101,9 +95,6 @@ class Repository:
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
-        import huggingface_hub
-        from huggingface_hub import errors
-
         huggingface_hub.logging.set_verbosity_error()
         try:
             yield

@@ -60,7 +60,7 @@ class GoTemplate:
         after_result = 'eq $last "tool"' if self.has_tools else None
         reply = _branch([think, "gt $index $question", reasoning, calls, "$message.Content"], self._reply)
         content = _code("$message.Content")
-        assistant = _branch([after_result], self._header) + reply
+        assistant = _branch([after_result], lambda after: _with_fields(self._header_text(after))) + reply
         user = _branch([after_result], partial(self._after_result, _turn("user", NEXT))) + content
         result = _branch([after_result], partial(self._after_result, _turn("tool", NEXT))) + content
         is_shown = 'ne .Role "system"'
@@ -96,9 +96,6 @@ class GoTemplate:
         if has_system and not takes_system:
             text += "KindlingSystem\n\n"
         return _with_list(text, TOOL_ITEM, "$.Tools")
-
-    def _header(self, after_result: bool) -> str:
-        return _with_fields(self._header_text(after_result))
 
     def _header_text(self, after_result: bool) -> str:
         """Return the text from the end of a question or a result to where the reply's own text begins."""

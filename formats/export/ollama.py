@@ -9,6 +9,7 @@ from typing import Any
 
 from ...text.dialect import dialect_of
 from ...text.replacement import has_added_reasoning
+from ..gguf.support import gguf_context
 from ..gguf.vocabulary import adds_bos
 from ..saved_model import SavedModel
 from .defaults import was_tuned_with_thinking_off
@@ -34,7 +35,7 @@ def modelfile(saved: SavedModel, model: Path, adapter: Path | None, sampling: di
         f"PARAMETER temperature {sampling['temperature']:g}",
         f"PARAMETER top_p {sampling['top_p']}",
         "PARAMETER repeat_penalty 1",
-        f"PARAMETER num_ctx {min(saved.config.max_position_embeddings, context)}",
+        f"PARAMETER num_ctx {min(gguf_context(saved.config)[0], context)}",
     ]
     if sampling["temperature"] == 0:  # Ollama's OpenAI route uses a temperature of 1 if a request names none.
         lines.append("PARAMETER top_k 1")

@@ -196,7 +196,7 @@ def test_two_exports_into_one_folder_are_both_whole(parrot, tmp_path, monkeypatc
 
     started = []
     monkeypatch.setattr(writer, "write_model", slowly)
-    monkeypatch.setattr("kindling.app.commands.export.log.info", lambda _: second_has_come.set())
+    monkeypatch.setattr("kindling.formats.replacement.log.info", lambda _: second_has_come.set())
     with ThreadPoolExecutor(1) as pool:
         export(parrot, output=tmp_path / "v1.a", format="gguf", verify=False)
         started[0].result()

@@ -4,13 +4,11 @@ import glob
 import logging
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
 from ....base.errors import UserError
 from ....base.files import atomic_write, remove, remove_leftovers, temporary_path
@@ -21,14 +19,14 @@ from ....formats.export.transformers_folder import write_folder
 from ....formats.gguf.support import gguf_context, gguf_obstacle
 from ....formats.replacement import commit_replacement, staging_folder
 from ....formats.run import read_run
+from ....formats.lineage import read_run
+from ....formats.replacement import commit_replacement, staging_folder, taking_turns
 from ....formats.saved_model import SavedModel
-from ....formats.upload import FOLDER_PATTERNS, Repository
 from ....model.inference.sampling import Sampling
-from ....trainer.run.data_sample import read_data_sample
 from ....trainer.run.dependents import describe_dependent
 from ...inference_settings import SourceSettings
-from .llama_cpp import find_program, llama_server, quantize
-from .verify import check_answers, compare, server_context
+from .llama_cpp import find_program, quantize
+from .verify import verify_gguf
 
 log = logging.getLogger(__name__)
 
@@ -127,13 +125,15 @@ def export(settings: ExportSettings) -> Path:
     output = settings.target(quant)
     repository = None
     if settings.push_to_hub is not None:
-        replaces = (
-            FOLDER_PATTERNS if settings.as_folder else [glob.escape(path.name) for path in _gguf_paths(saved, output)]
-        )
+        from ....formats.upload import FOLDER_PATTERNS, Repository
+
+        gguf_patterns = [glob.escape(path.name) for path in _gguf_paths(saved, output)]
+        replaces = FOLDER_PATTERNS if settings.as_folder else gguf_patterns
         repository = Repository(settings.push_to_hub, settings.private, settings.overwrite, replaces)
         repository.check()  # A wrong name or token is reported before the export's minutes are spent.
     write = _export_folder if settings.as_folder else _export_gguf
-    with _one_at_a_time(output.resolve().parent if settings.as_folder else output.parent):
+    # Each export chooses names and clears drafts by what it finds in the folder.
+    with taking_turns(output.resolve().parent if settings.as_folder else output.parent, "export"):
         files = write(settings, saved, name, quant, output)
     if repository:
         try:
@@ -142,24 +142,6 @@ def export(settings: ExportSettings) -> Path:
             raise UserError(f"{error} The export is in {output}, and a second try needs --overwrite.") from None
         log.info(f"Uploaded to {address}, which is {'private' if repository.private else 'public'}.")
     return output
-
-
-@contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Let the exports into a folder take turns, since each chooses names and clears drafts by what it finds there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".exporting.lock")
-    try:
-        held = lock.acquire(timeout=0)
-    except Timeout:
-        log.info(f"Waiting for another export into {folder} to finish.")
-        held = lock.acquire()
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(PermissionError):  # On Windows an open file stays, and the lock's release removes it.
-                Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _default_float_type(saved: SavedModel) -> str:
@@ -174,16 +156,10 @@ def _export_folder(settings: ExportSettings, saved: SavedModel, name: str, quant
     """Write a transformers folder, and return its files. The user's own files in an earlier export are kept."""
     output = output.resolve()
     run = read_run(output)
-    is_empty = not output.is_file() and not any(output.glob("[!.]*"))
     if output in (saved.path.resolve(), Path(saved.base.name)) or (run and run.stage != "export"):
         raise UserError(f"{output} holds the model itself, or a training run. Choose another --output.")
-    if not is_empty and not run:
-        raise _not_an_export(output)
-    if not is_empty and not settings.overwrite:
-        raise _already_exists(output)
-    for save_dir in () if is_empty else (settings.model.root, output.parent):
-        if dependent := describe_dependent(output, save_dir):
-            raise UserError(f"{dependent}, or choose another --output.")
+    if output.is_file() or any(output.glob("[!.]*")):
+        _check_replaceable(output, bool(run), settings.overwrite, [settings.model.root, output.parent])
 
     staging = staging_folder(output)
     if staging.exists() and not ((staged := read_run(staging)) and staged.stage == "export"):
@@ -219,22 +195,17 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     context, reason = gguf_context(saved.config)
     if reason:
         log.warning(f"The file's context is limited to {context:,} tokens, because {reason}.")
-    limited = replace(saved, config=replace(saved.config, max_position_embeddings=context))
-    modelfile = ollama.modelfile(limited, model_path, adapter_path, sampling).encode()
+    modelfile = ollama.modelfile(saved, model_path, adapter_path, sampling).encode()
 
     protected = [model_path, output]
     # An identical Modelfile is no obstacle: it is left behind when its GGUF file is moved away.
     if not (modelfile_path.is_file() and modelfile_path.read_bytes() == modelfile):
         protected.append(modelfile_path)
     for path in filter(Path.exists, protected):
-        if not (ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)):
-            raise _not_an_export(path)
-        if not settings.overwrite:
-            raise _already_exists(path)
         if path.resolve() == Path(saved.base.name).resolve():
             raise UserError(f"{path} holds the model itself. Choose another --output.")
-        if dependent := describe_dependent(path, settings.model.root):
-            raise UserError(f"{dependent}, or choose another --output.")
+        is_export = ollama.is_ours(path) if path == modelfile_path else writer.is_ours(path)
+        _check_replaceable(path, is_export, settings.overwrite, [settings.model.root])
     grammar_path = output.with_name(output.name.removesuffix(".gguf") + ".gbnf") if saved.lineage.labels else None
     if grammar_path and grammar_path.exists() and not grammar_path.read_bytes().startswith(GRAMMAR_START.encode()):
         raise _not_an_export(grammar_path)
@@ -268,9 +239,7 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         if settings.verify is None and not shutil.which("llama-server"):
             log.info("Not verified: llama.cpp is not on PATH.")
         elif settings.verify is None or settings.verify:
-            with llama_server(temporary_model, temporary_adapter, server_context(saved)) as server:
-                compare(saved, server, quant, quant not in FLOATS)
-                check_answers(saved, server, read_data_sample(saved.path) if saved.lineage.chats else [])
+            verify_gguf(saved, temporary_model, temporary_adapter, quant, is_quantized=quant not in FLOATS)
 
     advice = _how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
     log.info(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. {advice}")
@@ -291,8 +260,15 @@ def _how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfi
     )
 
 
-def _already_exists(path: Path) -> UserError:
-    return UserError(f"{path} already exists. Choose another --output, or replace it with --overwrite.")
+def _check_replaceable(path: Path, is_export: bool, overwrite: bool, save_dirs: list[Path]) -> None:
+    """Raise `UserError` unless the path is an earlier export, which the user wants replaced and nothing needs."""
+    if not is_export:
+        raise _not_an_export(path)
+    if not overwrite:
+        raise UserError(f"{path} already exists. Choose another --output, or replace it with --overwrite.")
+    for save_dir in save_dirs:
+        if dependent := describe_dependent(path, save_dir):
+            raise UserError(f"{dependent}, or choose another --output.")
 
 
 def _not_an_export(path: Path) -> UserError:

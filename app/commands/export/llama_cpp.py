@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,14 +49,11 @@ class LlamaServer:
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """POST `body` as JSON, or GET if there is none, and return the parsed response."""
         # Unlike urllib, http.client ignores proxy settings.
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)
-        try:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)) as connection:
             headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
             connection.request("POST" if body else "GET", route, json.dumps(body) if body else None, headers)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
-        finally:
-            connection.close()
         if response.status != 200:
             raise UserError(f"llama-server answered {route} with status {response.status}: {text[:500]}")
         return json.loads(text)
@@ -95,9 +92,8 @@ def llama_server(
         try:
             if not _wait_until_ready(server, process):
                 output.seek(0)
-                raise UserError(
-                    f"llama-server could not load the file: {_error_lines(output.read().decode(errors='replace'))}"
-                )
+                reason = _error_lines(output.read().decode(errors="replace"))
+                raise UserError(f"llama-server could not load the file: {reason}")
             yield server
         finally:
             process.kill()

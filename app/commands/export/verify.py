@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ....base.errors import UserError
@@ -22,7 +22,8 @@ from ....model.loading import load_saved
 from ....text.messages import Message, excerpt, with_default_system
 from ....text.renderer import Renderer
 from ....text.tokenizer import Tokenizer
-from .llama_cpp import LlamaServer
+from ....trainer.run.data_sample import read_data_sample
+from .llama_cpp import LlamaServer, llama_server
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +58,19 @@ EDGE_CASES = (
 )
 
 
-def server_context(saved: SavedModel) -> int:
-    """Return the context length to give the server that `compare` will use."""
+def verify_gguf(saved: SavedModel, model: Path, adapter: Path | None, quant: str, is_quantized: bool) -> None:
+    """Log how well llama.cpp, given these files, agrees with the model. Raise `UserError` if a file is wrong."""
+    with llama_server(model, adapter, _server_context(saved)) as server:
+        _compare(saved, server, quant, is_quantized)
+        _check_answers(saved, server)
+
+
+def _server_context(saved: SavedModel) -> int:
     return min(MAX_CONTEXT + len(saved.tokenizer.encode(saved.lineage.system or "")), gguf_context(saved.config)[0])
 
 
-def compare(saved: SavedModel, server: LlamaServer, quant: str, is_quantized: bool) -> None:
-    """Log how well the server's tokens and probabilities agree with ours. Raise `UserError` if the file is wrong."""
+def _compare(saved: SavedModel, server: LlamaServer, quant: str, is_quantized: bool) -> None:
+    """Compare the server's token ids and probabilities with ours."""
     tokenizer = saved.tokenizer
     texts = _tokenizer_test_texts(tokenizer)
     adds_space = adds_space_prefix(tokenizer, saved.lineage.chats)
@@ -128,7 +135,7 @@ def _tokenizer_test_texts(tokenizer: Tokenizer) -> list[str]:
 def _test_positions(saved: SavedModel, prompt: list[int]) -> tuple[list[int], list[int]]:
     """Return the prompt with the story after it, and the positions at which to compare the next token."""
     story = saved.tokenizer.encode(STORY, continuing=True)
-    room = server_context(saved) - 2
+    room = _server_context(saved) - 2
     end = min(room, len(prompt) + min(len(story), MAX_POSITIONS))
     positions = list(range(len(prompt) - 1 if len(prompt) < room else 0, end))
     window = family_of(saved.config)[1].get("sliding_window") or 0
@@ -150,13 +157,13 @@ def _top_probs(server: LlamaServer, input_ids: list[int], forced_token: int) -> 
     return [entry["id"] for entry in top], [math.exp(entry["logprob"]) for entry in top]
 
 
-def check_answers(saved: SavedModel, server: LlamaServer, sample: Sequence[list[Message]]) -> None:
+def _check_answers(saved: SavedModel, server: LlamaServer) -> None:
     """Put the model's own data to the server as a chat client would, and log the answers that differ from ours."""
-    if not sample:
-        return
     lineage = saved.lineage
+    if not (lineage.chats and (sample := read_data_sample(saved.path))):
+        return
     renderer = Renderer(saved.tokenizer)
-    room = server_context(saved) - MAX_TOKENS
+    room = _server_context(saved) - MAX_TOKENS
     prompts = [each for each in sample if renderer.prompt_length(with_default_system(each, lineage.system)) < room]
     runtime = DeviceSettings().runtime()
     if not prompts or 1.5 * saved.config.parameters() * runtime.dtype.itemsize > free_memory(runtime.device):
