@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import uvicorn
-from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -62,12 +62,7 @@ def run_app(app: ASGIApp, listener: socket.socket, startup_message: Callable[[st
 
 def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> dict[str, object]:
     """Return an error in OpenAI's format."""
-    if status >= 500:
-        error_type = "server_error"
-    elif status == 429:
-        error_type = "rate_limit_error"
-    else:
-        error_type = "invalid_request_error"
+    error_type = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
@@ -88,22 +83,21 @@ class GuardMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        if rejection := self._check_headers(scope):
+        request = Request(scope, receive)
+        if rejection := self._check_headers(request):
             return await rejection(scope, receive, send)
         if scope["path"] == self.streamed_route:
             return await self.app(scope, receive, send)
 
         # A chunked request has no Content-Length, so the body is measured as it arrives.
         body = bytearray()
-        while True:
-            chunk = await receive()
-            if chunk["type"] == "http.disconnect":
-                return None
-            body += chunk.get("body", b"")
-            if len(body) > MAX_BODY_BYTES:
-                return await _too_large()(scope, receive, send)
-            if not chunk.get("more_body"):
-                break
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    return await _too_large()(scope, receive, send)
+        except ClientDisconnect:
+            return None
         buffered: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def receive_buffered() -> Message:
@@ -111,31 +105,31 @@ class GuardMiddleware:
 
         return await self.app(scope, receive_buffered, send)
 
-    def _check_headers(self, scope: Scope) -> JSONResponse | None:
+    def _check_headers(self, request: Request) -> JSONResponse | None:
         """Return an error response, or None if the headers are acceptable."""
-        headers = Headers(scope=scope)
+        headers, path = request.headers, request.scope["path"]
         if self.local_only and not is_loopback(_host_name(headers.get("host", "localhost"))):
             return error_response(
                 403, "Without a key or password, this server answers only to localhost and 127.0.0.1."
             )
         # CORS only hides the response from a page. A form's POST, or one of plain text, would still be carried out.
-        if not self.api_key and _is_from_another_site(scope) and headers.get("origin") not in self.origins:
+        if not self.api_key and _is_from_another_site(request) and headers.get("origin") not in self.origins:
             return error_response(
                 403, "Another site's page may not use this server. `kindling serve --cors_origins` lets one in."
             )
-        if self.api_key and scope["path"] != "/health":
+        if self.api_key and path != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
                 return error_response(401, "Send the server's key as: Authorization: Bearer KEY", "invalid_api_key")
-        if scope["path"] != self.streamed_route and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        if path != self.streamed_route and int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return _too_large()
         return None
 
 
-def _is_from_another_site(scope: Scope) -> bool:
+def _is_from_another_site(request: Request) -> bool:
     """Return whether a browser says so. A link from another site may be followed, which changes nothing."""
-    headers = Headers(scope=scope)
-    if scope["method"] == "GET" and headers.get("sec-fetch-mode") == "navigate":
+    headers = request.headers
+    if request.method == "GET" and headers.get("sec-fetch-mode") == "navigate":
         return False
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")

@@ -129,10 +129,8 @@ def _check_own(files: Sequence[Path], journal: Path) -> None:
 
 
 def _append(path: Path, rows: list[Row]) -> None:
-    with path.open("ab") as file:
-        file.write(
-            "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(errors="backslashreplace")
-        )
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
         file.flush()
         os.fsync(file.fileno())
 
