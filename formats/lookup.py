@@ -17,7 +17,6 @@ from .adapter import fingerprint
 from .adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, read_base, read_task
 from .folder import check_tokenizer, open_folder, read_config
 from .hub import NotOnHub, download, is_hub_id
-from .lineage import Lineage
 from .replacement import BEST, CONFIG_FILES, STAGING_SUFFIX, finish_replacement
 from .run import read_run
 from .saved_model import SavedModel

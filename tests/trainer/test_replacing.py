@@ -437,7 +437,7 @@ def test_an_export_that_is_stopped_while_it_verifies_leaves_nothing(own_copy, mo
             started.append(self)
 
     monkeypatch.setattr(subprocess, "Popen", Watched)
-    monkeypatch.setattr("kindling.app.commands.export.compare", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("kindling.app.commands.export.verify._compare", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert attempt("export", verify=1).status == 128 + signal.SIGTERM
     assert [process.poll() is not None for process in started] == [True]
     assert [path.name for path in OUT.iterdir()] == ["full_sft"]

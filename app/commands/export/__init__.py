@@ -17,10 +17,8 @@ from ....base.wording import plural, shell_line
 from ....formats.export.defaults import GRAMMAR_START, exported_tokenizer, label_grammar
 from ....formats.export.transformers_folder import write_folder
 from ....formats.gguf.support import gguf_context, gguf_obstacle
-from ....formats.replacement import commit_replacement, staging_folder
-from ....formats.run import read_run
-from ....formats.lineage import read_run
 from ....formats.replacement import commit_replacement, staging_folder, taking_turns
+from ....formats.run import read_run
 from ....formats.saved_model import SavedModel
 from ....model.inference.sampling import Sampling
 from ....trainer.run.dependents import describe_dependent
