@@ -7,6 +7,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .messages import ToolSchema
@@ -96,30 +97,20 @@ def read_gemma(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
     return [(call[1], json.loads("".join(pieces)))]
 
 
-def read_xml(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
-    """Read Qwen3.5's <function=name>, which has a <parameter=key> element for each argument."""
-    call = re.fullmatch(r"<function=([^>]+)>(.*)</function>", text, re.DOTALL)
-    if not call:
-        raise ValueError("A call is one <function> element.")
-    return [_read_elements(call[1], call[2], r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", tools)]
-
-
-def read_key_values(text: str, tools: Sequence[ToolSchema] = ()) -> list[RawCall]:
-    """Read GLM's name, which is followed by an <arg_key> and an <arg_value> for each argument."""
-    call = re.fullmatch(r"([\w.-]+)(.*)", text, re.DOTALL)
-    if not call:
-        raise ValueError("A call begins with a name.")
-    return [_read_elements(call[1], call[2], r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", tools)]
-
-
-def _read_elements(name: str, text: str, pattern: str, tools: Sequence[ToolSchema]) -> RawCall:
-    """Read the arguments that `pattern` finds. Their values have no quotes, so the tool's schema gives their types."""
-    element = re.compile(pattern, re.DOTALL)
-    if element.sub("", text).strip():
-        raise ValueError("There is text between the arguments.")
-    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
+def read_elements(call_pattern: str, argument_pattern: str, text: str, tools: Sequence[ToolSchema]) -> list[RawCall]:
+    """Read a name and its arguments' elements. Their values have no quotes, so the tool's schema gives their types."""
+    call = re.fullmatch(call_pattern, text, re.DOTALL)
+    argument = re.compile(argument_pattern, re.DOTALL)
+    if not call or argument.sub("", call[2]).strip():
+        raise ValueError("A call is a name and its arguments, with no text between them.")
+    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call[1]), {})
     properties = _member(_member(function, "parameters"), "properties")
-    return name, {key: _typed(value, _member(properties, key)) for key, value in element.findall(text)}
+    return [(call[1], {key: _typed(value, _member(properties, key)) for key, value in argument.findall(call[2])})]
+
+
+# These are the elements of Qwen3.5, and those of GLM.
+read_xml = partial(read_elements, r"<function=([^>]+)>(.*)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
+read_key_values = partial(read_elements, r"([\w.-]+)(.*)", r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 
 
 def _member(schema: dict[str, Any], key: str) -> dict[str, Any]:

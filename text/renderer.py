@@ -126,8 +126,7 @@ class Renderer:
         for batch_kind in text_kinds:
             texts = list({text for segments in segmented for text, kind, _ in segments if kind == batch_kind})
             encoded = self.tokenizer.encode_batch(texts, continuing=batch_kind == "continuation")
-            for text, ids in zip(texts, encoded, strict=True):
-                segment_ids[text, batch_kind] = ids
+            segment_ids |= {(text, batch_kind): ids for text, ids in zip(texts, encoded, strict=True)}
 
         examples = []
         for segments in segmented:
