@@ -16,13 +16,14 @@ from ..base.errors import UserError
 from ..base.files import TEMP_PREFIX, atomic_write, read_json, remove, write_json
 from .files.file_types import suffix
 from .files.paths import MIN_FILE_AGE, Files
-from .fingerprints import FINGERPRINT
+from .fingerprints import FINGERPRINT, fingerprint, hash_bytes
+from .records import text_size
 from .stats import ReadStats
-from .tokenizing import TokenizedRecord
+from .tokenizing import Tokenized
 
-VERSION = 7  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
+VERSION = 8  # Raise it whenever the same files would give other tokens, or the format of an entry changes.
 SIZES_FILE = "sizes.json"
-# The index has one entry per record: where its tokens are, then the fields of TokenizedRecord that follow loss_mask.
+# The index has one entry per record: where its tokens are, and what packing and the held-out split need to know.
 SIZES = [(name, "i") for name in ("length", "prompt_len", "max_len", "num_bytes", "source")]
 INDEX = np.dtype([("start", "q"), *SIZES, ("content_hash", "q"), *FINGERPRINT])
 
@@ -58,21 +59,16 @@ class Cache:
         for path, _ in stats:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        fingerprint = digest.hexdigest()[:16]
+        short_digest = digest.hexdigest()[:16]
         if old_enough:
-            write_json(saved, {"fingerprint": fingerprint})
-        return fingerprint
+            write_json(saved, {"fingerprint": short_digest})
+        return short_digest
 
     def data_fingerprint(self, files: Files, held_out: Files, system: str | None = None) -> str:
         """Return the fingerprint of a run's files, their weights and its system prompt. Resume checks it."""
-        fingerprint = self.fingerprint(files)
-        if any(files.weights):
-            fingerprint += f":{files.weights}"
-        if held_out.found:
-            fingerprint += f"+{self.fingerprint(held_out)}"
-        if system:
-            fingerprint += f" system {_hash(system)}"
-        return fingerprint
+        weights = f":{files.weights}" if any(files.weights) else ""
+        validation = f"+{self.fingerprint(held_out)}" if held_out.found else ""
+        return self.fingerprint(files) + weights + validation + (f" system {_hash(system)}" if system else "")
 
     def get_or_build(self, files: Files, key: object, build: Callable[[Path], None]) -> Path:
         """Return the folder for these files and this key, calling `build` to fill it if it does not exist.
@@ -93,7 +89,7 @@ class Cache:
         return folder
 
 
-def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadStats, vocab_size: int) -> None:
+def write_tokens(folder: Path, records: Iterable[Tokenized], stats: ReadStats, vocab_size: int) -> None:
     """Write the records to a cache folder. `stats` is written last, since it fills up as `records` is consumed."""
     id_type = "H" if vocab_size <= 1 << 16 else "I"  # uint16 or uint32
     with (
@@ -102,11 +98,17 @@ def write_tokens(folder: Path, records: Iterable[TokenizedRecord], stats: ReadSt
         (folder / "index").open("wb") as index,
     ):
         start = 0
-        for record in records:
-            ids.write(struct.pack(f"={len(record.ids)}{id_type}", *record.ids))
-            loss_mask.write(record.loss_mask)
-            index.write(np.array((start, len(record.ids), *record[2:-1], *record.fingerprint), INDEX).tobytes())
-            start += len(record.ids)
+        for (record, source, _), examples in records:
+            size, prints = text_size(record), fingerprint(record)
+            for example in examples:
+                packed = struct.pack(f"={len(example.ids)}{id_type}", *example.ids)
+                ids.write(packed)
+                loss_mask.write(example.loss_mask)
+                sizes = (len(example.ids), example.prompt_len, example.max_len, size, source)
+                # Duplicates are counted by this. A problem's answer is not among its tokens.
+                content_hash = hash_bytes(packed + example.loss_mask) ^ prints.answer_hash
+                index.write(np.array((start, *sizes, content_hash, *prints), INDEX).tobytes())
+                start += len(example.ids)
     write_json(folder / "summary.json", {"id_type": id_type, "stats": vars(stats)})
 
 

@@ -111,47 +111,38 @@ class Corpus:
     def labels(self) -> list[str]:
         """Return the class labels that are trained on, or none if the replies are not labels."""
         has_more_than_text = self.stats.features.get("tools") or self.stats.features.get("reasoning")
-        replies = self._count_replies(self.train) if self.stage == "sft" and not has_more_than_text else None
+        replies = None if has_more_than_text else self._count_replies(self.train)
         return class_labels(replies, self.stats) if replies else []
 
     def label_warnings(self) -> list[str]:
         """Return what is suspect about the replies, if they are class labels."""
-        if self.stage != "sft":
-            return []
-        train = self._count_replies(self.train)
-        held_out = self._count_replies(self.held_out) if train else None
+        train, held_out = map(self._count_replies, (self.train, self.held_out))
         return label_warnings(train, held_out, self.stats) if train and held_out is not None else []
 
     def _count_replies(self, part: Part) -> Counter[str] | None:
         """Count the records with each reply, or return None if the replies are too long or too varied to be labels."""
-        if (part["length"] - part["prompt_len"] > MAX_LABEL_TOKENS).any():
+        if self.stage != "sft" or (part["length"] - part["prompt_len"] > MAX_LABEL_TOKENS).any():
             return None
-        ids = part.tokens.ids
-        counts: Counter[tuple[int, ...]] = Counter()
-        for start, end in zip(part["start"] + part["prompt_len"], part["start"] + part["length"], strict=True):
-            counts[tuple(ids[start : end - 1].tolist())] += 1  # The last token ends the turn.
-            if len(counts) > MAX_LABELS:
-                return None
         replies: Counter[str] = Counter()
-        for reply, count in counts.items():
-            replies[self.tokenizer.decode(list(reply)).strip()] += count
+        for start, end in zip(part["start"] + part["prompt_len"], part["start"] + part["length"], strict=True):
+            reply = part.tokens.ids[start : end - 1].tolist()  # The last token ends the turn.
+            replies[self.tokenizer.decode(reply).strip()] += 1
+            if len(replies) > MAX_LABELS:
+                return None
         return replies
 
     def findings(self, seq_len: int) -> dict[str, int]:
         """Count the records that are skipped, truncated or repeated. Each key is the text that follows its count."""
-        findings = self.stats.findings
+        findings = Counter(self.stats.findings)
         if self.held_out.tokens is not self.train.tokens:
             for reason, count in self.held_out.tokens.stats.skipped.items():
                 findings[f"of the validation records {reason}"] = count
-        whole = (self.train, self.held_out)
-        cut = [self.cut(part, seq_len) for part in whole]
+        for part in (self.train, self.held_out):
+            findings.update(length_findings(part, self.cut(part, seq_len), seq_len, self.stage))
         hashes = self.column("content_hash")
-        leaked = np.isin(self.held_out["text_hash"], self.train["text_hash"])
-        return findings | {
-            **length_findings(whole, cut, seq_len, self.stage),
-            "duplicated, kept": len(hashes) - len(np.unique(hashes)),
-            ALSO_IN_TRAINING: int(leaked.sum()),
-        }
+        findings["duplicated, kept"] = len(hashes) - len(np.unique(hashes))
+        findings[ALSO_IN_TRAINING] = int(np.isin(self.held_out["text_hash"], self.train["text_hash"]).sum())
+        return findings
 
 
 def describe_packing(rows: Rows) -> str:
@@ -204,8 +195,8 @@ def _cached_tokens(reader: Reader, tokenizer: Tokenizer, cache: Cache) -> Tokens
     """Return the tokens of the reader's files, tokenizing them first if they are not in the cache."""
 
     def build(folder: Path) -> None:
-        if reader.files.size > 20_000_000:
-            log.info(f"Tokenizing {reader.files.size / 1e6:,.0f} MB. Later runs reuse the result.")
+        if (size := sum(file.path.stat().st_size for file in reader.files.found)) > 20_000_000:
+            log.info(f"Tokenizing {size / 1e6:,.0f} MB. Later runs reuse the result.")
         write_tokens(folder, tokenize(reader, tokenizer), reader.stats, len(tokenizer))
 
     template = None if reader.stage == "pretrain" else tokenizer.template

@@ -21,8 +21,8 @@ _MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"MinHash").digest(4 * SKETCH_SIZ
 
 
 class Fingerprint(NamedTuple):
-    prompt_hash: int = 0  # Of the first user message. The rows that are made from one conversation share it.
-    text_hash: int = 0  # Of all that precedes the last reply but the system prompt, in its plain form.
+    prompt_hash: int  # Of the first user message. The rows that are made from one conversation share it.
+    text_hash: int  # Of all that precedes the last reply but the system prompt, in its plain form.
     answer_hash: int = 0  # Of the last reply, or 0 for a record that has no one right answer.
     sketch: bytes = bytes(SKETCH_SIZE)  # One byte of each of the prompt's MinHash values (Broder 1997; Li 2010).
 
@@ -55,7 +55,11 @@ def plain_form(text: str) -> str:
 
 
 def hash_text(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], signed=True)
+    return hash_bytes(text.encode(errors="surrogatepass"))
+
+
+def hash_bytes(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
 
 
 def near_duplicate_groups(prints: NDArray[np.void]) -> NDArray[np.int64]:

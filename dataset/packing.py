@@ -3,7 +3,7 @@
 import math
 from array import array
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -225,25 +225,21 @@ def cut_long_records(part: Part, seq_len: int, stage: str, tokenizer: Tokenizer)
     return replace(repeated, windows=windows)
 
 
-def length_findings(whole: Sequence[Part], cut: Sequence[Part], seq_len: int, stage: str) -> dict[str, int]:
-    """Count what the sequence length does to some parts, given what `cut_long_records` made of them."""
+def length_findings(whole: Part, cut: Part, seq_len: int, stage: str) -> dict[str, int]:
+    """Count what the sequence length does to a part, given what `cut_long_records` made of it."""
     limit = f"--max_seq_len {seq_len}"
-    findings: Counter[str] = Counter()
-    for before, after in zip(whole, cut, strict=True):
-        is_long, has_no_room = after["max_len"] > seq_len, after["prompt_len"] >= seq_len
-        findings[f"skipped because the prompt fills {limit}"] += int(has_no_room.sum())
-        if stage == "dpo":
-            findings[f"skipped because both replies are the same up to {limit}"] += len(before) - len(after)
-        if stage == "sft":
-            is_window = after["length"] < after.tokens.index["length"][after.numbers]
-            findings[f"cut between turns into windows of {limit}"] += len(np.unique(after.numbers[is_window]))
-        findings[f"truncated at {limit}"] += int((is_long & ~has_no_room).sum())
-        if stage in ("sft", "dpo"):
-            prompt_lens = after["prompt_len"]
-            long = np.flatnonzero(is_long).tolist()
-            lost = (lost_tokens(after.read(each)[1], prompt_lens[each], seq_len) for each in long)
-            findings[f"tokens of replies lost to {limit}"] += sum(lost)
-    return dict(findings)
+    prompt_lens, is_long = cut["prompt_len"], cut["max_len"] > seq_len
+    findings = {f"skipped because the prompt fills {limit}": int((prompt_lens >= seq_len).sum())}
+    if stage == "dpo":
+        findings[f"skipped because both replies are the same up to {limit}"] = len(whole) - len(cut)
+    if stage == "sft":
+        is_window = cut["length"] < cut.tokens.index["length"][cut.numbers]
+        findings[f"cut between turns into windows of {limit}"] = len(np.unique(cut.numbers[is_window]))
+    findings[f"truncated at {limit}"] = int((is_long & (prompt_lens < seq_len)).sum())
+    if stage in ("sft", "dpo"):
+        lost = (lost_tokens(cut.read(each)[1], prompt_lens[each], seq_len) for each in np.flatnonzero(is_long).tolist())
+        findings[f"tokens of replies lost to {limit}"] = sum(lost)
+    return findings
 
 
 class TurnFinder:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..base.errors import UserError
 from ..base.wording import plural
 from .cache import Cache
 from .fingerprints import FINGERPRINT, Fingerprint, fingerprint
@@ -16,7 +15,7 @@ from .label_checks import label_warnings
 from .layouts.row import SkipRecord
 from .order import mix_indices
 from .reader import Reader
-from .records import Conversation, Problem
+from .records import Conversation, Problem, Record
 from .settings import SplitSettings
 from .split import ALSO_IN_TRAINING, DEFAULT_VAL_FRACTION, NOTHING_HELD_OUT, choose_held_out, validation_reader
 from .stats import ReadStats
@@ -92,17 +91,12 @@ def _split(
 
 
 def _read(reader: Reader, length_of: Callable[[Problem], int], to_problem: ToProblem | None) -> list[Prompt]:
-    prompts = []
-    for record, location, source in reader:
+    def to_prompt(record: Record, source: int) -> Prompt:
         problem = to_problem(record) if to_problem and isinstance(record, Conversation) else record
-        try:
-            if problem is None:
-                raise SkipRecord("no final reply to compare")
-            assert isinstance(problem, Problem)
-            prompts.append(Prompt(problem, length_of(problem), source, fingerprint(problem)))
-        except SkipRecord as reason:
-            reader.stats.skip(f"skipped for having {reason}", location)
-        except UserError as error:
-            reader.reject_template_error(location, error)
+        if not isinstance(problem, Problem):
+            raise SkipRecord("no final reply to compare")
+        return Prompt(problem, length_of(problem), source, fingerprint(problem))
+
+    prompts = list(reader.map(to_prompt))
     reader.stats.log_summary(reader.files, reader.stats.findings)
     return prompts

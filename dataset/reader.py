@@ -4,12 +4,11 @@ import logging
 import random
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..base.errors import UserError
 from ..base.wording import plural
@@ -29,10 +28,12 @@ from .layouts.fields import BadField
 from .layouts.row import DoubtfulGuess, SkipRecord, WrongLayout
 from .records import STAGES, Choice, Conversation, Pair, Passage, Problem, Record, Solution, messages_of, tools_of
 from .row_parser import RowParser
-from .settings import TRAINING, DataSettings
+from .settings import DataSettings, SplitSettings
 from .stats import ReadStats
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 PREVIEW_ROWS = 200
 PROGRESS_SECONDS = 3
@@ -52,28 +53,22 @@ class Reader:
     Rows are read as data for `stage`. If that is None, each row is read as whatever its fields suggest.
 
     Of data that comes in splits, the first of `splits` that it has is read, along with any data that has none. If
-    validation or test is the only one given, nothing else is read. A `quiet` reader leaves `log_choices` to its caller.
+    validation or test is the only one given, nothing else is read. A reader of held-out data is given its splits as
+    `held_out`. A `quiet` reader leaves `log_choices` to its caller.
     """
 
     def __init__(
-        self,
-        files: Files,
-        settings: DataSettings,
-        stage: str | None,
-        held_out: bool = False,
-        splits: tuple[str, ...] = (),
-        quiet: bool = False,
+        self, files: Files, settings: DataSettings, stage: str | None, quiet: bool = False, held_out: Sequence[str] = ()
     ) -> None:
         self.files = files
         self.settings = settings
         self.stage = stage
-        self.splits = splits or settings.splits()
+        self.splits = tuple(held_out) or ((settings.split,) if settings.split else settings.DEFAULT_SPLITS)
         self.stats = ReadStats()
         self._held_out = held_out
         self._quiet = quiet
         # Among several training files, or in held-out ones, --columns applies only where its fields exist.
-        columns_required = len(files.found) == 1 and not held_out
-        self._parser = RowParser(settings, stage, self.stats, columns_required)
+        self._parser = RowParser(settings, stage, self.stats, columns_required=len(files.found) == 1 and not held_out)
         check_encoding(settings.encoding)
 
     def __iter__(self) -> Iterator[LocatedRecord]:
@@ -89,6 +84,19 @@ class Reader:
             raise self._no_records_error()
         if not self._held_out:
             self._check_flags_were_used()
+
+    def map(self, convert: Callable[[Record, int], T]) -> Iterator[T]:
+        """Yield what `convert` makes of each record and its source.
+
+        It may raise SkipRecord. If it raises UserError, as a chat template does, the record counts as malformed.
+        """
+        for record, location, source in self:
+            try:
+                yield convert(record, source)
+            except SkipRecord as reason:
+                self.stats.skip(f"skipped for having {reason}", location)
+            except UserError as error:
+                self._reject(location, BadField("the conversation", f"cannot be used ({str(error).rstrip('.')})"))
 
     def _read_split(self, split: str) -> Iterator[LocatedRecord]:
         self.stats.other_splits = []
@@ -127,10 +135,8 @@ class Reader:
             return
         with self.open(index) as container:
             if isinstance(container, RowStream):
-                if container.format == WORKBOOK:
-                    self._parser.used_flags.add("sheet")
                 try:
-                    yield from self._read_rows(self._rows_in(container, index, split), file.path)
+                    yield from self._read_rows(container, index, split)
                 except BadJson as error:
                     raise UserError(f"{file.path}, {error}") from None
             elif self.stage not in (None, "pretrain") and not file.explicit:  # Such as notes beside the data.
@@ -142,20 +148,6 @@ class Reader:
                     if len(self.files.found) == 1:
                         raise
                     self.stats.unreadable.append((index, error.cause))
-
-    def _rows_in(self, container: RowStream, index: int, split: str) -> RowStream:
-        """Return the rows of a file that belong to `split`. A folder's metadata, such as state.json, has none."""
-        file = self.files.found[index]
-        rows = unwrap_rows(container.values)
-        first = list(islice(rows, 2 if self.stage == "pretrain" else PREVIEW_ROWS))
-        self._parser.start_file([split_of_row(row)[0] for _, row in first])
-        may_be_metadata = not file.explicit and suffix(file.path) == ".json" and len(first) == 1
-        if may_be_metadata and self._parser.is_metadata(first[0][1]):
-            self.stats.skipped_files.append(index)
-            first = []
-        with_splits = ((number, *split_of_row(row)) for number, row in chain(first, rows))
-        values = ((number, row) for number, row, own in with_splits if self._is_in(file.split or own, split))
-        return container._replace(values=values)
 
     def _check_flags_were_used(self) -> None:
         """Raise if a flag applied to nothing. Files may differ in layout, so it need not apply to all of them."""
@@ -171,10 +163,6 @@ class Reader:
         for flag, reason in reasons.items():
             if getattr(self.settings, flag) and flag not in self._parser.used_flags:
                 raise UserError(f"--{flag} has nothing to act on: {reason}")
-
-    def reject_template_error(self, location: str, error: UserError) -> None:
-        """Treat a record that the chat template refuses as malformed."""
-        self._reject(location, BadField("the conversation", f"cannot be used ({str(error).rstrip('.')})"))
 
     def _reject(self, location: str, error: BadField) -> None:
         """Raise for a malformed record, or with --skip_bad_rows count it as skipped."""
@@ -199,18 +187,31 @@ class Reader:
                 self.stats.layouts["plain text"] += 1
             yield passage, str(path)
 
-    def _read_rows(self, rows: RowStream, path: Path) -> Iterator[tuple[Record, str]]:
-        """Yield each record with its location.
+    def _read_rows(self, stream: RowStream, index: int, split: str) -> Iterator[tuple[Record, str]]:
+        """Yield each record of a file that belongs to `split`, with its location.
 
         A file in which every row fails raises even with --skip_bad_rows: its layout is wrong, not a few of its rows.
         """
+        file = self.files.found[index]
+        if stream.format == WORKBOOK:
+            self._parser.used_flags.add("sheet")
+        rows = unwrap_rows(stream.values)
+        first = list(islice(rows, 2 if self.stage == "pretrain" else PREVIEW_ROWS))
+        may_be_metadata = not file.explicit and suffix(file.path) == ".json" and len(first) == 1  # As state.json is.
+        if may_be_metadata and self._parser.is_metadata(first[0][1]):
+            self.stats.skipped_files.append(index)
+            return
+        self._parser.start_file([split_of_row(row)[0] for _, row in first])
         first_error: UserError | None = None
         has_valid_row = False
-        for number, value in rows.values:
-            location = f"{path}, {rows.unit} {number}"
+        for number, row in chain(first, rows):
+            value, own_split = split_of_row(row)
+            if not self._is_in(file.split or own_split, split):
+                continue
+            location = f"{file.path}, {stream.unit} {number}"
             self.stats.records += 1
             try:
-                for record in self._parser.parse(value, rows.format):
+                for record in self._parser.parse(value, stream.format):
                     yield record, location
                 has_valid_row = True
             except SkipRecord as reason:
@@ -267,8 +268,7 @@ def text_sample(settings: DataSettings, stage: str | None = None, quiet: bool = 
     threshold = 1.0
     size = 0
     kept: list[tuple[float, str]] = []
-    reader = Reader(settings.files(), settings, stage, splits=settings.splits(TRAINING), quiet=quiet)
-    for record, _, _ in reader:
+    for record, _, _ in Reader(settings.files(), settings.convert(SplitSettings), stage, quiet):
         draw = rng.random()
         if draw >= threshold:
             continue

@@ -1,6 +1,6 @@
 """The kinds of record that a data file can hold. Code that uses them knows nothing of file formats or layouts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..text.messages import Message, ToolSchema
 
@@ -87,12 +87,11 @@ def messages_of(record: Dialogue) -> list[Message]:
     return record.prompt
 
 
-def with_system(record: Dialogue, system: str) -> Dialogue:
-    """Return the record with a system message before its first turn."""
-    message: Message = {"role": "system", "content": system}
-    if isinstance(record, Conversation):
-        return replace(record, messages=[message, *record.messages])
-    return replace(record, prompt=[message, *record.prompt])
+def text_size(record: Passage | Dialogue) -> int:
+    """Return a record's size in bytes, which does not depend on the tokenizer. Even an empty message counts."""
+    if isinstance(record, Passage):
+        return len(record.text.encode())
+    return sum(len(message["content"].encode()) + 1 for message in messages_of(record))
 
 
 def tools_of(record: Dialogue) -> list[ToolSchema]:

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..base.errors import UserError
+from ..text.messages import Message, with_default_system
 from .files.passages import passages
 from .layouts import check_columns, detect_layout, read_row
 from .layouts.fields import BadField, as_fields, check_depth
-from .layouts.problems import annotations_to_tool_calls, has_annotations, remove_annotations
+from .layouts.problems import has_annotations, without_annotations
 from .layouts.row import KNOWN_NAMES, Preview, Row, SkipRecord, WrongLayout, parse_columns, top_level_names
-from .records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of, with_system
+from .records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of
 from .settings import DataSettings
 from .stats import ReadStats
 
@@ -71,17 +72,16 @@ class RowParser:
                 raise BadField(" and ".join(missing), "is missing") from None
             raise
         layout, record = read_row(row, layout, self._stage)
-        if isinstance(record, Conversation) and has_annotations(record):
-            self.used_flags.add("calculator_calls")
-            convert = annotations_to_tool_calls if self._settings.calculator_calls else remove_annotations
-            record = convert(record)
         if isinstance(record, Conversation):
+            if has_annotations(record.messages[-1]["content"]):
+                self.used_flags.add("calculator_calls")
+                record = without_annotations(record, as_calls=self._settings.calculator_calls)
             record.messages[-1]["content"] = self._spell(record.messages[-1]["content"])
         elif isinstance(record, Problem):
             record.answers[:] = map(self._spell, record.answers)
         if isinstance(record, Dialogue):
             _check_length(record)
-            record = self._add_system(record)
+            self._add_system(record.messages if isinstance(record, Conversation) else record.prompt)
         if row.label_was_padded:
             self._stats.kept["with spaces around the label, which were removed"] += 1
         self._stats.layouts[f"{layout.name} in {file_format}"] += 1
@@ -90,10 +90,7 @@ class RowParser:
 
     def is_metadata(self, value: Any) -> bool:
         """Return whether the only value in a file is an object with no field that a record could be read from."""
-        if not isinstance(value, dict):
-            return False
-        names = as_fields(value, "").keys()
-        return names.isdisjoint(KNOWN_NAMES) and names.isdisjoint(self.given_names)
+        return isinstance(value, dict) and (KNOWN_NAMES | self.given_names).isdisjoint(as_fields(value, ""))
 
     def _spell(self, reply: str) -> str:
         """Return a label, or a JSON array of labels, in the Unicode form in which each was first met."""
@@ -102,17 +99,13 @@ class RowParser:
         look_up = self._spellings.setdefault if len(self._spellings) < MAX_SPELLINGS else self._spellings.get
         return re.sub(r'[^"]+', lambda label: look_up(unicodedata.normalize("NFC", label[0]), label[0]), reply)
 
-    def _add_system(self, record: Dialogue) -> Dialogue:
-        """Return the record with --system, unless it has a system message of its own."""
+    def _add_system(self, messages: list[Message]) -> None:
+        """Begin the messages with --system, unless they have a system message of their own."""
         self.used_flags.add("system")
-        if not self._settings.system:
-            return record
-        own = next((message["content"] for message in messages_of(record) if message["role"] == "system"), None)
-        if own is None:
-            return with_system(record, self._settings.system)
-        if own != self._settings.system:
-            self._stats.kept["with a system prompt of their own, kept in place of --system"] += 1
-        return record
+        if system := self._settings.system:
+            messages[:] = with_default_system(messages, system)
+            if next(message["content"] for message in messages if message["role"] == "system") != system:
+                self._stats.kept["with a system prompt of their own, kept in place of --system"] += 1
 
     def _apply_columns(self, value: Any) -> tuple[Row, BadField | None]:
         """Return the row with --columns applied. If it lacks those fields, return it unmapped, with the reason."""
@@ -129,7 +122,7 @@ class RowParser:
         return row, None
 
     def _note_fields(self, row: Row) -> None:
-        self._expected_fields = [*row.used, *top_level_names(row.columns)]
+        self._expected_fields = [*row.used, *row.mapped_names]
         for name in row.fields:
             if name in self._expected_fields:
                 self._stats.fields[name] = True

@@ -12,6 +12,7 @@ from .files.paths import Files, find_files
 TRAINING = ("train", "validation", "test")
 VALIDATION = ("validation", "test", "train")
 EVALUATION = ("test", "validation", "train")
+NOT_IN_CACHE_KEY = ("data_path", "num_workers")  # The cache knows files by their content.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,22 +43,10 @@ class DataSettings(Settings):
             os.environ["RAYON_NUM_THREADS"] = str(self.num_workers)  # The only way to tell the tokenizers library.
         return find_files(self.data_path)
 
-    def splits(self, default: tuple[str, ...] = ()) -> tuple[str, ...]:
-        """Return the splits to try, in order."""
-        return (self.split,) if self.split else default or self.DEFAULT_SPLITS
-
     @property
     def reading(self) -> tuple[object, ...]:
         """The settings that decide which records are read from the files. They are part of the cache key."""
-        return (
-            self.columns,
-            self.encoding,
-            self.skip_bad_rows,
-            self.calculator_calls,
-            self.system or None,
-            self.split,
-            self.sheet,
-        )
+        return tuple(getattr(self, name) or None for name in DataSettings.flags() if name not in NOT_IN_CACHE_KEY)
 
 
 @dataclass(frozen=True, kw_only=True)

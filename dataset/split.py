@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from ..base.wording import plural
 from .fingerprints import FINGERPRINT, fingerprint, near_duplicate_groups
 from .reader import Reader
-from .records import Conversation
+from .records import Conversation, text_size
 from .settings import VALIDATION, SplitSettings
 from .stats import ReadStats
-from .tokenizing import count_features, dialogue_bytes
+from .tokenizing import count_features
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +31,10 @@ def validation_reader(settings: SplitSettings, training: Reader, stats: ReadStat
     `stats` are those of the training data, once it has been read.
     """
     if settings.val_path:
-        files = settings.held_out_files()
-        return Reader(files, settings, training.stage, held_out=True, splits=VALIDATION, quiet=True)
+        return Reader(settings.held_out_files(), settings, training.stage, quiet=True, held_out=VALIDATION)
     if settings.val_fraction is None and "validation" in stats.other_splits:
         log.info("Validating on the data's own validation split.")
-        return Reader(training.files, settings, training.stage, held_out=True, splits=("validation",), quiet=True)
+        return Reader(training.files, settings, training.stage, quiet=True, held_out=["validation"])
     return None
 
 
@@ -47,7 +46,7 @@ def held_out_conversations(settings: SplitSettings) -> list[Conversation]:
         return [located.record for located in val_reader if isinstance(located.record, Conversation)]
     for record in records:
         count_features(record, reader.stats)
-    sizes = np.array([dialogue_bytes(record.messages) for record in records])
+    sizes = np.array(list(map(text_size, records)))
     prints = np.array(list(map(fingerprint, records)), FINGERPRINT)
     is_held_out, _ = choose_held_out(prints, sizes, settings, reader.stats)
     return [records[index] for index in np.flatnonzero(is_held_out)]

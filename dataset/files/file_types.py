@@ -1,5 +1,6 @@
-"""Tell a file's type by its extension and its first bytes."""
+"""Tell a file's type by its extension and its first bytes, and which of a folder's files hold its data."""
 
+import re
 import zlib
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
@@ -24,6 +25,8 @@ CODE_SUFFIXES = tuple(
     .scala .sh .sql .swift .tex .ts .tsx .vue .zig""".split()
 )
 PROSE_SUFFIXES = (*TEXT_SUFFIXES, *DOCUMENT_SUFFIXES, *CODE_SUFFIXES)  # Running text of any kind, and not rows.
+DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|changelog|citation)([._-].*)?", re.IGNORECASE)
+ARROW_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
 
 START_BYTES = 262
 PDF_MAGIC = b"%PDF-"
@@ -47,6 +50,33 @@ DAMAGED_CONTENT = (ExpatError, ParseError, LookupError, ValueError, AttributeErr
 def suffix(path: Path) -> str:
     """Return a file's extension in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def data_files(paths: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Divide what a folder holds into the files to read and the rest.
+
+    Beside other data, a workbook or an Arrow file is more often a copy of it, or has nothing to do with it.
+    The `datasets` library keeps intermediate results in cache-*.arrow. A few scripts or papers beside files of rows
+    only made or describe those, so they are read only where they outnumber them.
+    """
+    found = [path for path in paths if path.is_file() and suffix(path) in (*SUPPORTED_SUFFIXES, *CODE_SUFFIXES)]
+    documents = {path for path in found if suffix(path) in (*DOCUMENT_SUFFIXES, *CODE_SUFFIXES)}
+    if len(documents) <= sum(suffix(path) in ROW_SUFFIXES for path in found):
+        found = [path for path in found if path not in documents]
+    found = [path for path in found if not path.match("cache-*.arrow")]
+    usual = [path for path in found if suffix(path) not in (*WORKBOOK_SUFFIXES, *ARROW_SUFFIXES)]
+    names = [path.name for path in usual if path not in documents]
+    if any(not DOCUMENTATION.fullmatch(name) and name not in ARROW_METADATA for name in names):
+        found = usual
+    kept = set(found)
+    return found, [path for path in paths if path not in kept]
+
+
+def documentation_files(paths: list[Path]) -> set[Path]:
+    """Return the files that describe the data. Among nothing but notes in Markdown, a README is one more note."""
+    prose = (path for path in paths if suffix(path) in TEXT_SUFFIXES)
+    named = {path for path in prose if DOCUMENTATION.fullmatch(path.name)}
+    return named if any(path not in named and suffix(path) not in MARKUP_SUFFIXES for path in paths) else set()
 
 
 def is_document(path: Path, start: bytes) -> bool:

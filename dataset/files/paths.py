@@ -10,22 +10,10 @@ from typing import NamedTuple
 
 from ...base.errors import UserError
 from ...base.files import RUN_FILE
-from .file_types import (
-    ARROW_SUFFIXES,
-    CODE_SUFFIXES,
-    DOCUMENT_SUFFIXES,
-    MARKUP_SUFFIXES,
-    ROW_SUFFIXES,
-    SUPPORTED_SUFFIXES,
-    TEXT_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    suffix,
-)
+from .file_types import CODE_SUFFIXES, SUPPORTED_SUFFIXES, data_files, documentation_files, suffix
 from .hub_datasets import download_dataset, is_bare_name
 from .split_names import splits_of_files
 
-DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|changelog|citation)([._-].*)?", re.IGNORECASE)
-ARROW_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
 # A folder with one of these in it holds a model, is a --save_dir, or is a virtual environment.
 OUTPUT_SIGNS = (RUN_FILE, "*.safetensors", ".cache/*.lock", "starter_data", "pyvenv.cfg")
 GENERATED_FOLDERS = ("node_modules", "__pycache__")
@@ -51,11 +39,6 @@ class Files:
         """Return every file that was not read, given the indices in `found` of those that a reader skipped."""
         return [*self.unsupported, *(self.found[index].path for index in skipped)]
 
-    @property
-    def size(self) -> int:
-        """The total size in bytes."""
-        return sum(file.path.stat().st_size for file in self.found)
-
 
 def find_files(names: Sequence[str]) -> Files:
     """Return the files that these paths stand for. A path may end in a mixing weight, as in books/:3."""
@@ -67,14 +50,14 @@ def find_files(names: Sequence[str]) -> Files:
         explicit = len(paths) == 1 and not paths[0].is_dir()
         if explicit and not paths[0].is_file():
             raise UserError(f"{paths[0]} is a pipe or a device, and data is read more than once. Save it as a file.")
-        found, unsupported = (paths, []) if explicit else _data_files(list(_expand_folders(paths)))
+        found, unsupported = (paths, []) if explicit else data_files(list(_expand_folders(paths)))
         if not found:
             contents = f" It has {format_paths(unsupported)}." if unsupported else ""
             raise UserError(
                 f"{name} holds no file to train on.{contents} "
                 f"Kindling reads {', '.join(SUPPORTED_SUFFIXES)} and source code, also as .gz."
             )
-        documentation = _documentation(found)
+        documentation = documentation_files(found)
         data = [path for path in found if path not in documentation and suffix(path) not in CODE_SUFFIXES]
         splits = dict(zip(data, splits_of_files(data), strict=True))
         for path in found:
@@ -105,33 +88,6 @@ def _locate(name: str) -> dict[Path, str | None]:
             return download_dataset(name)
         except UserError as error:
             raise UserError(f"{missing} If it names a dataset: {error}") from None
-
-
-def _data_files(paths: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Divide what a folder holds into the files to read and the rest.
-
-    Beside other data, a workbook or an Arrow file is more often a copy of it, or has nothing to do with it.
-    The `datasets` library keeps intermediate results in cache-*.arrow. A few scripts or papers beside files of rows
-    only made or describe those, so they are read only where they outnumber them.
-    """
-    found = [path for path in paths if path.is_file() and suffix(path) in (*SUPPORTED_SUFFIXES, *CODE_SUFFIXES)]
-    documents = {path for path in found if suffix(path) in (*DOCUMENT_SUFFIXES, *CODE_SUFFIXES)}
-    if len(documents) <= sum(suffix(path) in ROW_SUFFIXES for path in found):
-        found = [path for path in found if path not in documents]
-    found = [path for path in found if not path.match("cache-*.arrow")]
-    usual = [path for path in found if suffix(path) not in (*WORKBOOK_SUFFIXES, *ARROW_SUFFIXES)]
-    names = [path.name for path in usual if path not in documents]
-    if any(not DOCUMENTATION.fullmatch(name) and name not in ARROW_METADATA for name in names):
-        found = usual
-    kept = set(found)
-    return found, [path for path in paths if path not in kept]
-
-
-def _documentation(paths: list[Path]) -> set[Path]:
-    """Return the files that describe the data. Among nothing but notes in Markdown, a README is one more note."""
-    prose = (path for path in paths if suffix(path) in TEXT_SUFFIXES)
-    named = {path for path in prose if DOCUMENTATION.fullmatch(path.name)}
-    return named if any(path not in named and suffix(path) not in MARKUP_SUFFIXES for path in paths) else set()
 
 
 def _mark_named_splits(files: Files) -> None:

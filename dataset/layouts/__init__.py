@@ -47,8 +47,6 @@ def _has_reply(row: Row) -> bool:
 
 
 TEXT = Layout("text", "pretrain", lambda row: row.has("text") and not is_templated_text(row), _read_text)
-# Used only when the stage is named. Otherwise such a row more likely has an answer under a name that is not known.
-BARE_PROMPTS = Layout("prompts", "grpo", lambda row: _has_prompt(row) and not steps.is_math_shepherd(row), read_problem)
 # With no stage named, the first layout that matches is used.
 LAYOUTS = [
     Layout("preference pairs", "dpo", lambda row: row.has("chosen", "rejected"), read_pair),
@@ -70,7 +68,6 @@ LAYOUTS = [
     Layout("questions with options", "grpo", choices.is_quiz, choices.read_quiz_problem),
     Layout(LABEL_LAYOUT, "grpo", lambda row: labels.is_label_table(row, "answer"), labels.read_label_problem),
     Layout("problems with answers", "grpo", _prompt_with("answer"), read_problem),
-    BARE_PROMPTS,
 ]
 PROMPT_PARTS = ("messages", "system", "history", "context", "tools")
 # For each stage, the --columns parts that it needs and those that are optional.
@@ -90,11 +87,14 @@ def detect_layout(row: Row, stage: str | None) -> Layout:
         unusable.check_fields(row)
     stages = [stage] if stage else stages_for(row.columns)
     for layout in LAYOUTS:
-        if layout.stage in stages and layout.matches(row) and (stage or layout is not BARE_PROMPTS):
+        if layout.stage in stages and layout.matches(row):
             return layout
+    # With no stage named, a bare prompt more likely has an answer under a name that is not known.
+    if stage == "grpo" and _has_prompt(row) and not steps.is_math_shepherd(row):
+        return Layout("prompts", "grpo", _has_prompt, read_problem)
     needed, _ = STAGE_PARTS[stages[0] if len(stages) == 1 else "sft"]
     example = ",".join(f"{part}=FIELD" for part in needed)
-    other = next((layout.stage for layout in LAYOUTS if layout.matches(row) and layout is not BARE_PROMPTS), None)
+    other = next((layout.stage for layout in LAYOUTS if layout.matches(row)), None)
     if other and stage:
         raise WrongLayout(
             "the file",

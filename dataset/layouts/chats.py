@@ -1,16 +1,18 @@
 """Read conversations and preference pairs: as messages (OpenAI, ShareGPT), or as a prompt and a reply (Alpaca)."""
 
+import operator
 import re
+from itertools import takewhile
 from typing import Any
 
-from ...text.messages import Message
+from ...text.messages import Message, with_default_system
 from ...text.renderer import INLINE_REASONING
 from ..records import Conversation, Pair
 from .fields import BadField, as_answer, as_list, as_text, is_blank, normalize_name
-from .row import Row, SkipRecord, WrongLayout, option_columns
-from .tool_tags import without_tool_tags
+from .row import Row, SkipRecord, WrongLayout
+from .tool_tags import with_tools
 from .transcripts import split_templated, without_turn_end
-from .turns import SERIALIZED_TURNS, is_reply_turn, read_tools, read_turns, try_read_turns, without_padded_arguments
+from .turns import SERIALIZED_TURNS, is_reply_turn, read_tools, read_turns, try_read_turns
 
 USER_NAME = re.compile(r"[\w.@-]+|[A-Z][a-z]+ [A-Z][\w.'-]*", re.ASCII)
 MAX_SWITCH_CHARS = 20
@@ -21,13 +23,12 @@ def read_conversation(row: Row) -> Conversation:
     messages = conversation.messages
     answered = row.has("messages") and messages and messages[-1]["role"] == "assistant"
     if "response" in row.columns or (row.has("response") and not answered):
-        reply = without_tool_tags(Conversation(_read_response(row), conversation.tools))
-        messages += without_padded_arguments(reply.messages, conversation.tools)
+        messages += with_tools(_read_response(row), conversation.tools).messages
     _check_conversation(messages, needs_user=not row.has("messages"))
     _add_reasoning(row, messages[-1])
     if row.names("prompt") == ["user"] and "user" in row.used and USER_NAME.fullmatch(str(row.fields["user"])):
         row.refuse_unused_text()  # The column may say who asked, rather than what.
-    if not row.columns and not row.has("messages") and (options := option_columns(row)):
+    if not row.columns and not row.has("messages") and (options := row.option_columns):
         raise WrongLayout(
             "the layout",
             f"is ambiguous: of the fields {row.field_list}, {' and '.join(options.values())} look like options",
@@ -130,12 +131,8 @@ def _holds_turns(value: Any, name: str) -> bool:
 def add_system_and_tools(row: Row, conversation: Conversation) -> Conversation:
     """Add the system prompt and the tools that the row has in fields of their own."""
     system = as_text(*row.get("system"))
-    messages = conversation.messages
-    if system.strip() and not any(message["role"] == "system" for message in messages):
-        messages = [{"role": "system", "content": system}, *messages]
-    tools = read_tools(row.get("tools")[0]) + conversation.tools
-    conversation = without_tool_tags(Conversation(messages, tools))
-    return Conversation(without_padded_arguments(conversation.messages, conversation.tools), conversation.tools)
+    messages = with_default_system(conversation.messages, system if system.strip() else None)
+    return with_tools(messages, read_tools(row.get("tools")[0]) + conversation.tools)
 
 
 def prompt_messages(conversation: Conversation) -> list[Message]:
@@ -174,7 +171,8 @@ def read_pair(row: Row) -> Pair:
     chosen = _read_replies(row, "chosen")
     rejected = _read_replies(row, "rejected")
     if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):  # They are whole conversations.
-        shared = _shared_prefix_len(chosen, rejected)
+        # Identical conversations keep their last turn as the reply.
+        shared = sum(takewhile(bool, map(operator.eq, chosen, rejected))) - (chosen == rejected)
         conversation = add_system_and_tools(row, Conversation(chosen[:shared]))
         prompt = conversation.messages
         chosen = chosen[shared:]
@@ -184,9 +182,7 @@ def read_pair(row: Row) -> Pair:
         prompt = prompt_messages(conversation)
     else:
         raise BadField("prompt", "is missing beside chosen and rejected", "Add it, or name it: --columns prompt=FIELD")
-    chosen, rejected = (
-        without_tool_tags(Conversation(side, conversation.tools)).messages for side in (chosen, rejected)
-    )
+    chosen, rejected = (with_tools(side, conversation.tools).messages for side in (chosen, rejected))
     if not all(any(map(_is_nonempty_reply, side)) for side in (chosen, rejected)):
         raise SkipRecord("an empty reply")
     if _stripped(chosen) == _stripped(rejected):
@@ -194,16 +190,6 @@ def read_pair(row: Row) -> Pair:
     if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
         raise BadField("chosen and rejected", "answer different prompts")
     return Pair(prompt, chosen, rejected, conversation.tools)
-
-
-def _shared_prefix_len(chosen: list[Message], rejected: list[Message]) -> int:
-    """Return how many leading turns are the same. Identical conversations keep their last turn as the reply."""
-    if chosen == rejected:
-        return len(chosen) - 1
-    for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
-        if one != other:
-            return index
-    return min(len(chosen), len(rejected))
 
 
 def _stripped(messages: list[Message]) -> list[Message]:

@@ -1,13 +1,14 @@
 """Read multiple-choice questions: to train on, with the options in the prompt, or to score each option."""
 
 import re
+from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from ..records import Choice, Conversation, Problem
 from .chats import add_system_and_tools, with_context
-from .fields import BadField, as_fields, as_list, as_text, first_present, parse_if_string
-from .row import MAX_OPTIONS, DoubtfulGuess, Row, option_columns
+from .fields import BadField, as_fields, as_list, as_text, as_texts, first_present, parse_if_string
+from .row import MAX_OPTIONS, DoubtfulGuess, Row
 
 LETTER_ANSWER = re.compile(r"(?:OPTION[ _]?|CHOICE[ _]?)?\(?([A-Z])[).]?")
 
@@ -58,7 +59,7 @@ def read_choices(row: Row) -> Choice:
 def read_quiz(row: Row) -> Quiz:
     """Read a column for each option, MosaicML's layout, MMLU's, or AI2's, whose choices may be in the question."""
     question, name = row.get("prompt")
-    columns = {} if row.has("choices") else option_columns(row)
+    columns = {} if row.has("choices") else row.option_columns
     if columns:
         options = [_read_field(row, column) for column in columns.values()]
         while options and not options[-1].strip():  # This question has fewer options than others.
@@ -75,7 +76,7 @@ def read_quiz(row: Row) -> Quiz:
 
 
 def has_option_columns(row: Row) -> bool:
-    return "response" not in row.columns and bool(option_columns(row)) and row.has("prompt", "gold")
+    return "response" not in row.columns and bool(row.option_columns) and row.has("prompt", "gold")
 
 
 def _listed_options(value: Any, name: str) -> tuple[list[str], list[Any]]:
@@ -93,12 +94,13 @@ def _listed_options(value: Any, name: str) -> tuple[list[str], list[Any]]:
         labeled = [as_fields(option, name) for option in options]
         options = [option.get("text") for option in labeled]
         labels = [option.get("label") for option in labeled]
-    return [as_text(option, name) for option in options], labels
+    return as_texts(options, name), labels
 
 
 def read_piqa(row: Row) -> Choice:
     goal, *options = (_read_field(row, name) for name in ("goal", "sol1", "sol2"))
-    return _choice(row, f"Question: {goal}\nAnswer:", options)
+    question = f"Question: {goal}\nAnswer:"
+    return Choice(question, options, _find_gold(row, question, options)[0])
 
 
 def read_hellaswag(row: Row) -> Choice:
@@ -108,9 +110,8 @@ def read_hellaswag(row: Row) -> Choice:
         context = _read_field(row, "ctx")
     if topic := _read_field(row, "activity_label"):
         context = f"{topic}: {context}"
-    endings, name = row.get("choices")
-    options = [_remove_wikihow_tags(as_text(ending, name)) for ending in as_list(endings, name)]
-    return _choice(row, _remove_wikihow_tags(context), options)
+    context, *options = map(_remove_wikihow_tags, [context, *as_texts(*row.get("choices"))])
+    return Choice(context, options, _find_gold(row, context, options)[0])
 
 
 def has_choices(row: Row) -> bool:
@@ -129,13 +130,8 @@ def _read_field(row: Row, name: str) -> str:
     return as_text(row.fields.get(name), name)
 
 
-def _choice(row: Row, context: str, options: list[str]) -> Choice:
-    gold, _ = _find_gold(row, context, options, [])
-    return Choice(context, options, gold)
-
-
 def _find_gold(
-    row: Row, question: str, options: list[str], labels: list[Any], in_columns: bool = False
+    row: Row, question: str, options: list[str], labels: Sequence[Any] = (), in_columns: bool = False
 ) -> tuple[int, bool]:
     """Return the correct option's index, and whether the row gives it by its text.
 

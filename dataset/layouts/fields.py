@@ -108,6 +108,10 @@ def as_list(value: Any, name: str) -> list[Any]:
     return value
 
 
+def as_texts(value: Any, name: str) -> list[str]:
+    return [as_text(item, name) for item in as_list(value, name)]
+
+
 def parse_if_string(value: Any, name: str) -> Any:
     """Parse a list or an object that is stored as a string: as JSON, or as the Python literal that pandas writes."""
     if not isinstance(value, str):

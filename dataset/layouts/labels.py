@@ -42,7 +42,7 @@ def is_label_table(row: Row, part: str) -> bool:
 
 
 def read_label_conversation(row: Row) -> Conversation:
-    _assign_parts(row, "response")
+    row.assigned = {"prompt": _text_names(row), "response": _label_names(row, "response")}
     conversation = read_conversation(row)
     row.refuse_unused_text()
     reply = conversation.messages[-1]
@@ -53,7 +53,7 @@ def read_label_conversation(row: Row) -> Conversation:
 
 
 def read_label_problem(row: Row) -> Problem:
-    _assign_parts(row, "answer")
+    row.assigned = {"prompt": _text_names(row), "answer": _label_names(row, "answer")}
     problem = read_problem(row)
     row.refuse_unused_text()
     return problem
@@ -96,10 +96,6 @@ def read_label_columns(row: Row) -> Conversation:
         raise BadField(odd, f"is {marks[odd]!r}, but a label's column should hold 1 or 0")
     labels = sorted(name.strip() for name, mark in marks.items() if mark in TRUE_WORDS)
     return Conversation([*prompt, {"role": "assistant", "content": as_answer(labels, "the labels")}])
-
-
-def _assign_parts(row: Row, part: str) -> None:
-    row.assigned = {"prompt": _text_names(row), part: _label_names(row, part)}
 
 
 def _has_own_prompt(row: Row) -> bool:

@@ -21,7 +21,8 @@ BARE_ANSWER = re.compile(r"(?!.*(?:[=，。]|: ))\S{1,30}(?:(?: \S{1,30}){1,4}(?
 
 def read_problem(row: Row) -> Problem:
     conversation = read_prompt(row)
-    if not row.has("answer") and any(_is_object(row.fields[name]) for name in row.names("response")):
+    replies = (row.fields[name] for name in row.names("response"))
+    if not row.has("answer") and any(isinstance(reply, dict) and not is_reply_turn(reply) for reply in replies):
         row.assigned["answer"] = row.names("response")
     value, name = row.get("answer")
     if name == "gt" and isinstance(value, str) and value.startswith("["):
@@ -65,10 +66,6 @@ def _checkable_answer(value: object) -> list[str]:
     return [final_answer(reply)] if has_answer and last["role"] == "assistant" and "tool_calls" not in last else []
 
 
-def _is_object(value: object) -> bool:
-    return isinstance(value, dict) and not is_reply_turn(value)
-
-
 def final_answer(text: str) -> str:
     """Return the answer after #### or in \\boxed{}, or else the whole text. A number loses its commas and any .0."""
     text = str((ANSWER_LINE.findall(f"\n{text}") or BOXED.findall(text) or [text])[-1]).strip()
@@ -77,19 +74,15 @@ def final_answer(text: str) -> str:
     return text
 
 
-def has_annotations(conversation: Conversation) -> bool:
-    reply = conversation.messages[-1]["content"]
+def has_annotations(reply: str) -> bool:
     return "####" in reply and bool(ANSWER_LINE.search(reply) and ANNOTATION.search(reply))
 
 
-def remove_annotations(conversation: Conversation) -> Conversation:
-    *earlier, reply = conversation.messages
-    return Conversation([*earlier, {**reply, "content": ANNOTATION.sub("", reply["content"])}], conversation.tools)
-
-
-def annotations_to_tool_calls(conversation: Conversation) -> Conversation:
-    """Split the last reply at each annotation into a call to the calculator, its result, and the text that follows."""
+def without_annotations(conversation: Conversation, as_calls: bool) -> Conversation:
+    """Remove the last reply's annotations, or turn each into a call to the calculator and its result."""
     *messages, reply = conversation.messages
+    if not as_calls:
+        return Conversation([*messages, {**reply, "content": ANNOTATION.sub("", reply["content"])}], conversation.tools)
     *pieces, rest = ANNOTATION.split(reply["content"])
     for text, expression, result in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
         calls = [tool_call("calculate_math", {"expression": expression})]

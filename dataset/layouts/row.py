@@ -125,7 +125,8 @@ class Row:
         self.assigned: dict[str, list[str]] = {}  # The fields that a layout chose for a part, in place of the usual.
         self.label_was_padded = False
         self._read_as: dict[str, str] = {}  # The field that each part was read from.
-        self._mapped_names = top_level_names(columns) if columns else set()
+        self.option_columns = _option_columns(tuple(self.fields))
+        self.mapped_names = top_level_names(columns) if columns else set()
         try:
             self._mapped_values = {paths: select(self.fields, paths) for paths in columns.values()}
         except KeyError as missing:
@@ -160,7 +161,7 @@ class Row:
     def first_group(self, groups: Iterable[list[str]]) -> list[str]:
         """Return the names that the row has from the first group that it has any of."""
         for group in groups:
-            if found := [name for name in group if name in self.fields and name not in self._mapped_names]:
+            if found := [name for name in group if name in self.fields and name not in self.mapped_names]:
                 return found
         return []
 
@@ -205,13 +206,9 @@ class Row:
         return values[filled[0]], filled[0]
 
 
-def option_columns(row: Row) -> dict[str, str]:
-    """Return the fields that hold one option each, by the option's letter or number, if there are several."""
-    return _option_columns(tuple(row.fields))
-
-
 @lru_cache(maxsize=64)
 def _option_columns(names: tuple[str, ...]) -> dict[str, str]:
+    """Return the fields that hold one option each, by the option's letter or number, if there are several."""
     series: dict[str, dict[str, str]] = {}
     for name in names:
         if match := OPTION_COLUMN.fullmatch(name):

@@ -7,7 +7,7 @@ from ...base.wording import plural
 from ...text.messages import Message
 from ..records import Solution
 from .chats import prompt_messages, read_prompt
-from .fields import BadField, Fields, as_fields, as_list, as_text, is_blank, parse_if_string
+from .fields import BadField, Fields, as_fields, as_list, as_text, as_texts, is_blank, parse_if_string
 from .row import Row, SkipRecord
 
 SHEPHERD_TAG = "ки"
@@ -18,9 +18,9 @@ LABEL_VALUES = {
 
 
 def read_labeled_steps(row: Row) -> Solution:
-    steps = _steps(row)
+    steps = as_texts(*row.get("steps"))
     value, name = row.get("labels")
-    labels = [as_text(label, name).strip().lower() for label in as_list(value, name)]
+    labels = [label.strip().lower() for label in as_texts(value, name)]
     if unknown := [label for label in labels if label not in LABEL_VALUES]:
         raise BadField(name, f"holds {unknown[0][:30]!r}, but each label should be true or false")
     if len(labels) != len(steps):
@@ -33,7 +33,7 @@ def read_first_wrong(row: Row) -> Solution:
 
     The steps after that one have no label, so they are left out.
     """
-    steps = _steps(row)
+    steps = as_texts(*row.get("steps"))
     value, name = row.get("first_wrong")
     if isinstance(value, bool):
         raise outcome_labels_error()
@@ -113,11 +113,6 @@ def _step_taken(step: Fields) -> tuple[dict[str, Any], bool]:
     if written:
         return {"text": written.get("text") if isinstance(written, dict) else written, "rating": 1}, False
     return options[0] if options else {}, True
-
-
-def _steps(row: Row) -> list[str]:
-    value, name = row.get("steps")
-    return [as_text(step, name) for step in as_list(value, name)]
 
 
 def _solution(prompt: list[Message], steps: list[str], labels: list[bool]) -> Solution:

@@ -1,10 +1,12 @@
-"""Read tools, calls and results that are written into the turns between tags, as Hermes and Qwen write them.
+"""Bring a conversation's tools, calls and results into the one form that chat templates take.
 
-A chat template adds its own marks, so these have to go.
+Hermes and Qwen write them into the turns between tags. A chat template adds its own marks, so those have to go.
 """
 
+import json
 import re
 from contextlib import suppress
+from typing import Any
 
 from ...text.messages import Message, ToolSchema
 from ...text.reply_format import TAGGED_JSON
@@ -19,20 +21,33 @@ TAG = re.compile(r"</?(tools|tool_call|tool_response)>")
 SENTENCE = re.compile(r".+?(?:[.!?]\s+|\n\s*|\Z)", re.DOTALL)
 
 
-def without_tool_tags(conversation: Conversation) -> Conversation:
+def with_tools(messages: list[Message], tools: list[ToolSchema]) -> Conversation:
     """Return the conversation with its tools, calls and results as data. Without any tool, tags are only text."""
-    messages = list(conversation.messages)
-    tools = conversation.tools
     if messages and messages[0]["role"] == "system" and (listed := _listed_tools(messages[0]["content"])):
         names = {tool["function"]["name"] for tool in tools}
         tools = tools + [tool for tool in listed if tool["function"]["name"] not in names]
         # A sentence about the tags explains a format that the model's template may not have.
         sentences = SENTENCE.findall(TAGGED_BLOCK.sub(r"<\1>", TOOL_LIST.sub("\n", messages[0]["content"])))
         system = "".join(sentence for sentence in sentences if not TAG.search(sentence)).strip()
-        messages[:1] = [{"role": "system", "content": system}] if system else []
+        messages = [{"role": "system", "content": system}, *messages[1:]] if system else messages[1:]
     if tools or any(message["role"] == "tool" for message in messages):
         messages = [turn for message in messages for turn in _untagged(message)]
+    # Data that has been through Arrow has in each call the arguments of all the others, as nulls.
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", [])):
+        if isinstance(schema := schemas.get(function["name"]), dict):
+            given = function["arguments"].items()
+            function["arguments"] = {
+                key: value for key, value in given if value is not None or _may_be_null(schema, key)
+            }
     return Conversation(messages, tools)
+
+
+def _may_be_null(schema: dict[str, Any], name: str) -> bool:
+    properties = schema.get("properties")
+    declared = properties.get(name) if isinstance(properties, dict) else None
+    required = schema.get("required")
+    return (isinstance(required, list) and name in required) or "null" in json.dumps(declared or {}, default=str)
 
 
 def _listed_tools(system: str) -> list[ToolSchema]:

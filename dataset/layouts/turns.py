@@ -63,30 +63,6 @@ def is_reply_turn(value: Any) -> bool:
     return ROLES.get(speaker) == "assistant" and bool(turn.keys() & {"content", "value", "tool_calls", "function_call"})
 
 
-def without_padded_arguments(messages: list[Message], tools: list[ToolSchema]) -> list[Message]:
-    """Drop the null arguments that their tool neither requires nor allows to be null.
-
-    Data that has been through Arrow has in each call the arguments of all the others.
-    """
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    for message in messages:
-        for call in message.get("tool_calls", []):
-            function = call["function"]
-            if isinstance(schema := schemas.get(function["name"]), dict):
-                arguments = function["arguments"].items()
-                function["arguments"] = {
-                    name: value for name, value in arguments if value is not None or _may_be_null(schema, name)
-                }
-    return messages
-
-
-def _may_be_null(schema: dict[str, Any], name: str) -> bool:
-    properties = schema.get("properties")
-    declared = properties.get(name) if isinstance(properties, dict) else None
-    required = schema.get("required")
-    return (isinstance(required, list) and name in required) or "null" in json.dumps(declared or {}, default=str)
-
-
 def _without_padding(schema: Any) -> Any:
     """Drop the null fields of a tool's definition. A null means something only as a default or a constant."""
     if isinstance(schema, dict):

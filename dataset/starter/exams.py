@@ -13,7 +13,7 @@ EVAL_SET_SIZE = 200
 Rows = Iterator[dict[str, object]]
 
 
-def quiz(kind: Callable[[Random], Question], count: int) -> list[Question]:
+def quiz(kind: Callable[[Random], Question], count: int = EVAL_SET_SIZE) -> list[Question]:
     """Return up to `count` distinct held-out questions of one kind."""
     rng = Random(3)
     found = {}
@@ -30,26 +30,26 @@ def text(rng: Random) -> Rows:
 
 
 def choices(rng: Random) -> Rows:
-    for question in quiz(questions.fact, EVAL_SET_SIZE):
+    for question in quiz(questions.fact):
         options = list(dict.fromkeys([question.reply, *(judgements.wrong_reply(question, rng) for _ in range(3))]))
         rng.shuffle(options)
         yield {"question": question.text, "choices": options, "gold": options.index(question.reply)}
 
 
 def problems(rng: Random) -> Rows:
-    return _problems_of(questions.step_by_step)
+    return (question.as_problem for question in quiz(questions.step_by_step))
 
 
 def readings(rng: Random) -> Rows:
-    return _problems_of(questions.question_before_text)
+    return (question.as_problem for question in quiz(questions.question_before_text))
 
 
 def calculations(rng: Random) -> Rows:
-    return _problems_of(questions.calculation)
+    return (question.as_problem for question in quiz(questions.calculation))
 
 
 def tool_calls(rng: Random) -> Rows:
-    for question in quiz(questions.arithmetic, EVAL_SET_SIZE):
+    for question in quiz(questions.arithmetic):
         yield {"messages": exchange(rng, question, has_calculator=True), "tools": [CALCULATOR]}
 
 
@@ -59,7 +59,3 @@ def pairs(rng: Random) -> Rows:
 
 def solutions(rng: Random) -> Rows:
     return (judgements.solution(rng, held_out=True) for _ in range(EVAL_SET_SIZE))
-
-
-def _problems_of(kind: Callable[[Random], Question]) -> Rows:
-    return (question.as_problem for question in quiz(kind, EVAL_SET_SIZE))

@@ -75,7 +75,7 @@ def test_runs_that_start_together_build_one_cache(tmp_path, files, builds):
 
 def test_the_batch_size_changes_no_token(tmp_path, files, monkeypatch):
     whole = corpus(tmp_path / "a", files / "chats.jsonl", stage="sft").train.tokens
-    monkeypatch.setattr("kindling.dataset.tokenizing.BATCH_BYTES", 700)
+    monkeypatch.setattr("kindling.dataset.tokenizing.BATCH_CHARS", 700)
     grouped = corpus(tmp_path / "b", files / "chats.jsonl", stage="sft").train.tokens
     assert all(np.array_equal(getattr(whole, name), getattr(grouped, name)) for name in ("ids", "loss_mask", "index"))
 

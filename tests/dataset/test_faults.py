@@ -101,6 +101,18 @@ def test_tools_survive_arrow():
     assert records(FAULTS / "json-type-tools.parquet", "sft")[0]["tools"] == clean[0]["tools"]
 
 
+def test_both_sides_of_a_pair_lose_their_padded_arguments(tmp_path):
+    tools = [{"name": "find", "parameters": {"properties": {"floor": {"type": "integer"}, "room": {"type": "string"}}}}]
+    chosen, rejected = (
+        [{"role": "assistant", "tool_calls": [{"name": "find", "arguments": {"floor": floor, "room": None}}]}]
+        for floor in (1, 2)
+    )
+    row = {"tools": tools, "prompt": "Go.", "chosen": chosen, "rejected": rejected}
+    (found,) = records(write_rows(tmp_path / "a.jsonl", [row]), "dpo")
+    arguments = [found[side][0]["tool_calls"][0]["function"]["arguments"] for side in ("chosen", "rejected")]
+    assert arguments == [{"floor": 1}, {"floor": 2}]
+
+
 def test_a_null_argument_that_the_tool_allows_is_kept(tmp_path):
     properties = {"room": {"type": ["string", "null"], "default": None}, "floor": {"type": "integer"}}
     tools = [{"name": "find", "parameters": {"properties": properties}}]
