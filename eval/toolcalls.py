@@ -67,10 +67,7 @@ def measure_tool_calls(client: Client, sampling: Sampling, cases: Sequence[Case]
 
 
 def matches_schema(value: Any, schema: dict[str, Any]) -> bool:
-    """Check a value against the parts of JSON Schema that tools use: type, enum, required, properties and items.
-
-    These schemas come from the data rather than from Python types, so pydantic cannot check them.
-    """
+    """Check a value against the parts of JSON Schema that tools use: type, enum, required, properties and items."""
     actual = JSON_TYPES.get(type(value), "null")
     allowed = schema.get("type") or []
     if isinstance(allowed, str):
