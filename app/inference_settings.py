@@ -15,7 +15,7 @@ from ..dataset.documents.index import DocumentIndex
 from ..device.runtime import Runtime
 from ..formats.config import Task, Yarn
 from ..formats.hub import is_hub_id
-from ..formats.lookup import ModelNotFound, is_gguf, locate_config, newest_model, open_model, with_adapter
+from ..formats.lookup import is_gguf, missing_model, newest_model, open_model, with_adapter
 from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.inference.sampling import Sampling
@@ -72,7 +72,9 @@ class SourceSettings(LookupSettings):
         """Return these settings. If the user named no model and the default one is missing, name the newest instead."""
         if self.given().keys() & {"load_from", "lora_weight"}:
             return self
-        newest = None if _is_finished_model(self.load_from, self.root) else newest_model(self.root)
+        run = read_run(self.root / self.load_from)  # A damaged model is reported, and does not count as missing.
+        is_missing = (run and run.status == "training") or missing_model(self.load_from, self.root)
+        newest = newest_model(self.root) if is_missing else None
         if newest is None:
             return self
         log.info(f"There is no finished {self.load_from} model, so the newest one is used: {newest}")
@@ -174,18 +176,6 @@ class DocumentSettings(Settings):
             raise UserError(
                 "This model has not been tuned to chat, so --documents cannot apply. Run `kindling sft` on it first."
             )
-
-
-def _is_finished_model(name: str, save_dir: Path) -> bool:
-    """Return whether there is such a model. One that is damaged raises `UserError`, and does not count as absent."""
-    run = read_run(save_dir / name)
-    if run and run.status == "training":
-        return False
-    try:
-        locate_config(name, save_dir)
-    except ModelNotFound:
-        return False
-    return True
 
 
 def _with_yarn(saved: SavedModel) -> SavedModel:

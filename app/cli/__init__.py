@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ...base.errors import UserError
 from ...base.interrupt import raising_on_termination
-from .commands import COMMANDS, find_command, overview
+from .commands import find_command, overview
 from .console import printable, show_logs
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def command(name: str, settings_class: type[S], argv: Sequence[str] | None = Non
 
     show_logs()
     with _reporting_failures():
-        settings = parse(settings_class, sys.argv[1:] if argv is None else argv, name, COMMANDS[name])
+        settings = parse(settings_class, sys.argv[1:] if argv is None else argv, name)
         keep_proofs_in(settings.flat().get("save_dir"))
         yield settings
 
@@ -103,7 +103,12 @@ def _reporting_failures() -> Iterator[None]:
     except BrokenPipeError:
         sys.exit(141)  # The program that was reading, such as `head`, has closed the pipe.
     except OSError as error:
-        _fail(_describe(error))
+        if error.errno in (errno.ENOSPC, errno.EFBIG):
+            remedy = "free some space, then run again (a single training stage: with --from_resume 1)"
+            _fail(f"The disk is full ({error}). What was saved before is intact: {remedy}.")
+        if error.filename:
+            _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.")
+        _fail(str(error))
     except UnicodeEncodeError as error:
         if "surrogates" not in error.reason:
             raise
@@ -119,17 +124,6 @@ def _reporting_failures() -> Iterator[None]:
         with suppress(BrokenPipeError):
             logging.getLogger("kindling").info(str(stop) or "Stopped.")
         sys.exit(getattr(stop, "exit_status", 130))
-
-
-def _describe(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EFBIG):
-        return (
-            f"The disk is full ({error}). What was saved before is intact: "
-            "free some space, then run again (a single training stage: with --from_resume 1)."
-        )
-    if error.filename:
-        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
-    return str(error)
 
 
 def _fail(message: str) -> NoReturn:

@@ -2,16 +2,15 @@
 
 import difflib
 import importlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from ...base.errors import UserError
 
 
 class Command(NamedTuple):
-    summary: str
     module: str
-    settings: str
-    action: str  # A function of the settings, or a training stage.
+    action: str  # The name of a training stage there, or of a function that takes `settings`.
+    summary: str
     example: str  # The arguments of a typical use.
     common_flags: str  # The flags that most people need, which --help lists first.
 
@@ -22,130 +21,106 @@ PUBLIC = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 GET_STARTED = {
     "quickstart": Command(
-        "train a small chat model in minutes, or run a recipe",
-        "app.commands.quickstart", "QuickstartSettings", "quickstart",
+        "app.commands.quickstart", "quickstart", "train a small chat model in minutes, or run a recipe",
         "--data_path my_books/", "data_path config minutes save_dir",
     ),
     "inspect": Command(
-        "see what a model would be trained on in your data",
-        "app.commands.inspection", "InspectSettings", "inspect",
+        "app.commands.inspection", "inspect", "see what a model would be trained on in your data",
         "--data_path chats.jsonl", "data_path columns stage load_from",
     ),
     "synthesize": Command(
-        "have a teacher model write questions and answers about your documents",
-        "app.commands.synthesis", "SynthesizeSettings", "synthesize",
+        "app.commands.synthesis", "synthesize", "have a teacher model write questions and answers about your documents",
         "--data_path my_notes/ --teacher ibm-granite/granite-4.0-350m --output pairs.jsonl",
         "data_path teacher output test_output minutes",
     ),
     "doctor": Command(
-        "check that this device computes correctly, and see what fits on it",
-        "app.commands.doctor", "DoctorSettings", "doctor",
+        "app.commands.doctor", "doctor", "check that this device computes correctly, and see what fits on it",
         "--device cuda", "",
     ),
 }  # fmt: skip
 TRAIN = {
     "tokenizer": Command(
-        "train a tokenizer on your text",
-        "trainer.tokenizer", "TokenizerSettings", "train_tokenizer",
+        "trainer.tokenizer", "train_tokenizer", "train a tokenizer on your text",
         "--data_path my_books/ --vocab_size 4096", "data_path vocab_size",
     ),
     "pretrain": Command(
-        "pretrain a model on plain text",
-        "trainer.algorithms.pretrain", "PretrainSettings", "PRETRAIN",
+        "trainer.algorithms.pretrain", "PRETRAIN", "pretrain a model on plain text",
         "--data_path my_books/ --minutes 10", "data_path minutes epochs preset save_weight overwrite from_resume",
     ),
     "sft": Command(
-        "fine-tune a model on conversations",
-        "trainer.algorithms.sft", "SftSettings", "SFT",
+        "trainer.algorithms.sft", "SFT", "fine-tune a model on conversations",
         f"--data_path chats.jsonl --from_weight {PUBLIC}", TUNING,
     ),
     "lora": Command(
-        "fine-tune a LoRA adapter on conversations, in less memory",
-        "trainer.algorithms.lora", "LoraSftSettings", "LORA",
+        "trainer.algorithms.lora", "LORA", "fine-tune a LoRA adapter on conversations, in less memory",
         f"--data_path chats.jsonl --from_weight {PUBLIC}", f"{TUNING} base_dtype",
     ),
     "dpo": Command(
-        "train a model to prefer the chosen reply of each pair",
-        "trainer.algorithms.dpo", "DpoSettings", "DPO",
+        "trainer.algorithms.dpo", "DPO", "train a model to prefer the chosen reply of each pair",
         "--data_path pairs.jsonl --from_weight full_sft", f"{TUNING} loss_type beta",
     ),
     "reward": Command(
-        "train a reward model, which scores replies",
-        "trainer.algorithms.reward", "RewardSettings", "REWARD",
+        "trainer.algorithms.reward", "REWARD", "train a reward model, which scores replies",
         "--data_path pairs.jsonl --from_weight full_sft", TUNING,
     ),
     "prm": Command(
-        "train a process reward model, which scores each step of a solution",
-        "trainer.algorithms.prm", "PrmSettings", "PRM",
+        "trainer.algorithms.prm", "PRM", "train a process reward model, which scores each step of a solution",
         "--data_path steps.jsonl --from_weight full_sft", TUNING,
     ),
     "distill": Command(
-        "train a student model on a teacher's predictions",
-        "trainer.algorithms.distillation", "DistillSettings", "DISTILL",
+        "trainer.algorithms.distillation", "DISTILL", "train a student model on a teacher's predictions",
         "--data_path chats.jsonl --teacher full_sft --from_weight pretrain", f"teacher {TUNING}",
     ),
     "grpo": Command(
-        "reinforce the best of several replies to each prompt",
-        "trainer.algorithms.grpo", "GrpoSettings", "GRPO",
+        "trainer.algorithms.grpo", "GRPO", "reinforce the best of several replies to each prompt",
         "--data_path problems.jsonl --reward answer format:0.2 --max_steps 100", RL,
     ),
     "ppo": Command(
-        "reinforce replies whose reward is higher than a critic expects",
-        "trainer.algorithms.ppo", "PpoSettings", "PPO",
+        "trainer.algorithms.ppo", "PPO", "reinforce replies whose reward is higher than a critic expects",
         "--data_path prompts.jsonl --reward_model_path reward --max_steps 100", RL,
     ),
     "agent": Command(
-        "run GRPO over several turns, with real tools",
-        "trainer.algorithms.agent", "AgentSettings", "AGENT",
+        "trainer.algorithms.agent", "AGENT", "run GRPO over several turns, with real tools",
         "--data_path problems.jsonl --tools_file my_tools.py --max_steps 100", f"{RL} tools_file",
     ),
 }  # fmt: skip
 MEASURE = {
     "eval": Command(
-        "evaluate one model or several on a task",
-        "app.commands.evaluation", "EvalSettings", "evaluate",
+        "app.commands.evaluation", "evaluate", "evaluate one model or several on a task",
         "--task math --data_path test.jsonl --load_from full_sft grpo", "load_from task data_path limit json",
     ),
     "list": Command(
-        "list your runs, with their best and final results",
-        "app.commands.runs", "ListSettings", "list_command",
+        "app.commands.runs", "list_command", "list your runs, with their best and final results",
         "--save_dir out", "",
     ),
     "report": Command(
-        "write a page with runs' curves and results, and compare them",
-        "app.commands.report", "ReportSettings", "report",
+        "app.commands.report", "report", "write a page with runs' curves and results, and compare them",
         "lora lora_rank4 full_sft", "",
     ),
     "bench": Command(
-        "measure Kindling's speed against other tools on this machine",
-        "benchmarks", "BenchSettings", "bench",
+        "benchmarks", "bench", "measure Kindling's speed against other tools on this machine",
         "decode", "benchmark json",
     ),
 }  # fmt: skip
 USE = {
     "chat": Command(
-        "chat with a model in the terminal",
-        "app.commands.chat", "ChatSettings", "chat",
+        "app.commands.chat", "chat", "chat with a model in the terminal",
         '--load_from lora --prompt "Who are you?"', "load_from prompt system temperature",
     ),
     "web": Command(
-        "chat, train, compare and export in a browser",
-        "app.web", "WebSettings", "web",
+        "app.web", "web", "chat, train, compare and export in a browser",
         "--port 7860", "load_from save_dir port",
     ),
     "serve": Command(
-        "serve a model through an OpenAI-compatible API",
-        "app.server", "ServeSettings", "serve",
+        "app.server", "serve", "serve a model through an OpenAI-compatible API",
         "--load_from full_sft --port 8998", "load_from port host api_key",
     ),
     "fetch": Command(
-        "download a public model, and list it on the web page",
-        "app.commands.fetch", "FetchSettings", "fetch",
+        "app.commands.fetch", "fetch", "download a public model, and list it on the web page",
         PUBLIC, "model",
     ),
     "export": Command(
-        "write a model for llama.cpp, Ollama or transformers",
-        "app.commands.export", "ExportSettings", "export",
+        "app.commands.export", "export", "write a model for llama.cpp, Ollama or transformers",
         "--load_from lora --output my-model.gguf", "load_from format quant output system temperature",
     ),
 }  # fmt: skip
@@ -169,5 +144,5 @@ def find_command(name: str) -> tuple[Any, Any]:
         hint = f"Did you mean {close[0]}?" if close else "See kindling --help."
         raise UserError(f"Unknown command {name!r}. {hint}")
     command = COMMANDS[name]
-    module = importlib.import_module(f"...{command.module}", __package__)
-    return getattr(module, command.settings), getattr(module, command.action)
+    action = getattr(importlib.import_module(f"...{command.module}", __package__), command.action)
+    return (get_type_hints(action)["settings"] if callable(action) else action.settings), action

@@ -1,4 +1,4 @@
-"""Log to standard error, and keep text from files and models from controlling the terminal."""
+"""Print logs and tables, and keep text from files and models from controlling the terminal."""
 
 import errno
 import io
@@ -6,8 +6,11 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+from rich.console import Console
+from rich.table import Table
 
 from ...base.interrupt import request_stop
 
@@ -15,6 +18,14 @@ from ...base.interrupt import request_stop
 def printable(text: str) -> str:
     """Return the text without control characters, which could move the cursor or retitle the window."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Print rows under the first one's keys. The lines are not wrapped to the terminal's width."""
+    table = Table(*rows[0], box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    Console(markup=False, highlight=False, emoji=False, width=240).print(table)
 
 
 class _StderrHandler(logging.Handler):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from ...base.errors import UserError
 from ...base.settings import Flag, S
-from .commands import Command
+from .commands import COMMANDS
 from .values import check_values, from_values, read_toml, suggest_setting
 
 BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -19,9 +19,10 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
-def parse(settings: type[S], argv: Sequence[str], name: str, command: Command) -> S:
+def parse(settings: type[S], argv: Sequence[str], name: str) -> S:
+    """Return the settings that these arguments give to the command of this name."""
     flags = settings.flags()
-    parser = _make_parser(flags, f"kindling {name}", command)
+    parser = _make_parser(flags, name)
     aliases = {flag.alias for flag in flags.values() if flag.alias}
     values = vars(parser.parse_intermixed_args(_normalize(argv, {*flags, *aliases, "config", "help"})))
     if "config" in values and "config" not in flags:
@@ -30,8 +31,9 @@ def parse(settings: type[S], argv: Sequence[str], name: str, command: Command) -
     return from_values(settings, values, parser.prog)
 
 
-def _make_parser(flags: dict[str, Flag], program: str, command: Command) -> argparse.ArgumentParser:
+def _make_parser(flags: dict[str, Flag], name: str) -> argparse.ArgumentParser:
     """The help opens with an example and the common flags. The command's own follow, and then the shared groups."""
+    command, program = COMMANDS[name], f"kindling {name}"
     parser = _Parser(
         program,
         usage="%(prog)s [flags]",

@@ -7,10 +7,6 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from rich.console import Console
-from rich.table import Table
 
 from ...base.errors import UserError
 from ...base.files import atomic_write, temporary_path
@@ -25,7 +21,7 @@ from ...eval.statistics import Score, ScoredReply
 from ...eval.tasks import TASKS
 from ...formats.saved_model import SavedModel
 from ...model.inference.sampling import Sampling
-from ..cli.console import printable
+from ..cli.console import print_table, printable
 from ..inference_settings import DocumentSettings, LookupSettings, SourceSettings
 from .chat import ChatSettings, responder
 
@@ -152,29 +148,26 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
 
 def _print_tables(scores: dict[str, Score], remarks: list[str]) -> None:
     """Print a row for each model, the remarks, and then each model's commonest confusions or its scores by field."""
-    console = Console(markup=False, highlight=False, emoji=False, width=200)
     main_metric = next(iter(scores.values())).name
     extra_metrics = dict.fromkeys(name for score in scores.values() for name in score.extras if name != main_metric)
-    table = Table("model", "n", main_metric, "95% interval", *extra_metrics, box=None, pad_edge=False)
+    rows = []
     for model, score in scores.items():
         interval = "" if score.low is None else f"{score.low:.3f} to {score.high:.3f}"
-        extras = [f"{score.extras[name]:.3f}" if name in score.extras else "" for name in extra_metrics]
-        table.add_row(printable(model), f"{score.n:,}", f"{score.score:.3f}", interval, *extras)
-    console.print(table)
+        extras = {name: f"{score.extras[name]:.3f}" if name in score.extras else "" for name in extra_metrics}
+        row = {"model": model, "n": f"{score.n:,}", main_metric: f"{score.score:.3f}", "95% interval": interval}
+        rows.append(row | extras)
+    print_table(rows)
     for remark in filter(None, remarks):
         log.info(remark)
-
-    def print_details(title: str, columns: str, rows: list[dict[str, Any]]) -> None:
-        table = Table(*columns.split(), box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*(_cell(row[column]) for column in columns.split()))
-        if rows:
-            console.print(f"\n{printable(title)}", table, sep="\n")
-
     for model, score in scores.items():
-        print_details(f"{model}: the commonest confusions", "expected reply count", score.details.get("confusions", []))
         fields = [{"field": name, **counts} for name, counts in score.details.get("fields", {}).items()]
-        print_details(f"{model}: by field", "field expected predicted precision recall f1", fields)
+        for title, columns, details in (
+            ("the commonest confusions", "expected reply count", score.details.get("confusions")),
+            ("by field", "field expected predicted precision recall f1", fields),
+        ):
+            if details:
+                print(f"\n{printable(model)}: {title}")
+                print_table([{column: _cell(each[column]) for column in columns.split()} for each in details])
 
 
 def _cell(value: str | float) -> str:

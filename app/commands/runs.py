@@ -3,12 +3,9 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
-from rich.table import Table
 
 from ...base.errors import UserError
 from ...base.files import RUN_FILE
@@ -17,7 +14,7 @@ from ...eval.verdict import HIGHER_IS_BETTER, metric_name
 from ...formats.run import Run, Validation, read_run, read_training_run
 from ...trainer.run.locks import is_locked
 from ...trainer.run.logs import METRICS, read_log
-from ..cli.console import printable
+from ..cli.console import print_table
 
 log = logging.getLogger(__name__)
 
@@ -28,25 +25,33 @@ class ListSettings(Settings):
     json: bool = setting(False, "print one JSON object for each run, instead of a table")
 
 
-@dataclass(frozen=True)
 class RunSummary:
-    """The field names are the keys of the --json output."""
+    """A run's facts, from its record and its log. The attributes are the keys of the --json output."""
 
-    name: str
-    stage: str
-    state: str  # It is finished, running or stopped.
-    base: str | None  # None for a model that was trained from scratch.
-    data: list[str]  # Empty for the starter data.
-    learning_rate: float | None
-    steps: int
-    metric: str | None  # The validation metric that the next fields give. None if nothing was held out.
-    higher_is_better: bool | None
-    before: float | None
-    best: float | None
-    best_step: int | None
-    final: float | None  # At the last validation.
-    saved: float | None  # For the saved model, which has the best weights or the last.
-    size_bytes: int  # The folder's size on disk, with its checkpoint.
+    def __init__(self, folder: Path, run: Run, metrics: list[dict[str, Any]]) -> None:
+        self.name = folder.resolve().name
+        self.stage = run.stage
+        self.state = "finished" if run.status == "finished" else "running" if is_locked(folder) else "stopped"
+        base: str = run.settings.get("from_weight", "none")
+        self.base = None if base.lower() == "none" else base  # None for a model that was trained from scratch.
+        self.data: list[str] = run.settings["data_path"]  # Empty for the starter data.
+        self.learning_rate: float | None = run.settings.get("learning_rate")
+        self.steps: int = metrics[-1]["step"] if metrics else 0
+
+        history = validations(run, metrics)
+        best = min(reversed(history), key=lambda validation: validation.cost, default=None)
+        metric = history[0].deciding_metric if history else None
+        # Bits per byte ranks a run's weights almost as its loss does, and can be compared between tokenizers.
+        if metric == "val_loss" and "val_bpb" in history[0].metrics:
+            metric = "val_bpb"
+        self.metric = metric  # The validation metric that the next values give. None if nothing was held out.
+        self.higher_is_better = HIGHER_IS_BETTER[metric] if metric else None
+        self.before = history[0].metrics[metric] if metric else None
+        self.best = best.metrics[metric] if best and metric else None
+        self.best_step = best.step if best else None
+        self.final = history[-1].metrics[metric] if metric else None
+        self.saved = run.after.get(metric) if run.after and metric else None  # The best weights' or the last ones'.
+        self.size_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
     def cells(self) -> dict[str, str]:
         """Return the run's row of a table, by column."""
@@ -72,17 +77,14 @@ def list_command(settings: ListSettings) -> None:
     summaries = []
     for folder in reversed(find_runs(root)):
         try:
-            summaries.append(summarize(folder, read_training_run(folder), read_log(folder / METRICS)))
+            summaries.append(RunSummary(folder, read_training_run(folder), read_log(folder / METRICS)))
         except UserError as error:  # One damaged run should not hide the others.
             log.warning(str(error))
     if settings.json:
         for summary in summaries:
-            print(json.dumps(asdict(summary)))
+            print(json.dumps(vars(summary)))
     elif summaries:
-        table = Table(*summaries[0].cells(), box=None, pad_edge=False)
-        for summary in summaries:
-            table.add_row(*map(printable, summary.cells().values()))
-        Console(markup=False, highlight=False, emoji=False, width=240).print(table)
+        print_table([summary.cells() for summary in summaries])
     else:
         log.info(f"There is no training run in {root} yet. `kindling quickstart` makes one.")
 
@@ -116,35 +118,6 @@ def validations(run: Run, metrics: list[dict[str, Any]]) -> list[Validation]:
         return []
     logged = [record for record in metrics if before.keys() <= record.keys()]
     return [Validation(0, before), *(Validation(row["step"], {name: row[name] for name in before}) for row in logged)]
-
-
-def summarize(folder: Path, run: Run, metrics: list[dict[str, Any]]) -> RunSummary:
-    settings = run.settings
-    history = validations(run, metrics)
-    metric = history[0].deciding_metric if history else None
-    # Bits per byte ranks a run's weights almost as its loss does, and can be compared between tokenizers.
-    if metric == "val_loss" and "val_bpb" in history[0].metrics:
-        metric = "val_bpb"
-    best = min(reversed(history), key=lambda validation: validation.cost, default=None)
-    state = "finished" if run.status == "finished" else "running" if is_locked(folder) else "stopped"
-    base = settings.get("from_weight", "none")
-    return RunSummary(
-        name=folder.resolve().name,
-        stage=run.stage,
-        state=state,
-        base=None if base.lower() == "none" else base,
-        data=settings["data_path"],
-        learning_rate=settings.get("learning_rate"),
-        steps=metrics[-1]["step"] if metrics else 0,
-        metric=metric,
-        higher_is_better=HIGHER_IS_BETTER[metric] if metric else None,
-        before=history[0].metrics[metric] if metric else None,
-        best=best.metrics[metric] if best and metric else None,
-        best_step=best.step if best else None,
-        final=history[-1].metrics[metric] if metric else None,
-        saved=run.after.get(metric) if run.after and metric else None,
-        size_bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
-    )
 
 
 def _short_name(path: str) -> str:

@@ -22,6 +22,7 @@ from .reading import Step
 
 MANIFEST_FILE = "recipe.json"
 HASHED_BYTES = 1 << 16
+WITHOUT_EFFECT = (*NOT_RESTORED, *NEUTRAL, "output", "api_key", "timeout")  # These settings change no result.
 
 # Everything that determines a step's output. Its keys are stored in files, and they appear in messages as they are.
 Provenance = dict[str, Any]
@@ -34,13 +35,11 @@ class Status(NamedTuple):
 
 def step_provenance(step: Step, previous_hash: str) -> Provenance:
     """Return a step's command and settings, a hash of its data's content, and the previous run's `output_hash`."""
-    changed = step.settings.changed()
-    provenance = {name: value for name, value in changed.items() if name not in (*NOT_RESTORED, *NEUTRAL, "output")}
+    provenance = {name: value for name, value in step.settings.changed().items() if name not in WITHOUT_EFFECT}
     if step.command == "synthesize":
         documents, _ = find_documents(provenance.pop("data_path"))
         files = Files([File(path, 0, explicit=True) for path in documents.values()])
         provenance["the data"] = Cache(Path(step.settings.save_dir).expanduser() / ".cache").fingerprint(files)
-        provenance = {name: value for name, value in provenance.items() if name not in ("api_key", "timeout")}
     elif step.trains:
         train_files = find_files(provenance.pop("data_path", ()))
         val_files = find_files(provenance.pop("val_path", ()))

@@ -14,13 +14,13 @@ from support import ROOT, attempt, kindling, refusal
 
 def test_a_flag_outranks_the_file_which_outranks_the_default(tmp_path):
     (tmp_path / "run.toml").write_text('seed = 3\nbatch-size = 2\ndata_path = "a.txt"\n', encoding="utf-8-sig")
-    settings = parse(SftSettings, ["--config", "run.toml", "--batch-size", "8", "--overwrite"], "sft", COMMANDS["sft"])
+    settings = parse(SftSettings, ["--config", "run.toml", "--batch-size", "8", "--overwrite"], "sft")
     assert settings == SftSettings.from_flat({"seed": 3, "batch_size": 8, "data_path": ("a.txt",), "overwrite": True})
 
 
 @pytest.mark.parametrize("prompt", ["-5+3", "--help me please", "a=b", "100%"])
 def test_a_prompt_is_never_taken_for_a_flag(prompt):
-    assert parse(ChatSettings, ["--prompt", prompt], "chat", COMMANDS["chat"]).prompt == prompt
+    assert parse(ChatSettings, ["--prompt", prompt], "chat").prompt == prompt
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def test_help_opens_with_an_example_that_parses(command):
     heading, program, name, *arguments = shlex.split(example)
     assert (heading, program, name) == ("Example:", "kindling", command)
     settings_class, _ = find_command(command)
-    assert parse(settings_class, arguments, command, COMMANDS[command]).given()
+    assert parse(settings_class, arguments, command).given()
     with pytest.raises(UserError, match="Unknown flag"):
-        parse(settings_class, [*arguments, "--no_such_flag"], command, COMMANDS[command])
+        parse(settings_class, [*arguments, "--no_such_flag"], command)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -16,7 +16,6 @@ from ....dataset.settings import SplitSettings
 from ....dataset.starter import starter_chats
 from ....formats.lookup import open_model, open_tokenizer
 from ....text.messages import excerpt
-from ....text.tokenizer import Tokenizer
 from ....trainer.tokenizer import TokenizerSettings, learn_tokenizer
 from .view import show_corpus
 
@@ -71,15 +70,14 @@ def open_corpus(settings: InspectSettings, stage: str, scratch: Path) -> Corpus:
     if model and model.lineage.system and settings.data.system is None and stage != "pretrain":
         log.info(f"System prompt, as {settings.load_from} remembers it: {excerpt(model.lineage.system)}")
         settings = settings.updated(system=model.lineage.system)
-    tokenizer = model.tokenizer if model else _tokenizer(settings, stage, root, str(scratch))
+    if model:
+        tokenizer = model.tokenizer
+    elif settings.tokenizer:
+        tokenizer = open_tokenizer(settings.tokenizer, root)
+    else:
+        log.info("Using a tokenizer trained on this data. For a model's own, give --load_from.")
+        tokenizer = learn_tokenizer(settings.convert(TokenizerSettings, save_dir=str(scratch)), stage, quiet=True)
     return read_corpus(settings.data, tokenizer, stage, scratch)
-
-
-def _tokenizer(settings: InspectSettings, stage: str, root: Path, scratch: str) -> Tokenizer:
-    if settings.tokenizer:
-        return open_tokenizer(settings.tokenizer, root)
-    log.info("Using a tokenizer trained on this data. For a model's own, give --load_from.")
-    return learn_tokenizer(settings.convert(TokenizerSettings, save_dir=scratch), stage, quiet=True)
 
 
 def _print_records(reader: Reader) -> None:

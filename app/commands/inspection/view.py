@@ -2,11 +2,10 @@
 
 import codecs
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ....dataset.corpus import Corpus, describe_packing
@@ -36,12 +35,7 @@ LEGENDS = {
     "grpo": {0: "the prompt"},
 }
 
-
-class Span(NamedTuple):
-    """A run of tokens with the same mask value."""
-
-    mask: int
-    text: str
+Span = tuple[int, str]  # A mask value, and the text of a run of tokens that have it.
 
 
 def show_corpus(corpus: Corpus, seq_len: int, count: int) -> None:
@@ -100,9 +94,7 @@ def _histogram(lengths: np.ndarray) -> Table:
     """Return a bar chart. The bins widen geometrically, since a few records are usually far longer than the rest."""
     edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, BINS + 1).round().astype(int))
     counts, _ = np.histogram(lengths, edges)
-    table = Table.grid("", "", "", padding=(0, 2))
-    table.columns[0].justify = "right"
-    table.columns[1].justify = "right"
+    table = Table.grid(Column(justify="right"), Column(justify="right"), "", padding=(0, 2))
     for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):
         table.add_row(f"{low:,} to {high:,}", f"{count:,}", "█" * int(np.ceil(BAR_WIDTH * count / counts.max())))
     return table
@@ -126,7 +118,7 @@ def _decode_record(corpus: Corpus, record: TokenizedRecord, seq_len: int) -> lis
             span = f"{span[: MAX_SPAN_CHARS // 2]} ... {span[-MAX_SPAN_CHARS // 2 :]}"
         if corpus.stage == "prm" and mask:  # A step's label is on its newline, which would be invisible.
             span = span.replace("\n", "↵\n")
-        spans.append(Span(mask, span))
+        spans.append((mask, span))
     return spans
 
 

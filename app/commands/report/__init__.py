@@ -15,7 +15,7 @@ from ....base.wording import plural
 from ....eval.verdict import compare_runs, describe_side_effects, metric_name, verdict
 from ....formats.run import Run, read_training_run
 from ....trainer.run.logs import METRICS, SAMPLES, read_log
-from ..runs import find_runs, summarize, validations
+from ..runs import RunSummary, find_runs, validations
 from .curves import History, draw_comparison, draw_curves, run_color
 
 log = logging.getLogger(__name__)
@@ -47,17 +47,11 @@ def report(settings: ReportSettings) -> None:
         runs += reversed(find_runs(folder))
     default_folder = named[0] if len(named) == 1 else root if root.is_dir() else Path()
     output = Path(settings.output or default_folder / "report.html").expanduser()
-    if not _may_write(output, settings.overwrite):
+    if output.is_dir() or (output.exists() and not (settings.overwrite or SIGNATURE.encode() in output.read_bytes())):
         raise UserError(f"{output} already exists. Choose another --output, or replace a file with --overwrite.")
     with atomic_write(output) as temporary:
         temporary.write_text(render_runs(runs, whole_page=True, compare=len(named) > 1), encoding="utf-8")
     log.info(f"Saved {output}")
-
-
-def _may_write(output: Path, overwrite: bool) -> bool:
-    if output.is_dir():
-        return False
-    return overwrite or not output.exists() or SIGNATURE.encode() in output.read_bytes()
 
 
 def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = False) -> str:
@@ -82,7 +76,7 @@ def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = F
 
 def _template_values(folder: Path, run: Run) -> dict[str, Any]:
     metrics = read_log(folder / METRICS)
-    row = summarize(folder, run, metrics)
+    row = RunSummary(folder, run, metrics)
     before = run.before or {}
     after = run.after or (validations(run, metrics)[-1].metrics if before else {})
     history = History(metrics, before, row.best_step)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from ....eval.verdict import HIGHER_IS_BETTER, METRIC_NAMES
 
+LOSSES = ("loss", "val_loss", "val_bpb")  # A chart of one of these may get a log scale.
 MAX_POINTS = 300  # A longer curve is averaged down to this many points.
 GRAY = "#8a8a8a"
 BLUE = "#4c8fd6"
@@ -58,14 +58,9 @@ def draw_curves(history: History) -> dict[str, str]:
         is_only_before = not any(name in logged for name in names)  # One point at step 0 makes no curve.
         if chart in NO_OWN_CHART or is_only_before:
             continue
-        axes = _new_axes()
-        for name in names:
-            color, label = (ORANGE, "validation") if name in history.before else (BLUE, "training")
-            _plot(axes, history, name, color, label)
-        if len(names) > 1:
-            _use_log_scale_if_wide(axes, chart)
-            axes.legend(frameon=False, labelcolor=GRAY, fontsize=9)
-        charts[TITLES.get(chart, chart) + _direction(names[-1] if names[-1] in history.before else "")] = _to_url(axes)
+        title = TITLES.get(chart, chart) + _direction(names[-1] if names[-1] in history.before else "")
+        curves = [(history, name, ORANGE if name in history.before else BLUE) for name in names]
+        charts[title] = _chart(curves, may_be_log=chart == "loss", has_legend=len(names) > 1)
     return charts
 
 
@@ -75,15 +70,11 @@ def draw_comparison(histories: Sequence[History]) -> dict[str, str]:
         name: f"validation {TITLES.get(name, name)}{_direction(name)}" for each in histories for name in each.before
     }
     titles |= {"train_reward": "training reward", "loss": "training loss", "lr": TITLES["lr"]}
-    charts = {}
-    for name, title in titles.items():
-        axes = _new_axes()
-        for index, history in enumerate(histories):
-            _plot(axes, history, name, run_color(index))
-        if axes.has_data():
-            _use_log_scale_if_wide(axes, name)
-            charts[title] = _to_url(axes)
-    return charts
+    return {
+        title: _chart([(each, name, run_color(index)) for index, each in enumerate(histories)], name in LOSSES)
+        for name, title in titles.items()
+        if any(len(each.points(name)) for each in histories)
+    }
 
 
 def run_color(index: int) -> str:
@@ -96,41 +87,39 @@ def _direction(name: str) -> str:
     return f" ({'higher' if HIGHER_IS_BETTER[name] else 'lower'} is better)"
 
 
-def _plot(axes: Axes, history: History, name: str, color: str, label: str = "") -> None:
-    """Draw one metric. On a validation metric, a star marks the best step."""
-    points = history.points(name)
-    if not len(points):
-        return
-    bins = np.array_split(points, min(len(points), MAX_POINTS))
-    steps, values = np.array([points_in_bin.mean(0) for points_in_bin in bins]).T
-    axes.plot(steps, values, color=color, label=label, marker="o" if len(steps) < 30 else "", markersize=3)
-    if name in history.before:
-        best = points[points[:, 0] == history.best_step]
-        axes.plot(*best.T, color=color, marker="*", markersize=12, linestyle="", gid="best")
-
-
-def _use_log_scale_if_wide(axes: Axes, name: str) -> None:
+def _chart(curves: Sequence[tuple[History, str, str]], may_be_log: bool, has_legend: bool = False) -> str:
+    """Return a chart as a data URL. Each curve is a run, the name of a metric, and a color."""
+    figure = Figure(figsize=(3.8, 2.4))
+    figure.subplots_adjust(left=0.17, right=0.97, top=0.96, bottom=0.2)
+    axes = figure.subplots()
+    for curve in curves:
+        _plot(axes, *curve)
     low, high = axes.dataLim.intervaly
-    if name in ("loss", "val_loss", "val_bpb") and low > 0 and math.log10(high / low) > 1.3:  # A factor of 20.
+    if may_be_log and 0 < 20 * low < high:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
-
-
-def _new_axes() -> Axes:
-    figure = Figure(figsize=(3.8, 2.4))
-    figure.subplots_adjust(left=0.17, right=0.97, top=0.96, bottom=0.2)
-    return figure.subplots()
-
-
-def _to_url(axes: Axes) -> str:
+    if has_legend:
+        axes.legend(frameon=False, labelcolor=GRAY, fontsize=9)
     axes.set_xlabel("step", color=GRAY, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.tick_params(which="both", colors=GRAY, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GRAY)
     svg = io.BytesIO()
-    figure = axes.get_figure(root=True)
-    assert figure
     figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def _plot(axes: Axes, history: History, name: str, color: str) -> None:
+    """Draw one metric. On a validation metric, a star marks the best step."""
+    points = history.points(name)
+    if not len(points):
+        return
+    bins = np.array_split(points, min(len(points), MAX_POINTS))
+    steps, values = np.array([points_in_bin.mean(0) for points_in_bin in bins]).T
+    label = "validation" if name in history.before else "training"
+    axes.plot(steps, values, color=color, label=label, marker="o" if len(steps) < 30 else "", markersize=3)
+    if name in history.before:
+        best = points[points[:, 0] == history.best_step]
+        axes.plot(*best.T, color=color, marker="*", markersize=12, linestyle="", gid="best")
