@@ -25,9 +25,9 @@ def quickly(monkeypatch):
 @pytest.fixture
 def without_computing(monkeypatch):
     """For tests of what is printed: every check passes at once."""
-    monkeypatch.setattr("kindling.app.commands.doctor.run_checks", lambda *_: [("forward", None)])
+    monkeypatch.setattr("kindling.app.commands.doctor.run_checks", lambda *_: {"forward": None})
     monkeypatch.setattr("kindling.app.commands.doctor.check_8_bits", lambda *_: None)
-    monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: [("pretrain", None)])
+    monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: {"pretrain": None})
     monkeypatch.setattr("kindling.app.commands.doctor.training_speed", lambda runtime: 1000)
 
 
@@ -93,7 +93,7 @@ def test_a_sound_device_passes(dtype, quickly, monkeypatch):
 def test_a_planted_fault_is_named(plant, dtype, named, quickly, monkeypatch):
     plant(monkeypatch)
     if "resume" not in named:
-        monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: [])
+        monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: {})
     outcome = attempt("doctor", compile=0, dtype=dtype)
     assert outcome.status == 1
     assert outcome.out.partition("FAILED: ")[2].startswith(named)

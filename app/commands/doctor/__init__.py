@@ -1,12 +1,10 @@
 """`kindling doctor` says what the device is, whether it computes correctly, how fast it is, and what fits on it."""
 
-import json
 import logging
 import platform
 import sys
 import tempfile
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -41,7 +39,8 @@ class DoctorSettings(Settings):
 def doctor(settings: DoctorSettings) -> None:
     """Check every precision, or only the one that --dtype names. The exit status is 1 if a check fails."""
     keep_proofs_in(settings.save_dir, afresh=True)
-    runtime = settings.hardware.runtime(PRESETS[SPEED_PRESET].hidden_size)
+    config = PRESETS[SPEED_PRESET]
+    runtime = settings.hardware.runtime(config.hidden_size)
     diagnosis = Diagnosis(_machine(runtime), describe_capabilities(runtime.capabilities), unusable_gpus())
     for name in DTYPES if settings.hardware.dtype == "auto" else [settings.hardware.dtype]:
         if obstacle := dtype_obstacle(DTYPES[name], runtime.capabilities, training=True):
@@ -50,34 +49,33 @@ def doctor(settings: DoctorSettings) -> None:
             log.info(f"Checking {name}")
             _check_precision(diagnosis, Runtime(runtime.device, DTYPES[name]))
     _check_lora(diagnosis, runtime)
-    diagnosis.checks["8-bit weights"] = dict(
-        [attempt("sampling", partial(check_8_bits, PRESETS[SPEED_PRESET], runtime))]
-    )
-    if settings.compile:
-        _check_compiling(diagnosis, runtime)
-
+    diagnosis.checks["8-bit weights"] = {"sampling": attempt(check_8_bits, config, runtime)}
+    if settings.compile and (obstacle := runtime.capabilities.compile_obstacle):
+        diagnosis.skipped["torch.compile"] = obstacle
+    elif settings.compile:
+        log.info("Compiling a small model")
+        fault = attempt(check_compiling, replace(config, vocab_size=512), runtime)
+        diagnosis.checks["torch.compile"] = {"gradients": fault}
     log.info("Taking a few steps of every algorithm")
     with tempfile.TemporaryDirectory() as folder:
-        diagnosis.checks[f"training in {dtype_name(runtime.dtype)}"] = dict(rehearse(runtime, Path(folder)))
+        diagnosis.checks[f"training in {dtype_name(runtime.dtype)}"] = rehearse(runtime, Path(folder))
     diagnosis.fits = what_fits(runtime, free_memory(runtime.device))
-    diagnosis.fast_paths = [proof._asdict() for proof in ledger(runtime.device).proofs.values()]
-
-    if settings.json:
-        print(json.dumps(asdict(diagnosis) | {"faults": diagnosis.faults}, indent=2))
-    else:
-        print(printable(str(diagnosis)))
+    diagnosis.fast_paths = list(ledger(runtime.device).proofs.values())
+    print(diagnosis.to_json() if settings.json else printable(str(diagnosis)))
     if diagnosis.faults:
         sys.exit(1)
 
 
 def _check_precision(diagnosis: Diagnosis, runtime: Runtime) -> None:
     """Check a dense model and a mixture of experts. If both pass, measure the training speed."""
-    name = dtype_name(runtime.dtype)
-    config = PRESETS[SPEED_PRESET]
-    dense = dict(run_checks(config, runtime))
-    experts = dict(run_checks(with_experts(config, 4, 2), runtime))
+    name, config = dtype_name(runtime.dtype), PRESETS[SPEED_PRESET]
+
+    def measure_speed() -> None:
+        diagnosis.tokens_per_second[name] = round(training_speed(runtime))
+
+    dense, experts = run_checks(config, runtime), run_checks(with_experts(config, 4, 2), runtime)
     if not any([*dense.values(), *experts.values()]):
-        dense |= dict([attempt("a larger model", partial(_measure_speed, diagnosis, runtime))])
+        dense["a larger model"] = attempt(measure_speed)
     diagnosis.checks |= {name: dense, f"{name}, experts": experts}
 
 
@@ -92,20 +90,7 @@ def _check_lora(diagnosis: Diagnosis, runtime: Runtime) -> None:
             diagnosis.skipped[group] = f"this card cannot compute in {base_dtype}"
         else:
             log.info(f"Checking {group}")
-            diagnosis.checks[group] = dict(run_checks(PUBLIC_SHAPES["135M"], runtime, base_dtype))
-
-
-def _check_compiling(diagnosis: Diagnosis, runtime: Runtime) -> None:
-    if obstacle := runtime.capabilities.compile_obstacle:
-        diagnosis.skipped["torch.compile"] = obstacle
-        return
-    log.info("Compiling a small model")
-    config = replace(PRESETS[SPEED_PRESET], vocab_size=512)
-    diagnosis.checks["torch.compile"] = dict([attempt("gradients", partial(check_compiling, config, runtime))])
-
-
-def _measure_speed(diagnosis: Diagnosis, runtime: Runtime) -> None:
-    diagnosis.tokens_per_second[dtype_name(runtime.dtype)] = round(training_speed(runtime))
+            diagnosis.checks[group] = run_checks(PUBLIC_SHAPES["135M"], runtime, base_dtype)
 
 
 def _machine(runtime: Runtime) -> dict[str, str]:

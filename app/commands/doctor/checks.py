@@ -1,10 +1,10 @@
 """Run a small model on the device, which reaches every fast path, and compare its results with the CPU's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -35,24 +35,21 @@ PROMPT_LENGTHS = (3, 17, 30)
 DECODED_TOKENS = 4
 
 Measure = Callable[[LanguageModel, Tensor], Tensor]  # It takes a model and a long row of token ids.
+Faults = dict[str, str | None]  # What is wrong, by the name of the check. None means that it passed.
+P = ParamSpec("P")
 
 
-class Finding(NamedTuple):
-    check: str
-    fault: str | None  # None if the check passed.
-
-
-def attempt(name: str, check: Callable[[], str | None]) -> Finding:
-    """Run a check, and report an exception as its fault."""
+def attempt(check: Callable[P, str | None], *arguments: P.args, **named: P.kwargs) -> str | None:
+    """Run a check, and return its fault, which may be that it raised an exception."""
     try:
-        return Finding(name, check())
+        return check(*arguments, **named)
     except UserError as error:
-        return Finding(name, str(error))
+        return str(error)
     except Exception as error:  # noqa: BLE001  A missing kernel or driver can raise anything, and is to be reported.
-        return Finding(name, describe_error(error))
+        return describe_error(error)
 
 
-def run_checks(config: ModelConfig, runtime: Runtime, base_dtype: str | None = None) -> Iterator[Finding]:
+def run_checks(config: ModelConfig, runtime: Runtime, base_dtype: str | None = None) -> Faults:
     """Run every check. With `base_dtype`, the model is a LoRA adapter on a base that is stored in that type."""
     saved = small_model(config, runtime.dtype, bool(base_dtype))
 
@@ -80,8 +77,7 @@ def run_checks(config: ModelConfig, runtime: Runtime, base_dtype: str | None = N
         "sampling": (_decoded_logits, _undecoded_logits),
         "optimizer": (partial(_updates, name="adamw" if base_dtype else "muon"), None),  # It changes the weights.
     }
-    for name, (measure, plainly) in checks.items():
-        yield attempt(name, partial(check, measure, plainly))
+    return {name: attempt(check, *measures) for name, measures in checks.items()}
 
 
 def small_model(config: ModelConfig, dtype: torch.dtype, with_adapter: bool = False) -> SavedModel:
@@ -122,10 +118,8 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def _states(model: LanguageModel, ids: Tensor, sequence_ids: Tensor | None = None) -> Tensor:
-    is_packed = sequence_ids is not None
-    batch = Batch(
-        ids[None], ids[None], (torch.ones_like(ids) if sequence_ids is None else sequence_ids)[None], is_packed
-    )
+    sequences = torch.ones_like(ids) if sequence_ids is None else sequence_ids
+    batch = Batch(ids[None], ids[None], sequences[None], sequence_ids is not None)
     with model.runtime.autocast():
         return labeled_states(model, batch.to(model.runtime)).hidden
 

@@ -1,14 +1,15 @@
 """What `kindling doctor` found, and how it is printed."""
 
-from collections import defaultdict
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
 
 from ....base.wording import plural
 from ....device.capabilities import Capabilities
 from ....device.proof.ledger import Proof
 from .capacity import SPEED_PRESET
+from .checks import Faults
 
 WHEN_MEMORY_RUNS_OUT = {
     "killed": "the system ends the process",
@@ -25,41 +26,37 @@ class Diagnosis:
     machine: dict[str, str]
     capabilities: dict[str, str]
     unusable_gpus: list[str]
-    checks: dict[str, dict[str, str | None]] = field(default_factory=dict)  # By group: each check's fault, or None.
+    checks: dict[str, Faults] = field(default_factory=dict)  # By group.
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each group that was not checked.
-    fast_paths: list[dict[str, Any]] = field(default_factory=list)  # The fields of each `Proof`.
+    fast_paths: list[Proof] = field(default_factory=list)
     tokens_per_second: dict[str, int] = field(default_factory=dict)
     fits: dict[str, str] = field(default_factory=dict)
 
     @property
     def faults(self) -> list[str]:
-        return [
-            f"{name} ({group}): {fault}"
-            for group, findings in self.checks.items()
-            for name, fault in findings.items()
-            if fault
-        ] + [
-            f"{path} ({proof.case}): {proof.reason}"
-            for path, proofs in self._proofs_by_path().items()
-            for proof in [each for each in proofs if each.is_fault][:1]
-        ]
+        """Name each check that failed, and then the first faulty case of each fast path."""
+        found = [(name, group, fault) for group, faults in self.checks.items() for name, fault in faults.items()]
+        for path, proofs in self._proofs_by_path().items():
+            found += [(path, proof.case, proof.reason) for proof in proofs if proof.is_fault][:1]
+        return [f"{name} ({case}): {fault}" for name, case, fault in found if fault]
 
     def _proofs_by_path(self) -> dict[str, list[Proof]]:
-        by_path = defaultdict(list)
-        for fields in sorted(self.fast_paths, key=lambda fields: fields["path"].lower()):
-            by_path[fields["path"]].append(Proof(**fields))
-        return by_path
+        in_order = sorted(self.fast_paths, key=lambda proof: proof.path.lower())
+        return {path: list(proofs) for path, proofs in groupby(in_order, key=lambda proof: proof.path)}
+
+    def to_json(self) -> str:
+        proofs = [proof._asdict() for proof in self.fast_paths]
+        return json.dumps(asdict(self) | {"fast_paths": proofs, "faults": self.faults}, indent=2)
 
     def __str__(self) -> str:
-        checks = {group: _summarize(findings) for group, findings in self.checks.items()}
+        checks = {group: _summarize(faults) for group, faults in self.checks.items()}
         skipped = {group: f"not checked: {reason}" for group, reason in self.skipped.items()}
+        paths = {path: _tally(proofs) for path, proofs in self._proofs_by_path().items()}
         speeds = {name: f"{rate:,} tokens/s" for name, rate in self.tokens_per_second.items()}
         sections = {
             "Machine": self.machine,
             "Capabilities": self.capabilities,
-            "Fast paths (--json gives each case)": {
-                path: _tally(proofs) for path, proofs in self._proofs_by_path().items()
-            },
+            "Fast paths (--json gives each case)": paths,
             "Checks (--json names each one)": checks | skipped,
             f"Training speed, --preset {SPEED_PRESET}": speeds,
             "The largest that fits, by estimate": self.fits,
@@ -114,9 +111,9 @@ def _tally(proofs: list[Proof]) -> str:
     return f"off in {len(off)} of {plural(len(proofs), 'case')}: {off[0].reason} ({off[0].case})"
 
 
-def _summarize(findings: Mapping[str, str | None]) -> str:
-    failed = [name for name, fault in findings.items() if fault]
-    passed = f"{len(findings) - len(failed)} of {len(findings)} passed"
+def _summarize(faults: Faults) -> str:
+    failed = [name for name, fault in faults.items() if fault]
+    passed = f"{len(faults) - len(failed)} of {len(faults)} passed"
     return f"{passed}; {', '.join(failed)} FAILED" if failed else passed
 
 
