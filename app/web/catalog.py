@@ -1,14 +1,16 @@
 """What the page lists. A browser can name only these models and runs, or a model on the Hub."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from ...base.errors import UserError
 from ...device.settings import DeviceSettings
 from ...formats.hub import is_hub_id
 from ...formats.lookup import is_causal_lm, list_models
-from ...formats.replacement import STAGING_SUFFIX
+from ...formats.replacement import CONFIG_FILES, STAGING_SUFFIX
 from ...formats.run import Run, read_run
 from ..commands.fetch import fetched_models, require_hub_id
 from ..commands.runs import find_runs, find_save_dirs
@@ -17,6 +19,15 @@ from ..inference_settings import SourceSettings
 # The page's own folders under --save_dir.
 UPLOADS = "uploads"
 EXPORTS = "exports"
+
+T = TypeVar("T")
+
+
+def chosen(listed: Mapping[str, T], name: object, kind: str) -> T:
+    """Return what a browser has chosen from a list. It may send any name."""
+    if str(name) not in listed:
+        raise UserError(f"Choose one of the listed {kind}.")
+    return listed[str(name)]
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,12 @@ class Model:
         with suppress(UserError):
             return read_run(self.folder) if self.folder else None
         return None
+
+    @property
+    def modified(self) -> float:
+        """Return when it was last saved, or 0 if it has no folder here."""
+        configs = (Path(self.folder or self.source.root / self.source.load_from, name) for name in CONFIG_FILES)
+        return max((path.stat().st_mtime for path in configs if path.exists()), default=0)
 
 
 @dataclass(frozen=True)
@@ -65,10 +82,7 @@ class Catalog:
         return [name for name, model in self.models().items() if model.writes_text]
 
     def model(self, name: object) -> Model:
-        model = self.models().get(str(name))
-        if model is None:
-            raise UserError("Choose one of the listed models.")
-        return model
+        return chosen(self.models(), name, "models")
 
     def reference(self, name: object) -> str:
         """Return what a command takes for a listed model or a Hub id."""

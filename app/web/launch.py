@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Annotated, Any
 
@@ -16,8 +16,7 @@ from ...device.settings import DeviceSettings
 from ..inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings, SourceSettings
 from ..listening import AddressSettings, GuardMiddleware, run_app
 from .catalog import EXPORTS, Catalog
-from .chatting.controls import Controls
-from .chatting.model_cache import ModelCache
+from .chatting.controls import ModelCache
 from .guard import UPLOAD_ROUTE, PageGuard
 from .page import Page
 
@@ -41,33 +40,31 @@ class WebSettings(Settings):
     search: DocumentSettings = DocumentSettings()
     hardware: DeviceSettings = DeviceSettings()
 
-    def controls(self) -> Controls:
-        models = ModelCache(Catalog(self.model, self.hardware), self.assistant, self.prefix_cache)
-        return Controls(models, self.search)
+    def models(self) -> ModelCache:
+        return ModelCache(Catalog(self.model, self.hardware), self.assistant, self.prefix_cache)
 
 
 def web(settings: WebSettings) -> None:
-    password = settings.password or os.environ.get("KINDLING_PASSWORD")
-    with settings.address.listen(password, "--password") as listener:
-        controls = settings.controls()
-        app = make_app(controls, password, settings.max_upload_mb)
-        run_app(app, listener, lambda url: f"Running on {controls.models.runtime}. Open {url}")
+    settings = replace(settings, password=settings.password or os.environ.get("KINDLING_PASSWORD"))
+    with settings.address.listen(settings.password, "--password") as listener:
+        models = settings.models()
+        run_app(make_app(settings, models), listener, lambda url: f"Running on {models.runtime}. Open {url}")
 
 
-def make_app(controls: Controls, password: str | None, max_upload_mb: float) -> ASGIApp:
+def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
     def check_login(_user: str, given: str) -> bool:
-        return secrets.compare_digest(given.encode(errors="replace"), str(password).encode())
+        return secrets.compare_digest(given.encode(errors="replace"), str(settings.password).encode())
 
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
-        Page(controls, max_upload_mb).blocks,
+        Page(models, settings.search, settings.max_upload_mb).blocks,
         "/",
-        auth=check_login if password else None,
+        auth=check_login if settings.password else None,
         auth_message="Only the password is needed.",
         theme=THEME,
         css=resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"),
-        max_file_size=int(1e6 * max_upload_mb),
-        allowed_paths=[str((controls.models.catalog.root / EXPORTS).resolve())],
+        max_file_size=int(1e6 * settings.max_upload_mb),
+        allowed_paths=[str((models.catalog.root / EXPORTS).resolve())],
         footer_links=[],
         enable_monitoring=False,
         run_history=False,
@@ -76,7 +73,7 @@ def make_app(controls: Controls, password: str | None, max_upload_mb: float) -> 
     )
     mount: Any = app.routes[-1]
     mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _password_alone
-    return GuardMiddleware(PageGuard(app), local_only=not password, streamed_route=UPLOAD_ROUTE)
+    return GuardMiddleware(PageGuard(app), local_only=not settings.password, streamed_route=UPLOAD_ROUTE)
 
 
 def _password_alone(password: Annotated[str, Form()]) -> OAuth2PasswordRequestForm:

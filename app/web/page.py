@@ -1,21 +1,21 @@
 """The page: its tabs, the buttons that lead from one to another, and the timer that keeps them up to date."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
 from ...base.errors import UserError
+from ..inference_settings import DocumentSettings
 from .chatting.chat_tab import ChatTab
 from .chatting.compare_tab import CompareTab
-from .chatting.controls import Controls
+from .chatting.controls import Controls, ModelCache
 from .chatting.votes import PAIRS_FILE, tally
-from .models_tab import ModelsTab
+from .models_tab import ModelsTab, Welcome
 from .training.runs_tab import RunsTab
 from .training.train_tab import TrainTab
-from .welcome import Welcome
-from .widgets import Handler, Inputs, Updates, fragment, on, reporting_to, then
+from .widgets import Handler, Inputs, Updates, act, fragment, on, then
 
 POLL_SECONDS = 2
 DAY_SECONDS = 86_400  # Gradio keeps a copy of each upload in a temporary folder, for about this long.
@@ -24,9 +24,9 @@ TABS_WITH_CONTROLS = ("Chat", "Compare")
 
 
 class Page:
-    def __init__(self, controls: Controls, max_upload_mb: float) -> None:
-        catalog = self._catalog = controls.models.catalog
-        runtime = controls.models.runtime
+    def __init__(self, models: ModelCache, search: DocumentSettings, max_upload_mb: float) -> None:
+        catalog = self._catalog = models.catalog
+        runtime = models.runtime
         self.blocks = gr.Blocks(title="Kindling", analytics_enabled=False, delete_cache=(DAY_SECONDS, DAY_SECONDS))
         with self.blocks:
             gr.HTML(fragment("header", device=runtime.name if runtime.is_accelerator else "CPU"), padding=False)
@@ -34,33 +34,40 @@ class Page:
             self._sent = gr.State({})  # The last update of each component that the timer refreshes.
             with gr.Tabs() as self._tabs:
                 tabs = {name: gr.Tab(name, id=name) for name in TABS}
+            with gr.Column() as self._panel:
+                self._controls = Controls(models, search)
+            with self._tabs:  # They stand above the panel, but are filled after it, since two of them use it.
                 with tabs["Chat"]:
                     self._welcome = Welcome(catalog)
-                    self._chat = ChatTab(controls)
+                    self._chat = ChatTab(self._controls)
                 with tabs["Train"]:
                     self._train = TrainTab(catalog, runtime, max_upload_mb)
                 with tabs["Runs"]:
                     self._runs = RunsTab(catalog)
                 with tabs["Compare"]:
-                    self._compare = CompareTab(controls)
+                    self._compare = CompareTab(self._controls)
                 with tabs["Models"]:
                     self._models = ModelsTab(catalog)
-            with gr.Column() as self._controls:
-                controls.render()
+            contents = ([self._welcome, self._chat], [self._train], [self._runs], [self._compare], [self._models])
+            self._contents: dict[str, Any] = dict(zip(TABS, contents, strict=True))
             self._connect(tabs)
 
     def _connect(self, tabs: dict[str, gr.Tab]) -> None:
         chat, train, runs, compare, models = self._chat, self._train, self._runs, self._compare, self._models
+        self._controls.connect()
         chat.connect(self.blocks)
         train.connect()
         actions: list[Any] = [*self._welcome.connect(), *runs.connect(), *compare.connect(), *models.connect()]
-        for name, tab in tabs.items():
-            show = self._opening(name, lambda _: {}, select=False)
-            actions.append(on(tab.select, show, [self._open_tab], [self._open_tab, self._controls]))
+        opened = [self._open_tab, self._panel]
+        actions += [on(tab.select, partial(self._show, name), [self._open_tab], opened) for name, tab in tabs.items()]
 
         def link(button: gr.Button, tab: str, handler: Handler, area: gr.HTML, inputs: Any, outputs: Any) -> None:
-            outputs = [*outputs, area, self._tabs, self._open_tab, self._controls]
-            actions.append(on(button.click, reporting_to(area, self._opening(tab, handler)), inputs, outputs))
+            """Make a button do what `handler` does, and then open a tab."""
+
+            def follow(values: Inputs) -> Updates:
+                return (handler(values) or {}) | self._show(tab, values) | {self._tabs: gr.update(selected=tab)}
+
+            actions.append(act(button.click, follow, area, inputs, [*outputs, self._tabs, *opened]))
 
         def link_run(button: gr.Button, tab: str, picker: gr.Dropdown) -> None:
             link(button, tab, lambda values: {picker: values[runs.run]}, runs.problem, [runs.run], [picker])
@@ -74,22 +81,14 @@ class Page:
 
         choices = [runs.run, runs.overlay, models.model, models.quant]
         inputs = [self._open_tab, self._sent, *chat.refresh_inputs, *compare.models, *choices]
-        refreshed = (self._welcome, train, runs, compare, models)
-        outputs = [chat.model, *(component for tab in refreshed for component in tab.refresh_outputs)]
+        outputs = [each for parts in self._contents.values() for part in parts for each in part.refresh_outputs]
         triggers = [self.blocks.load, gr.Timer(POLL_SECONDS).tick, *(choice.change for choice in choices)]
         on(triggers, self._refresh, inputs, outputs, trigger_mode="always_last", concurrency_id="refresh")
         for action in actions:
             then(action, self._refresh, inputs, outputs, queue="refresh")
 
-    def _opening(self, tab: str, handler: Handler, select: bool = True) -> Handler:
-        """Return a handler that does what `handler` does, and then shows a tab."""
-
-        def open_tab(values: Inputs) -> Updates:
-            updates = handler(values) | {self._open_tab: tab}
-            updates[self._controls] = gr.update(visible=tab in TABS_WITH_CONTROLS)
-            return updates | {self._tabs: gr.update(selected=tab)} if select else updates
-
-        return open_tab
+    def _show(self, tab: str, _: Inputs) -> Updates:
+        return {self._open_tab: tab, self._panel: gr.update(visible=tab in TABS_WITH_CONTROLS)}
 
     def _start_run(self, values: Inputs) -> Updates:
         return {self._runs.run: self._train.start(values)}
@@ -109,18 +108,11 @@ class Page:
 
     def _refresh(self, values: Inputs) -> Updates:
         """Update the open tab. Only what has changed is sent, so that nothing flickers or closes under the user."""
-        handlers: dict[str, list[Callable[[Inputs], Updates]]] = {
-            "Chat": [self._welcome.refresh, self._chat.refresh],
-            "Train": [self._train.refresh],
-            "Runs": [self._runs.refresh],
-            "Compare": [self._compare.refresh],
-            "Models": [self._models.refresh],
-        }
         sent: dict[int, str] = values[self._sent]
         updates: Updates = {self._chat.model: gr.skip()}
-        for handler in handlers.get(values[self._open_tab], ()):
+        for part in self._contents.get(values[self._open_tab], ()):
             with suppress(FileNotFoundError):  # A run has just moved a file. The next tick finds it.
-                for component, update in handler(values).items():
+                for component, update in part.refresh(values).items():
                     if sent.get(id(component)) != repr(update):
                         sent[id(component)] = repr(update)
                         updates[component] = update

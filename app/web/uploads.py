@@ -13,8 +13,11 @@ from .catalog import UPLOADS
 ID_LENGTH = 10
 
 
-def keep_upload(root: Path, files: Sequence[Path]) -> str:
-    """Copy the files into a folder that is named for their contents, and return that name."""
+def keep_upload(root: Path, uploaded: Sequence[str | Path] | None) -> str:
+    """Copy the files into a folder that is named for their contents, and return that name, or "" if there are none."""
+    if not uploaded:
+        return ""
+    files = [Path(file) for file in uploaded]
     digest = hashlib.sha256()
     for path in sorted(files, key=lambda path: path.name):
         with path.open("rb") as file:

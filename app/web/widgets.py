@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
 from importlib import resources
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..jobs import Job
 
 Inputs = Mapping[Any, Any]  # What Gradio passes to a handler: the value of each input component.
 Updates = dict[Any, Any]  # What a handler returns: the new value of each component that changes.
-Handler = Callable[[Inputs], Updates]
+Handler = Callable[[Inputs], Updates | None]
 
 FRAGMENTS = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
     resources.files(__package__).joinpath("fragments.jinja").read_text(encoding="utf-8")
@@ -64,24 +63,25 @@ def text_area(elem_id: str | None = None) -> gr.HTML:
     return gr.HTML(elem_id=elem_id, padding=False)
 
 
-def reporting_to(area: gr.HTML, handler: Handler) -> Handler:
-    """Return the handler, with a user's mistake shown in `area` and the rest of the page left as it is."""
+def on(triggers: Any, handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], **more: Any) -> Any:
+    """Call `handler(values)` at each of these events."""
+    return gr.on(triggers, handler, set(inputs), list(outputs), **QUIETLY, **more)
 
-    @wraps(handler)
+
+def act(
+    triggers: Any, handler: Handler, area: gr.HTML, inputs: Sequence[Any], outputs: Sequence[Any] = (), **more: Any
+) -> Any:
+    """Do the same with a handler that may refuse. That is shown in `area`, and the rest of the page stays as it is."""
+
     def handle(values: Inputs) -> Updates:
         try:
-            return {area: ""} | handler(values)
+            return {area: ""} | (handler(values) or {})
         except UserError as error:
             return {area: note(str(error), "problem")}
         except OSError as error:
             return {area: note(f"{error.filename or 'A file'}: {error.strerror}.", "problem")}
 
-    return handle
-
-
-def on(triggers: Any, handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], **more: Any) -> Any:
-    """Call `handler(values)` at each of these events."""
-    return gr.on(triggers, handler, set(inputs), list(outputs), **QUIETLY, **more)
+    return on(triggers, handle, inputs, [area, *outputs], **more)
 
 
 def then(event: Any, handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], queue: str) -> None:

@@ -6,12 +6,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import quote
 
+import gradio as gr
 import httpx
 import pytest
 from playwright.sync_api import expect
 
 from browsing import button, choose, field, open_tab, replies, send, serving, unfold, upload
 from kindling.app.web import WebSettings
+from kindling.app.web.chatting.controls import Controls
 from kindling.app.web.chatting.transcript import Turn
 from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
 from kindling.base.errors import UserError
@@ -165,6 +167,12 @@ def test_sides_are_blind_until_the_vote_which_is_tallied(visit, address, models)
     expect(page.locator("#tally")).to_contain_text("With 1 vote the data is too little to tell")
 
 
+def panel(flags):
+    settings = WebSettings.from_flat(flags)
+    with gr.Blocks():
+        return Controls(settings.models(), settings.search)
+
+
 def answered(controls, question, model="parrot", **changes):
     values = {component: changes.get(component.label, component.value) for component in controls.inputs}
     turn = Turn(question, model)
@@ -173,7 +181,7 @@ def answered(controls, question, model="parrot", **changes):
 
 
 def test_only_a_vote_between_whole_replies_is_a_pair_and_it_has_its_tools(models, tmp_path):
-    controls = WebSettings.from_flat({"save_dir": str(models), "temperature": 0}).controls()
+    controls = panel({"save_dir": str(models), "temperature": 0})
     with_call = answered(controls, "multiply")
     plain = Turn("multiply", "other", "ended", asked="multiply", messages=exchange("", "No.")[1:], is_whole=True)
     cut_off = answered(controls, "multiply", **{"Longest reply, in tokens": 2})
@@ -189,7 +197,7 @@ def test_only_a_vote_between_whole_replies_is_a_pair_and_it_has_its_tools(models
 
 def test_a_models_own_system_prompt_is_used_unless_the_panel_says_otherwise(parrot, files):
     kindling("lora", from_weight=parrot, data_path=files / "chats.jsonl", system=MARKUP, max_steps=1)
-    controls = WebSettings.from_flat({"max_new_tokens": 1}).controls()
+    controls = panel({"max_new_tokens": 1})
     for changes, used, is_shown in (
         ({}, MARKUP, True),
         ({"System prompt": "Mine."}, "Mine.", False),
@@ -261,7 +269,7 @@ def test_the_page_fetches_no_address_that_is_given_as_a_file(address, monkeypatc
 
 
 def test_only_listed_models_are_loaded(models, tuned):
-    cache = WebSettings.from_flat({"save_dir": str(models)}).controls().models
+    cache = WebSettings.from_flat({"save_dir": str(models)}).models()
     assert cache.catalog.text_models() == ["parrot", "<b>older"]
     for name in (str(tuned), f"../{models.name}/parrot", "someone/name"):
         with pytest.raises(UserError, match="listed"):
@@ -270,7 +278,7 @@ def test_only_listed_models_are_loaded(models, tuned):
 
 def test_a_prefix_cache_lasts_between_turns_and_ends_with_its_model(parrot, tmp_path):
     folder = shutil.copytree(parrot, tmp_path / "out/parrot")
-    cache = WebSettings.from_flat({}).controls().models
+    cache = WebSettings.from_flat({}).models()
 
     def reused():
         answer = cache.assistant("parrot", Sampling(max_new_tokens=2), False, False).stream(exchange("ping"))

@@ -23,6 +23,7 @@ def root(parrot, jobs):
 def limit_steps(page, steps):
     unfold(page, "Advanced")
     unfold(page, "Optimization")
+    expect(field(page, "optimizer")).to_have_value("default")
     page.get_by_label("max_steps").fill(str(steps))
     expect(page.locator("#command")).to_contain_text(f"--max_steps {steps}")
 
@@ -64,7 +65,8 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
         assert read_run(root / "labels")["status"] == "training"
         psutil.Process(job.pid).resume()
         expect(page.locator("#run-status")).to_contain_text("finished")
-        expect(page.locator("#run")).to_contain_text("The model improved")
+        # Every label is the same, so the commonest answer does as well as the model.
+        expect(page.locator("#run")).to_contain_text("No difference was shown: the validation exact match went from 0")
         expect(page.locator("#run").get_by_alt_text("exact match")).to_be_visible()
         choose(page, "Overlay other runs", "parrot")
         expect(page.get_by_alt_text("training loss by step, for every run")).to_be_visible()

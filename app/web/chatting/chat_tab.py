@@ -1,11 +1,10 @@
 """The Chat tab. Every update draws the conversation as it is then, so a late one cannot bring back a cleared chat."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
 
 import gradio as gr
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ..uploads import has_upload
 from ..widgets import Inputs, Updates, offer, on, picker, then
@@ -13,29 +12,22 @@ from .controls import Controls, chat_window
 from .transcript import Turn, stop
 
 
-@dataclass
-class Conversation:
+class Conversation(BaseModel):
     """One browser tab's conversation. The browser stores a copy, so that it survives a reload and a restart."""
 
     model: str | None = None
     documents: str = ""  # The id of an upload.
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[Turn] = []
 
     @classmethod
     def from_json(cls, stored: object) -> "Conversation":
         """Read the browser's copy. A first visit has none, and another version's may not fit: both start anew."""
         try:
-            conversation = ADAPTER.validate_json(str(stored))
+            conversation = cls.model_validate_json(str(stored))
         except ValidationError:
             return cls()
         stop(conversation.turns)
         return conversation
-
-    def to_json(self) -> str:
-        return ADAPTER.dump_json(self).decode()
-
-
-ADAPTER = TypeAdapter(Conversation)
 
 
 class ChatTab:
@@ -46,6 +38,7 @@ class ChatTab:
         self._stored = gr.BrowserState("", storage_key="kindling-conversation", secret="kindling")
         self.model = picker("Model")
         self.refresh_inputs: list[gr.Component] = [self.model, self._state]
+        self.refresh_outputs = [self.model]
         self._window = chat_window("48vh")
         self._textbox = gr.Textbox(
             show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True, elem_id="message"
@@ -64,17 +57,9 @@ class ChatTab:
         in_order(stop_button.click, self._stop, inputs, view)
         in_order([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
-        asked = [
-            in_order(
-                self._textbox.submit,
-                self._ask,
-                [*inputs, self._textbox],
-                [*view, self._textbox],
-                trigger_mode="multiple",
-            ),
-            in_order(retry.click, self._retry, inputs, view),
-        ]
-        for event in asked:
+        box = self._textbox
+        asked = in_order(box.submit, self._ask, [*inputs, box], [*view, box], trigger_mode="multiple")
+        for event in (asked, in_order(retry.click, self._retry, inputs, view)):
             then(event, self._reply, [self._state, *self._controls.inputs], view, queue="model")
 
     def refresh(self, values: Inputs) -> Updates:
@@ -106,11 +91,11 @@ class ChatTab:
 
     def _view(self, conversation: Conversation) -> Updates:
         messages = [message for turn in conversation.turns for message in turn.render()]
-        return {self._state: conversation, self._stored: conversation.to_json(), self._window: messages}
+        return {self._state: conversation, self._stored: conversation.model_dump_json(), self._window: messages}
 
     def _remember(self, values: Inputs) -> Updates:
         conversation = self._conversation(values)
-        return {self._state: conversation, self._stored: conversation.to_json()}
+        return {self._state: conversation, self._stored: conversation.model_dump_json()}
 
     def _ask(self, values: Inputs) -> Updates:
         conversation = self._conversation(values)

@@ -9,7 +9,7 @@ from itertools import zip_longest
 import gradio as gr
 
 from ....base.wording import plural
-from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area, then
+from ..widgets import Inputs, Updates, act, fragment, note, offer, on, picker, text_area, then
 from .controls import Controls, chat_window
 from .transcript import Turn, stop
 from .votes import count_pairs, save_vote, tally
@@ -47,13 +47,15 @@ class CompareTab:
 
     def connect(self) -> list[object]:
         """Return the events after which the tally changes."""
-        view = [self.status, *self._windows, *self._votes]
+        sides = [*self._windows, *self._votes]
+        view = [self.status, *sides]
         asked = on(self._textbox.submit, self._ask, [self._state, self._textbox, *self.models], [*view, self._textbox])
         then(asked, self._reply, [self._state, *self._controls.inputs], view, queue="model")
         on(self._textbox.stop, self._stop, [self._state], view)
-        handlers = (reporting_to(self.status, partial(self._vote, side)) for side in (0, None, 1))
-        buttons = zip(self._votes, handlers, strict=True)
-        return [on(button.click, handler, [self._state], view, concurrency_id="vote") for button, handler in buttons]
+        return [
+            act(button.click, partial(self._vote, side), self.status, [self._state], sides, concurrency_id="vote")
+            for button, side in zip(self._votes, (0, None, 1), strict=True)
+        ]
 
     def refresh(self, values: Inputs) -> Updates:
         names = self._controls.models.catalog.text_models()

@@ -1,24 +1,27 @@
-"""The settings panel that the Chat and Compare tabs share."""
+"""What the Chat and Compare tabs share: the loaded models, and the panel whose settings they answer with."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from ....base.errors import UserError
 from ....base.wording import plural
-from ....chat.conversation import Event
+from ....chat.conversation import Assistant, Event
 from ....chat.documents import Documents
-from ...inference_settings import DocumentSettings
+from ....chat.tools import Toolbox
+from ....model.inference.sampling import Sampling
+from ...inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings
+from ..catalog import Catalog
 from ..uploads import keep_upload, upload_path
-from ..widgets import Inputs, Updates, note, on, reporting_to, text_area
-from .model_cache import ModelCache
+from ..widgets import Inputs, Updates, act, note, on, text_area
 from .transcript import Turn
 
+MAX_LOADED_MODELS = 2  # The Compare tab needs two.
 # Each sampling setting's label, minimum, maximum and step.
 SLIDERS = {
     "temperature": ("Temperature", 0, 2, 0.05),
@@ -27,6 +30,34 @@ SLIDERS = {
     "repetition_penalty": ("Repetition penalty", 1, 2, 0.05),
     "max_new_tokens": ("Longest reply, in tokens", 1, 4096, 1),
 }
+
+
+class ModelCache:
+    """An LRU cache of loaded models, for one thread at a time. It loads only listed ones, whatever a browser sends."""
+
+    def __init__(self, catalog: Catalog, chat: AssistantSettings, prefix_cache: PrefixCacheSettings) -> None:
+        self.catalog = catalog
+        self.chat = chat
+        self.runtime = catalog.hardware.runtime()
+        self._prefix_cache = prefix_cache
+        self._loaded: OrderedDict[tuple[str, float], Assistant] = OrderedDict()
+        if catalog.requested:  # Loading it now reports a wrong flag in the terminal, and not in the browser.
+            self._load(catalog.requested.name)
+
+    def assistant(self, name: str, sampling: Sampling, thinking: bool, tools: bool) -> Assistant:
+        loaded = self._load(name)
+        toolbox = loaded.toolbox if tools else Toolbox()
+        return replace(loaded, sampling=sampling.for_model(loaded.model.lineage), toolbox=toolbox, thinking=thinking)
+
+    def _load(self, name: str) -> Assistant:
+        listed = self.catalog.model(name)
+        key = (name, listed.modified)  # A model that has been retrained gets a new key, and is loaded again.
+        if key not in self._loaded:
+            if len(self._loaded) == MAX_LOADED_MODELS:  # Unlike `lru_cache`, make room before the next is loaded.
+                self._loaded.popitem(last=False)
+            self._loaded[key] = self.chat.assistant(self._prefix_cache.attach(listed.source.load(self.runtime)))
+        self._loaded.move_to_end(key)
+        return self._loaded[key]
 
 
 class Controls:
@@ -40,47 +71,32 @@ class Controls:
         self._named_documents = search.open(str(self._root))
         self._uploaded_documents = lru_cache(maxsize=4)(self._index_upload)
         self._device_lock = threading.Lock()
-        self._system = gr.Textbox(models.chat.system, label="System prompt", lines=2, render=False)
-        self._own_system = gr.Checkbox(
-            models.chat.system is None, label="If that is empty, use the one from training", render=False
-        )
-        self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first", render=False)
-        self._tools = gr.Checkbox(True, label="Offer the model its tools", render=False)
-        self._search = gr.Checkbox(True, label="Search the documents", render=False)
-        self.upload_id = gr.Textbox(visible=False, render=False)
-        self._sliders = {}
-        for name, (label, minimum, maximum, step) in SLIDERS.items():
-            value = getattr(self._sampling, name)  # A flag's value may lie outside the usual range, which then grows.
-            self._sliders[name] = gr.Slider(
-                min(minimum, value), max(maximum, value), value, step=step, label=label, min_width=220, render=False
-            )
+        self.upload_id = gr.Textbox(visible=False)
+        with gr.Accordion("Documents", open=False):
+            self._files = gr.File(file_count="multiple", show_label=False, height=120, elem_id="documents")
+            self._status = text_area("documents-status")
+            with gr.Row(equal_height=True):
+                self._search = gr.Checkbox(True, label="Search the documents")
+                self._remove = gr.Button("Remove the uploaded documents", size="sm")
+        with gr.Accordion("Settings", open=False):
+            system = models.chat.system
+            self._system = gr.Textbox(system, label="System prompt", lines=2)
+            with gr.Row():
+                self._own_system = gr.Checkbox(system is None, label="If that is empty, use the one from training")
+                self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first")
+                self._tools = gr.Checkbox(True, label="Offer the model its tools")
+            with gr.Row():
+                self._sliders = {name: _slider(getattr(self._sampling, name), *form) for name, form in SLIDERS.items()}
         if "temperature" not in self._sampling.given():
             self._sliders["temperature"].info = "Until you move it, a model that gives exact answers uses 0."
         switches = {self._own_system, self._thinking, self._tools, self._search}
         self.inputs: set[Any] = {self._system, self.upload_id, *switches, *self._sliders.values()}
 
-    def render(self) -> None:
-        self.upload_id.render()
-        with gr.Accordion("Documents", open=False):
-            files = gr.File(file_count="multiple", show_label=False, height=120, elem_id="documents")
-            status = text_area("documents-status")
-            with gr.Row(equal_height=True):
-                self._search.render()
-                remove = gr.Button("Remove the uploaded documents", size="sm")
-        on(remove.click, lambda _: {files: None, self.upload_id: ""}, [remove], [files, self.upload_id])
-        keep = reporting_to(status, lambda values: self._keep_documents(values[files]))
-        on(files.change, keep, [files], [self.upload_id, status])
-        describe = reporting_to(status, lambda values: {status: self._describe_documents(values[self.upload_id])})
-        on(self.upload_id.change, describe, [self.upload_id], [status])
-        with gr.Accordion("Settings", open=False):
-            self._system.render()
-            with gr.Row():
-                self._own_system.render()
-                self._thinking.render()
-                self._tools.render()
-            with gr.Row():
-                for slider in self._sliders.values():
-                    slider.render()
+    def connect(self) -> None:
+        root, files, upload_id, status = self._root, self._files, self.upload_id, self._status
+        on(self._remove.click, lambda _: {files: None, upload_id: ""}, [self._remove], [files, upload_id])
+        act(files.change, lambda values: {upload_id: keep_upload(root, values[files])}, status, [files], [upload_id])
+        act(upload_id.change, self._describe_documents, status, [upload_id])
 
     def answer(self, turn: Turn, values: Inputs, earlier_turns: Sequence[Turn] = ()) -> Iterator[None]:
         """Generate the reply into `turn`, and yield whenever the page should be redrawn.
@@ -131,16 +147,18 @@ class Controls:
         path = upload_path(self._root, upload_id)
         return replace(self._search_settings, documents=(str(path),)).open(str(self._root))
 
-    def _keep_documents(self, files: list[str] | None) -> Updates:
-        return {self.upload_id: keep_upload(self._root, [Path(file) for file in files]) if files else ""}
-
-    def _describe_documents(self, upload_id: str) -> str:
-        if not upload_id:
-            return ""
+    def _describe_documents(self, values: Inputs) -> Updates:
+        if not (upload_id := values[self.upload_id]):
+            return {}
         self._documents(upload_id)
         path = upload_path(self._root, upload_id)
         names = sorted(file.name for file in path.iterdir()) if path.is_dir() else [path.name]
-        return note(f"Replies draw on {plural(len(names), 'file')}: {', '.join(names)}")
+        return {self._status: note(f"Replies draw on {plural(len(names), 'file')}: {', '.join(names)}")}
+
+
+def _slider(value: float, label: str, minimum: float, maximum: float, step: float) -> gr.Slider:
+    """A flag's value may lie outside the usual range, which then grows."""
+    return gr.Slider(min(minimum, value), max(maximum, value), value, step=step, label=label, min_width=220)
 
 
 def chat_window(height: str, label: str | None = None, min_width: int = 160) -> gr.Chatbot:

@@ -95,14 +95,14 @@ class Turn:
         spoken = [event for event in events if event.kind in ("content", "reasoning") and event.text.strip()]
         # A model that never closes <think> has put its answer there, so that panel stays open.
         unfolded = spoken[-1] if spoken else None
-        messages = [gr.ChatMessage(_verbatim(self.question), "user")]
+        messages = [_as_written(self.question, role="user")]
         messages += [_render_event(event, is_open=event is unfolded) for event in events]
         if not events:
-            messages.append(gr.ChatMessage(_paragraph(PLACEHOLDERS[self.state], "notice")))
+            messages.append(_as_written(PLACEHOLDERS[self.state], "notice"))
         if self.passages and self.messages:
-            messages.append(gr.ChatMessage(_verbatim(self.passages), metadata={"title": "Passages", "status": "done"}))
+            messages.append(_as_written(self.passages, metadata={"title": "Passages", "status": "done"}))
         if not blind and self.state == "ended":
-            messages.append(gr.ChatMessage(_paragraph(" · ".join(filter(None, (self.model, self.speed))), "caption")))
+            messages.append(_as_written(" · ".join(filter(None, (self.model, self.speed))), "caption"))
         return messages
 
 
@@ -114,22 +114,17 @@ def stop(turns: Sequence[Turn]) -> None:
 
 def _render_event(event: Event, is_open: bool) -> gr.ChatMessage:
     if event.kind in PANEL_TITLES:
-        message = gr.ChatMessage(_verbatim(event.text), metadata={"title": PANEL_TITLES[event.kind]})
-        if not is_open:
-            message.metadata["status"] = "done"
-        return message
+        folded = {} if is_open else {"status": "done"}
+        return _as_written(event.text, metadata={"title": PANEL_TITLES[event.kind]} | folded)
     if event.kind in ("notice", "sources"):
-        return gr.ChatMessage(_paragraph(f"Sources: {event.text}" if event.kind == "sources" else event.text, "notice"))
+        return _as_written(f"Sources: {event.text}" if event.kind == "sources" else event.text, "notice")
     protected = re.sub(r"(?<=[\d)])\*+(?=[\d(])", lambda stars: STAR_PLACEHOLDER * len(stars[0]), event.text)
     return gr.ChatMessage(_on_one_line(MARKDOWN.render(protected).strip().replace(STAR_PLACEHOLDER, "*")))
 
 
-def _verbatim(text: str) -> str:
-    return _paragraph(text, "verbatim")
-
-
-def _paragraph(text: str, style: str) -> str:
-    return _on_one_line(f'<p class="{style}">{html.escape(text)}</p>')
+def _as_written(text: str, style: str = "verbatim", **options: Any) -> gr.ChatMessage:
+    """Return a message that is not read as Markdown."""
+    return gr.ChatMessage(_on_one_line(f'<p class="{style}">{html.escape(text)}</p>'), **options)
 
 
 def _on_one_line(markup: str) -> str:

@@ -1,6 +1,7 @@
 """The Advanced panel of the Train tab. It has a field for each flag, made from the commands' settings classes."""
 
 from collections import defaultdict
+from typing import Any
 
 import gradio as gr
 
@@ -8,8 +9,6 @@ from ....base.settings import Flag
 from ...cli.flags import shown_default
 from ..widgets import Inputs, Updates
 from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal
-
-DEFAULT = "default"
 
 
 class Advanced:
@@ -30,16 +29,13 @@ class Advanced:
                 with gr.Accordion(title, open=False, visible=not first.keys().isdisjoint(names)) as group, gr.Row():
                     self.fields |= {flag.name: _field(flag, visible=flag.name in first) for flag in members}
                 self._groups[group] = names
-
-    @property
-    def components(self) -> list[gr.Accordion | gr.Textbox | gr.Dropdown]:
-        return [*self._groups, *self.fields.values()]
+        self.components = [*self._groups, *self.fields.values()]
 
     def given(self, goal: Goal, values: Inputs) -> dict[str, str]:
         """Return what is typed in the fields that are shown for this goal."""
         flags = goal.flags
         typed = {name: str(values[field] or "") for name, field in self.fields.items() if name in flags}
-        return {name: text for name, text in typed.items() if text.strip() and not _is_default(flags[name], text)}
+        return {name: text for name, text in typed.items() if text.strip()}
 
     def show(self, goal: Goal) -> Updates:
         flags = goal.flags
@@ -61,10 +57,6 @@ def _choices(flag: Flag) -> list[str]:
     return list(dict.fromkeys(choice for namesake in namesakes for choice in namesake.limits.choices or ()))
 
 
-def _is_default(flag: Flag, text: str) -> bool:
-    return text == DEFAULT and bool(_choices(flag))
-
-
 def _info(flag: Flag) -> str:
     default = ("yes" if flag.default else "no") if isinstance(flag.default, bool) else shown_default(flag)
     text = flag.help.replace("<", "&lt;").replace("*", r"\*")  # Gradio reads it as Markdown.
@@ -74,6 +66,6 @@ def _info(flag: Flag) -> str:
 
 
 def _field(flag: Flag, visible: bool) -> gr.Textbox | gr.Dropdown:
-    if choices := _choices(flag):
-        return gr.Dropdown([DEFAULT, *choices], label=flag.name, info=_info(flag), visible=visible, min_width=260)
-    return gr.Textbox(label=flag.name, info=_info(flag), visible=visible, min_width=260)
+    options: dict[str, Any] = {"label": flag.name, "info": _info(flag), "visible": visible, "min_width": 260}
+    choices = _choices(flag)
+    return gr.Dropdown([("default", ""), *choices], **options) if choices else gr.Textbox(**options)

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from ....base.errors import UserError
 from ....base.settings import Flag, Settings
-from ....dataset.reader import Reader, detect_stage
-from ....dataset.settings import DataSettings
 from ....device.memory import total_memory
 from ....device.runtime import Runtime
 from ....formats.lookup import PUBLIC_MODEL
 from ....trainer.planning.memory import MemoryEstimator
 from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
-from ...cli.commands import COMMANDS, find_command
+from ...cli.commands import find_command
 from ...cli.flags import parse
 from ...commands.doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH
 
@@ -56,7 +54,7 @@ class Goal(NamedTuple):
 
     def parse(self, arguments: list[str]) -> Settings:
         """Check a command line as `kindling` would, and return its settings."""
-        settings: Settings = parse(find_command(self.command)[0], arguments[1:], self.command, COMMANDS[self.command])
+        settings: Settings = parse(find_command(self.command)[0], arguments[1:], self.command)
         return settings
 
     def run_name(self, name: str) -> str:
@@ -84,30 +82,6 @@ GOALS = {
     )
 }
 DEFAULT_GOAL = next(iter(GOALS.values()))
-
-
-def find_goal(label: object) -> Goal:
-    if str(label) not in GOALS:
-        raise UserError("Choose one of the listed goals.")
-    return GOALS[str(label)]
-
-
-def suitable_goals(data: DataSettings) -> list[Goal]:
-    """Return the goals whose reader takes the data's first record. Those of the stage that it is made for lead."""
-    detected = detect_stage(data)
-    kinds = {goal.records for goal in GOALS.values()}
-    readable = {kind for kind in kinds if kind == detected or _reads(data, kind)}
-    # Conversations can be read as plain text too, but they are no documents to search.
-    goals = [goal for goal in GOALS.values() if goal.records in ({detected} if goal.is_recipe else readable)]
-    return sorted(goals, key=lambda goal: goal.records != detected)
-
-
-def _reads(data: DataSettings, stage: str) -> bool:
-    try:
-        next(iter(Reader(data.files(), data, stage, quiet=True)))
-    except UserError:
-        return False
-    return True
 
 
 def _is_offered(flag: Flag) -> bool:

@@ -1,4 +1,4 @@
-"""Show how the data was understood, as `kindling inspect` does."""
+"""Find the goals that the data suits, and show how it was understood, as `kindling inspect` does."""
 
 import tempfile
 from collections.abc import Mapping
@@ -6,14 +6,13 @@ from pathlib import Path
 
 from ....base.errors import UserError
 from ....dataset.files.containers import RowStream
-from ....dataset.reader import Reader
+from ....dataset.reader import Reader, detect_stage
 from ....dataset.settings import DataSettings
-from ...cli.commands import COMMANDS
 from ...cli.flags import parse
 from ...commands.inspection import InspectSettings, open_corpus
-from ...commands.inspection.view import LEGENDS, Span, sample_records, summarize_corpus
+from ...commands.inspection.view import LEGENDS, sample_records, summarize_corpus
 from ..widgets import fragment
-from .goals import Goal, command_line
+from .goals import GOALS, Goal, command_line
 
 NUM_RECORDS = 3
 
@@ -21,7 +20,25 @@ NUM_RECORDS = 3
 def inspect_settings(flags: Mapping[str, str | Path]) -> InspectSettings:
     """Return the settings of `kindling inspect`, from those of a training command's flags that it has too."""
     own = {name: value for name, value in flags.items() if name in InspectSettings.flags()}
-    return parse(InspectSettings, command_line("inspect", own)[1:], "inspect", COMMANDS["inspect"])
+    return parse(InspectSettings, command_line("inspect", own)[1:], "inspect")
+
+
+def suitable_goals(data: DataSettings) -> list[Goal]:
+    """Return the goals whose reader takes the data's first record. Those of the stage that it is made for lead."""
+    detected = detect_stage(data)
+    kinds = {goal.records for goal in GOALS.values()}
+    readable = {kind for kind in kinds if kind == detected or _reads(data, kind)}
+    # Conversations can be read as plain text too, but they are no documents to search.
+    goals = [goal for goal in GOALS.values() if goal.records in ({detected} if goal.is_recipe else readable)]
+    return sorted(goals, key=lambda goal: goal.records != detected)
+
+
+def _reads(data: DataSettings, stage: str) -> bool:
+    try:
+        next(iter(Reader(data.files(), data, stage, quiet=True)))
+    except UserError:
+        return False
+    return True
 
 
 def render_preview(settings: InspectSettings, goal: Goal) -> str:
@@ -34,7 +51,7 @@ def render_preview(settings: InspectSettings, goal: Goal) -> str:
         return fragment("preview", summary=summary, legend=LEGENDS[goal.records], records=records)
     summary = [line for line in summary if line[0] not in ("Split", "Packed")]
     summary.append(("Next", "A teacher writes questions and answers about the passages, and the model learns those."))
-    unmarked = [[Span(0, span.text) for span in spans] for spans in records]
+    unmarked = [[(0, text) for _, text in spans] for spans in records]
     return fragment("preview", summary=summary, legend={}, records=unmarked)
 
 

@@ -8,8 +8,8 @@ import gradio as gr
 from ....base.errors import UserError
 from ...commands.report import render_runs
 from ...jobs import submit
-from ..catalog import Catalog
-from ..widgets import Inputs, Updates, fragment, note, offer, on, picker, reporting_to, text_area
+from ..catalog import Catalog, chosen
+from ..widgets import Inputs, Updates, act, fragment, note, offer, picker, text_area
 from .run_state import ListedRun, list_runs
 
 
@@ -29,22 +29,13 @@ class RunsTab:
         self.problem = text_area()
         self._report = text_area("run")
         self._log = text_area("run-log")
-
-    @property
-    def refresh_outputs(self) -> list[gr.Component]:
-        return [self.run, self.overlay, self._status, *self._buttons, self._report, self._log]
-
-    @property
-    def _buttons(self) -> list[gr.Button]:
-        return [self._stop, self._resume, self.chat, self.compare, self.export]
+        self._buttons = [self._stop, self._resume, self.chat, self.compare, self.export]
+        self.refresh_outputs = [self.run, self.overlay, self._status, *self._buttons, self._report, self._log]
 
     def connect(self) -> list[object]:
         """Return the events after which the run's state changes."""
         handlers = {self._stop: self._stop_run, self._resume: self._resume_run}
-        return [
-            on(button.click, reporting_to(self.problem, handler), [self.run], [self.problem])
-            for button, handler in handlers.items()
-        ]
+        return [act(button.click, handler, self.problem, [self.run]) for button, handler in handlers.items()]
 
     def refresh(self, values: Inputs) -> Updates:
         runs = list_runs(self._catalog)
@@ -84,23 +75,15 @@ class RunsTab:
             self._log: fragment("log", text=output),
         }
 
-    def _chosen(self, values: Inputs) -> ListedRun:
-        run = list_runs(self._catalog).get(str(values[self.run]))
-        if run is None:
-            raise UserError("Choose one of the listed runs.")
-        return run
-
-    def _stop_run(self, values: Inputs) -> Updates:
-        run = self._chosen(values)
+    def _stop_run(self, values: Inputs) -> None:
+        run = chosen(list_runs(self._catalog), values[self.run], "runs")
         if run.job and run.can_stop:
             run.job.stop()
-        return {}
 
-    def _resume_run(self, values: Inputs) -> Updates:
-        run = self._chosen(values)
+    def _resume_run(self, values: Inputs) -> None:
+        run = chosen(list_runs(self._catalog), values[self.run], "runs")
         if not (run.job and run.job.is_alive):  # After a double click, it is.
             submit(self._catalog.root, "train", run.name, run.resume_arguments())
-        return {}
 
 
 @lru_cache(maxsize=8)

@@ -14,12 +14,12 @@ from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
 from ...commands.inspection import InspectSettings
 from ...jobs import find_job, list_jobs, submit
-from ..catalog import EXPORTS, UPLOADS, Catalog
+from ..catalog import EXPORTS, UPLOADS, Catalog, chosen
 from ..uploads import keep_upload, upload_path
-from ..widgets import Inputs, Updates, fragment, note, on, picker, reporting_to, text_area
+from ..widgets import Inputs, Updates, act, fragment, note, on, picker, text_area
 from .advanced import Advanced
-from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, find_goal, suggested_bases, suitable_goals
-from .preview import column_names, inspect_settings, render_preview
+from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal, command_line, suggested_bases
+from .preview import column_names, inspect_settings, render_preview, suitable_goals
 
 Field = gr.Textbox | gr.Dropdown | gr.Number
 
@@ -41,20 +41,15 @@ class TrainTab:
         self._files = gr.File(file_count="multiple", label=label, height=150, elem_id="data")
         self._preview = text_area("preview")
         with gr.Row(visible=False) as self._columns:
-            self._prompt_columns = picker("The prompt's columns", multiselect=True, info="Empty lets Kindling choose.")
-            self._reply_columns = picker("The reply's columns", multiselect=True, info="Several are joined.")
+            self._column_pickers = {
+                "prompt": picker("The prompt's columns", multiselect=True, info="Empty lets Kindling choose."),
+                "response": picker("The reply's columns", multiselect=True, info="Several are joined."),
+            }
         gr.HTML(fragment("step", number=2, title="What to train"), padding=False)
         with gr.Row():
-            self._goal = picker(
-                "Goal", value=DEFAULT_GOAL.label, info="Those that suit the data.", scale=2, min_width=260
-            )
-            self._base = picker(
-                "Start from",
-                value=self._suggested[0],
-                info="Yours, a suggested one, or any Hub id.",
-                scale=3,
-                min_width=280,
-            )
+            self._goal = picker("Goal", DEFAULT_GOAL.label, info="Those that suit the data.", scale=2, min_width=260)
+            info = "Yours, a suggested one, or any Hub id."
+            self._base = picker("Start from", self._suggested[0], info=info, scale=3, min_width=280)
             self._minutes = gr.Number(DEFAULT_MINUTES, label="Minutes", info="For training.", min_width=110)
             self._name = gr.Textbox(label="Name", info="For the new model.", max_lines=1, min_width=130)
         self._others = {flag: picker(MODEL_LABELS[flag], visible=False) for flag in MODEL_FLAGS}
@@ -64,47 +59,24 @@ class TrainTab:
         self.start_button = gr.Button("Start training", variant="primary")
         self.problem = text_area("train-problem")
 
-    @property
-    def inputs(self) -> list[Field]:
-        return [self._upload_id, *self._reading_fields, self._goal, self._base, *self._other_fields]
-
-    @property
-    def refresh_outputs(self) -> list[gr.Component]:
-        return [self._base, *self._others.values()]
-
-    @property
-    def prefill_outputs(self) -> list[gr.Component]:
-        fields = [self._goal, self._base, self._name, self._suggested_name, self._prompt_columns, self._reply_columns]
-        return [self._upload_id, *fields]
-
-    @property
-    def _reading_fields(self) -> list[Field]:
-        """The fields that change how the data is read."""
-        fields = [field for name, field in self._advanced.fields.items() if name in InspectSettings.flags()]
-        return [self._prompt_columns, self._reply_columns, *fields]
-
-    @property
-    def _other_fields(self) -> list[Field]:
-        fields = [field for name, field in self._advanced.fields.items() if name not in InspectSettings.flags()]
-        return [self._minutes, self._name, *self._others.values(), *fields]
+        pickers, others = self._column_pickers.values(), self._others.values()
+        form: list[Field] = [self._goal, self._base, self._name]
+        advanced = self._advanced.fields.values()
+        self.inputs: list[Field] = [self._upload_id, *pickers, *form, self._minutes, *others, *advanced]
+        self.refresh_outputs = [self._base, *others]
+        self.prefill_outputs = [self._upload_id, *pickers, *form, self._suggested_name]
 
     def connect(self) -> None:
-        naming = [self._name, self._suggested_name]
-        pickers = [self._prompt_columns, self._reply_columns]
-        keep = reporting_to(self.problem, self._keep)
-        outputs = [self._upload_id, *naming, *pickers, self._preview, self.problem]
-        on(self._files.change, keep, [self._files, self._upload_id, *naming], outputs)
-        # A list is read again when it changes, and a text box only when the user leaves it.
-        edits = [field.blur if isinstance(field, gr.Textbox) else field.change for field in self._reading_fields]
+        pickers = self._column_pickers.values()
+        kept = [self._upload_id, self._name, self._suggested_name]
+        act(self._files.change, self._keep, self.problem, [self._files, *kept], [*kept, *pickers, self._preview])
+        # Some fields change how the data is read: a list when it changes, and a text box only when the user leaves it.
+        reading = [*pickers, *(each for name, each in self._advanced.fields.items() if name in InspectSettings.flags())]
+        edits = [field.blur if isinstance(field, gr.Textbox) else field.change for field in reading]
         changes = [self._upload_id.change, self._goal.input, self._base.change, *edits]
         outputs = [self._preview, self._goal, self._columns, *pickers, self._understood]
         on(changes, self._understand, [*self.inputs, self._understood], outputs, trigger_mode="always_last")
-        on(
-            self._goal.change,
-            self._show_fields,
-            [self._goal],
-            [self._base, *self._others.values(), *self._advanced.components],
-        )
+        on(self._goal.change, self._show_fields, [self._goal], [*self.refresh_outputs, *self._advanced.components])
         changes = [field.change for field in self.inputs]
         on(changes, self._show_command, self.inputs, [self._command], trigger_mode="always_last")
 
@@ -120,7 +92,7 @@ class TrainTab:
 
     def start(self, values: Inputs) -> str:
         """Start the run, and return its name. What `kindling` would refuse at once is refused here."""
-        goal = find_goal(values[self._goal])
+        goal = chosen(GOALS, values[self._goal], "goals")
         arguments = self._arguments(values)
         settings = goal.parse(arguments)
         name = goal.run_name(values[self._name].strip())
@@ -131,38 +103,34 @@ class TrainTab:
 
     def prefill_dpo(self, pairs: Path, base: str) -> Updates:
         """Fill the form to train on preference pairs. It gets a copy, since a run's data may not grow under it."""
-        name = self._free_name("votes")
         dpo = next(label for label, goal in GOALS.items() if goal.command == "dpo")
-        return {
-            self._upload_id: keep_upload(self._catalog.root, [pairs]),
-            self._goal: dpo,
-            self._base: base,
-            self._name: name,
-            self._suggested_name: name,
-            self._prompt_columns: [],
-            self._reply_columns: [],
-        }
+        return self._take([pairs]) | self._suggest_name("votes") | {self._goal: dpo, self._base: base}
 
     def _keep(self, values: Inputs) -> Updates:
         files = [Path(file) for file in values[self._files] or ()]
-        updates: Updates = {self._upload_id: keep_upload(self._catalog.root, files) if files else ""}
+        updates = self._take(files)
         if files and updates[self._upload_id] != values[self._upload_id]:
             updates[self._preview] = note("Reading…")
         if files and values[self._name] in (None, "", values[self._suggested_name]):
-            name = self._free_name(files[0].name.partition(".")[0] if len(files) == 1 else "documents")
-            updates |= {self._name: name, self._suggested_name: name}
-        return updates | {self._prompt_columns: [], self._reply_columns: []}
+            updates |= self._suggest_name(files[0].name.partition(".")[0] if len(files) == 1 else "documents")
+        return updates
 
-    def _free_name(self, wanted: str) -> str:
+    def _take(self, files: list[Path]) -> Updates:
+        """Make these files the data, with no column picked."""
+        updates: Updates = {each: [] for each in self._column_pickers.values()}
+        return updates | {self._upload_id: keep_upload(self._catalog.root, files)}
+
+    def _suggest_name(self, wanted: str) -> Updates:
         stem = re.sub(r"\W+", "_", wanted).strip("_")[:40] or "model"
         taken = {UPLOADS, EXPORTS, *(job.name.partition("/")[0] for job in list_jobs(self._catalog.root, "train"))}
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        return next(name for name in names if name not in taken and not (self._catalog.root / name).exists())
+        free = next(name for name in names if name not in taken and not (self._catalog.root / name).exists())
+        return {self._name: free, self._suggested_name: free}
 
     def _data_flags(self, goal: Goal, values: Inputs) -> dict[str, str | Path]:
         """Return the data's path, its columns, and all that is typed under Advanced."""
         flags: dict[str, str | Path] = {"data_path": upload_path(self._catalog.root, values[self._upload_id])}
-        picked = {"prompt": values[self._prompt_columns], "response": values[self._reply_columns]}
+        picked = {part: values[each] for part, each in self._column_pickers.items()}
         columns = [f"{part}={'+'.join(map(str, names))}" for part, names in picked.items() if names]
         advanced = self._advanced.given(goal, values)
         if columns := [*columns, *filter(None, [advanced.pop("columns", "")])]:
@@ -170,7 +138,7 @@ class TrainTab:
         return flags | advanced
 
     def _arguments(self, values: Inputs) -> list[str]:
-        goal = find_goal(values[self._goal])
+        goal = chosen(GOALS, values[self._goal], "goals")
         flags: dict[str, str | Path] = {"config": "notes"} if goal.is_recipe else {}
         flags |= self._data_flags(goal, values)
         if goal.lora_rank:
@@ -197,11 +165,11 @@ class TrainTab:
         if not values[self._upload_id]:
             return updates
         try:
-            goal = find_goal(values[self._goal])
+            goal = chosen(GOALS, values[self._goal], "goals")
             data = inspect_settings(self._data_flags(goal, values)).updated(system=None).data
             names = column_names(data)
             updates[self._columns] = gr.update(visible=bool(names or data.columns))
-            updates |= {each: gr.update(choices=names) for each in (self._prompt_columns, self._reply_columns)}
+            updates |= {each: gr.update(choices=names) for each in self._column_pickers.values()}
             goals = suitable_goals(data)
             is_new_data = values[self._understood] != values[self._upload_id]
             if goal not in goals or (is_new_data and goal.records != goals[0].records):
