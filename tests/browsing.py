@@ -43,7 +43,7 @@ def visitor(browser):
 def serving(**flags):
     """Serve the page from this process, so that a test can hold its model still. Yield the address."""
     settings = WebSettings.from_flat({"device": "cpu"} | flags)
-    app = make_app(settings.controls(), settings.password, settings.max_upload_mb)
+    app = make_app(settings, settings.models())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=0))
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -66,6 +66,13 @@ def test_no_files_or_folders_import_each_other_at_any_depth(layer):
     assert ring(ROOT, sources(layer)) is None
 
 
+def test_only_the_benchmarks_own_tests_import_them():
+    tests = {path: path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("*.py")}
+    assert {path.parent.name for path in tests if re.search(r"from kindling\.benchmarks", tests[path])} == {
+        "benchmarks"
+    }
+
+
 def test_a_ring_is_found_through_an_import_in_a_function(tmp_path):
     files = {"top/a/one.py": "from ..b.two import x", "top/b/two.py": "", "top/b/three.py": ""}
     for name, code in files.items():

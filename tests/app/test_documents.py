@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
+from document_files import save_article
 from kindling.app.inference_settings import DocumentSettings
 from kindling.app.server.engine import Engine
 from kindling.app.server.routes import make_app
 from kindling.app.web.chatting.transcript import Turn
 from kindling.base.errors import UserError
-from kindling.benchmarks.documents.files import save_article
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
 from kindling.model import Sampling, load

@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -56,16 +55,6 @@ def test_pairs_and_steps_show_which_side_each_token_is_on(inspect):
 def test_it_needs_no_model(files):
     assert "plain text" in kindling("inspect", data_path=files / "text.jsonl").out
     assert "--rows does not apply" in refusal("inspect --json", data_path=files / "text.jsonl", rows=1)
-
-
-@pytest.mark.slow
-def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
-    from kindling.benchmarks import data
-
-    monkeypatch.setattr(data, "FORMATS", {"conversations": data.FORMATS["conversations"]})
-    small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=10).out)["rows"]
-    assert (small["MB"], large["MB"]) == (0, 1)
-    assert large["share"] == pytest.approx(large["tokens_per_second"] / large["bare"], abs=0.01)
 
 
 def test_a_long_read_shows_how_far_it_is(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kindling.app.cli.commands import COMMANDS, find_command
+from kindling.app.cli.commands import find_command
 from kindling.app.cli.flags import parse
 from kindling.base.errors import UserError
 from kindling.text.messages import CALCULATOR
@@ -42,7 +42,7 @@ FLAGS = {  # Every flag of its scripts, at its commit d65ef2c.
 
 def complaint(command, flag):
     try:
-        parse(find_command(command)[0], [f"--{flag}", "1"], command, COMMANDS[command])
+        parse(find_command(command)[0], [f"--{flag}", "1"], command)
     except UserError as error:
         return str(error)
     return ""

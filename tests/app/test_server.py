@@ -526,18 +526,3 @@ def test_only_named_origins_are_let_in_and_twenty_prompts_are_served(parrot):
         assert [answer("OPTIONS", other), answer("GET", other)] == [(400, None), (401, None)]
         choices = complete(client, [str(number) for number in range(20)], max_tokens=0, echo=True).choices
         assert [choice.text for choice in choices] == [str(number) for number in range(20)]
-
-
-@pytest.mark.slow
-def test_the_serving_benchmark_compares_one_client_with_eight(parrot):
-    report = json.loads(kindling("bench serve --json", load_from=parrot, requests=10).out)
-    assert [row["clients"] for row in report["rows"]] == [1, 8]
-    assert report["figures"]["same_text"] == 1
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_turns_finds_the_same_text_with_and_without_the_cache(parrot):
-    report = json.loads(kindling("bench turns --json", load_from=parrot).out)
-    first, second, _ = report["rows"]
-    assert first["cached_tokens"] < 10 < 1500 < second["cached_tokens"]
-    assert report["figures"]["same_text"] == 1

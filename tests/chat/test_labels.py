@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from kindling.app.api import chat
 from kindling.app.inference_settings import AssistantSettings, PrefixCacheSettings, SourceSettings
 from kindling.app.web.catalog import Catalog
-from kindling.app.web.chatting.model_cache import ModelCache
+from kindling.app.web.chatting.controls import ModelCache
 from kindling.chat.reply import ReplyParser
 from kindling.device.settings import DeviceSettings
 from kindling.formats.lineage import Lineage

@@ -9,7 +9,6 @@ import pytest
 
 from kindling.app import api
 from kindling.base.errors import UserError
-from kindling.benchmarks import structured
 from kindling.chat.json_schema import MAX_SCHEMA_BYTES
 from kindling.chat.reply import ReplyParser
 from kindling.chat.structured import StructuredParser, reply_structure, text_grammar
@@ -187,14 +186,3 @@ def test_python_calls_a_forced_tool_and_then_follows_the_schema(parrot):
         api.generate(model, "Once", json_schema=MOOD, max_new_tokens=2)
     with pytest.raises(UserError, match="tool_choice"):
         api.chat(model, "ping", tool_choice="flip")
-
-
-def test_the_benchmark_counts_only_valid_replies_as_valid(parrot, monkeypatch):
-    def figures():
-        return json.loads(kindling("bench structured --json", load_from=parrot, replies=10).out)["figures"]
-
-    constrained = figures()
-    assert constrained["valid"] == constrained["finished"] > 0
-    monkeypatch.setattr(structured, "text_grammar", lambda *_: None)
-    unconstrained = figures()
-    assert unconstrained["valid"] < unconstrained["finished"]

@@ -6,7 +6,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
-from kindling.benchmarks.documents.files import WRITERS, PdfText, save_article, write_pdf
+from document_files import WRITERS, PdfText, save_article, write_pdf
 from kindling.dataset.documents import read_document
 from kindling.dataset.documents.html_text import html_paragraphs
 from support import kindling, real_data, records, refusal, stories, write_rows

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from document_files import save_article
 from kindling.base.errors import UserError
-from kindling.benchmarks.documents import _measure, _read_articles, _save_articles
-from kindling.benchmarks.documents.files import save_article
 from kindling.dataset.documents import index as indexing
 from kindling.dataset.documents.index import DocumentIndex
 from kindling.dataset.documents.passages import MAX_PASSAGE_BYTES, read_passages
-from support import real_data, stories
+from support import stories
 
 FILLER = [" ".join(story.split()) for story in stories(40)]
 
@@ -30,17 +29,6 @@ def index_of(**files):
 def sources(index, question):
     index._next_scan = 0
     return [passage.source for passage in index.search(question, 5)]
-
-
-def test_the_right_passage_comes_first_for_nine_in_ten_of_xquads_questions():
-    articles = _read_articles((str(real_data("tasks/xquad_en_32_articles.json")),))
-    _save_articles(articles, Path("xquad"))
-    questions = [question for article in articles for question in article.questions]
-    assert _measure(Path("xquad"), Path("cache"), questions)["right_first"] >= 0.9
-    unrelated = [
-        question._replace(text=other.text) for question, other in zip(questions, questions[400:500], strict=False)
-    ]
-    assert _measure(Path("xquad"), Path("cache"), unrelated)["right_first"] < 0.05
 
 
 def test_a_source_is_a_page_a_line_or_a_heading():

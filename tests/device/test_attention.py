@@ -8,8 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kindling.app.commands.doctor.checks import run_checks
-from kindling.benchmarks.kernel_counter import KernelCounter
 from kindling.device.kernels import attention, packed
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import new_model
@@ -45,17 +43,6 @@ def test_a_cpu_takes_long_sequences_where_they_lie_with_the_same_result(window):
     torch.testing.assert_close(states_and_gradient(model, in_place), expected, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("max_masked_length", "one_call"), [(1024, True), (256, False)])
-def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_masked_length, one_call):
-    counter = KernelCounter(CPU)
-    with simulate("m1", max_masked_length=max_masked_length):
-        for counting in (nullcontext(), counter.counting()):  # The first pass has the trials.
-            with counting:
-                states_and_gradient(random_model().backbone, packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)())
-    calls = counter.kernels["aten::_scaled_dot_product_flash_attention_for_cpu"]
-    assert (calls == config().num_hidden_layers, counter.kernels["aten::tril_"]) == (one_call, one_call)
-
-
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_attention_recomputed_in_tiles_gives_the_same_gradient(is_packed, monkeypatch):
     monkeypatch.setattr(attention, "RECOMPUTED_TILE", 200)
@@ -65,15 +52,6 @@ def test_attention_recomputed_in_tiles_gives_the_same_gradient(is_packed, monkey
             attend = packed.packed_layout(SEQUENCES, COMPLETIONS, CPU)() if is_packed else None
             results.append(states_and_gradient(model, attend))
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
-
-
-def test_cudas_varlen_kernel_is_given_the_right_sequences():
-    """This goes through torch's own `varlen_attn`, over CPU kernels that take only head sizes in multiples of 8."""
-    runtime = Runtime(CPU.device, torch.bfloat16)
-    counter = KernelCounter(runtime)
-    with simulate("rtx4090"), counter.counting():
-        assert not any(fault for _, fault in run_checks(config(head_dim=12), runtime))
-    assert {tensors[0][0][-1] for name, *tensors in counter.shapes if "varlen" in name} == {16}
 
 
 def test_heads_that_flash_attention_does_not_take_are_packed_all_the_same(caplog):

@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import gradio as gr
 import pytest
 
 from kindling.app.inference_settings import AssistantSettings, DocumentSettings
@@ -22,7 +23,8 @@ def test_the_web_page_computes_in_one_thread_at_a_time(locked):
             both_inside.wait(timeout=0.3 if locked else 60)
         yield
 
-    controls = Controls(Mock(chat=AssistantSettings(system="")), DocumentSettings())
+    with gr.Blocks():
+        controls = Controls(Mock(chat=AssistantSettings(system="")), DocumentSettings())
     if not locked:
         controls._device_lock = nullcontext()
     values = {component: component.value for component in controls.inputs} | {controls._search: False}

@@ -71,9 +71,9 @@ def test_every_algorithm_and_generation_use_only_operators_that_mps_has(has_mps_
 
     monkeypatch.setattr(Loop, "step", recorded_step)
     with simulate("m1"):
-        assert [fault for _, fault in rehearse(CPU, tmp_path)] == [None] * 11
+        assert list(rehearse(CPU, tmp_path).values()) == [None] * 11
         with recorder:
-            assert not any(fault for _, fault in run_checks(config(**MOE), CPU))
+            assert not any(run_checks(config(**MOE), CPU).values())
             generate(random_model(**MOE), [[1, 2, 3]], Sampling(top_k=5, repetition_penalty=1.1, max_new_tokens=3))
     recorder.operators.remove("_scaled_dot_product_flash_attention_for_cpu")  # It stands in for Apple's own kernel.
     assert {"_fused_adamw_", "_fused_rms_norm", "baddbmm", "searchsorted.Tensor", "index_put_"} <= recorder.operators

@@ -8,8 +8,6 @@ import torch
 from families import FAMILIES, OTHERS, save_family
 from kindling.app import api
 from kindling.base.errors import UserError
-from kindling.benchmarks import BenchSettings
-from kindling.benchmarks.workloads import WorkloadBuilder
 from kindling.device.kernels import int8
 from kindling.device.kernels.int8_weight import Int8Weight
 from kindling.device.runtime import Runtime
@@ -204,11 +202,3 @@ def test_what_cannot_be_done_in_8_bits_is_refused(tuned, tmp_path):
         load(tuned, quantize="int3")
     with pytest.raises(UserError, match="cannot be saved"):
         save(load(tuned, quantize="int8"), tmp_path)
-
-
-def test_the_benchmark_measures_the_divergence_and_the_memory(tuned, tmp_path):
-    workload = WorkloadBuilder(BenchSettings(load_from=str(tuned)), CPU, tmp_path).int8_decoding()
-    divergence, memory = workload.figures.values()
-    assert 0 < divergence < 0.01
-    assert 0.25 < memory < 0.6  # So narrow a model is mostly padding.
-    assert {worker.arguments["quantize"] for worker in workload.workers.values() if worker} == {"int8"}

@@ -1,21 +1,26 @@
 """A small model on a GPU is bound by its kernel launches, its waits and its distinct shapes. These are the ceilings."""
 
 import json
+from contextlib import nullcontext
 from functools import cache
 from random import Random
 
 import pytest
 import torch
 
+from kindling.app.commands.doctor.checks import run_checks
 from kindling.benchmarks import kernels
 from kindling.benchmarks.kernel_counter import KernelCounter
 from kindling.dataset.starter import judgements
+from kindling.device.kernels import packed
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import Transformer
 from kindling.trainer.algorithms.sft import NextTokenPrediction
 from kindling.trainer.loop import Loop
 from simulated import simulate
 from support import CPU, MOE, config, kindling, random_ids, random_model, read_rows, with_capabilities, write_rows
+
+pytestmark = pytest.mark.usefixtures("proving")
 
 # The counts follow from the depth and the vocabulary, which are those of --preset 26m, and not from the width.
 NARROW = config(vocab_size=6400, num_hidden_layers=8)
@@ -159,3 +164,26 @@ def test_on_a_mac_a_matrix_is_not_reduced_to_one_number_in_one_kernel(name, by_r
     norms = [(tensors[0][0], tensors[-1][0]) for kernel, *tensors in launches if "norm" in kernel]
     assert any(len(inputs) == 3 for inputs, _ in norms)  # Muon's stacked matrices are among them.
     assert all(outputs == inputs[:-1] for inputs, outputs in norms) == by_rows
+
+
+@pytest.mark.parametrize(("max_masked_length", "one_call"), [(1024, True), (256, False)])
+def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_masked_length, one_call):
+    sequences = torch.tensor([[1] * 300 + [2] * 212] * 2).numpy()
+    completions = torch.tensor([[0] * 100 + [1] * 150 + [2] * 50 + [0] * 212] * 2).numpy()
+    counter = KernelCounter(CPU)
+    with simulate("m1", max_masked_length=max_masked_length):
+        for counting in (nullcontext(), counter.counting()):  # The first pass has the trials.
+            with counting:
+                attend = packed.packed_layout(sequences, completions, CPU)()
+                random_model().backbone(random_ids(2, 512), attend).hidden.sum().backward()
+    calls = counter.kernels["aten::_scaled_dot_product_flash_attention_for_cpu"]
+    assert (calls == config().num_hidden_layers, counter.kernels["aten::tril_"]) == (one_call, one_call)
+
+
+def test_cudas_varlen_kernel_is_given_the_right_sequences():
+    """This goes through torch's own `varlen_attn`, over CPU kernels that take only head sizes in multiples of 8."""
+    runtime = Runtime(CPU.device, torch.bfloat16)
+    counter = KernelCounter(runtime)
+    with simulate("rtx4090"), counter.counting():
+        assert not any(run_checks(config(head_dim=12), runtime).values())
+    assert {tensors[0][0][-1] for name, *tensors in counter.shapes if "varlen" in name} == {16}
