@@ -13,8 +13,9 @@ EVAL_SET_SIZE = 200
 Rows = Iterator[dict[str, object]]
 
 
-def quiz(kind: Callable[[Random], Question], count: int = EVAL_SET_SIZE) -> list[Question]:
+def quiz(kind: Callable[[Random], Question], count: int | None = None) -> list[Question]:
     """Return up to `count` distinct held-out questions of one kind."""
+    count = count or EVAL_SET_SIZE
     rng = Random(3)
     found = {}
     for _ in range(100 * count):

@@ -168,8 +168,8 @@ def test_on_a_mac_a_matrix_is_not_reduced_to_one_number_in_one_kernel(name, by_r
 
 @pytest.mark.parametrize(("max_masked_length", "one_call"), [(1024, True), (256, False)])
 def test_on_a_mac_short_packed_rows_take_one_mask_and_one_call_a_layer(max_masked_length, one_call):
-    sequences = torch.tensor([[1] * 300 + [2] * 212] * 2).numpy()
-    completions = torch.tensor([[0] * 100 + [1] * 150 + [2] * 50 + [0] * 212] * 2).numpy()
+    sequences = torch.tensor([[1] * 300 + [2] * 212, [3] * 40 + [4] * 472]).numpy()
+    completions = torch.tensor([[0] * 100 + [1] * 150 + [2] * 50 + [0] * 212, [0] * 512]).numpy()
     counter = KernelCounter(CPU)
     with simulate("m1", max_masked_length=max_masked_length):
         for counting in (nullcontext(), counter.counting()):  # The first pass has the trials.

@@ -14,7 +14,8 @@ from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.device.kernels.linear import Embedding
 from kindling.eval.reward_model import RewardModel, score_replies
 from kindling.model import Sampling, load
-from kindling.model.forward import completion_log_probs, forward_in_batches, token_log_probs
+from kindling.model.forward import completion_log_probs, forward_in_batches
+from kindling.model.inference.sampling import sampled_log_probs
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from kindling.trainer.algorithm import StepFailed
@@ -51,7 +52,7 @@ def passes(monkeypatch):
 
 
 def test_the_samplers_log_probability_has_the_temperature_in_it():
-    found = token_log_probs(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), temperature=0.5)
+    found = sampled_log_probs(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), temperature=0.5)
     assert found.item() == pytest.approx(-0.018150, abs=1e-6)
 
 
