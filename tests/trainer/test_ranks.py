@@ -75,7 +75,7 @@ def stages(pretraining, pretrained, tuned, files, tmp_path_factory):
         "sft": chats,
         "dpo": judged | {"val_path": pairs, "epochs": 1, "learning_rate": 1e-3},
         "lora": chats,
-        "reward": judged,
+        "reward": judged | {"learning_rate": 1e-3},
         "prm": judged | {"data_path": steps},
         "distill": chats | {"teacher": tuned},
     }
