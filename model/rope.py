@@ -31,7 +31,7 @@ class Rope(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         if self.gain != 1:
             cos, sin = cos * self.gain, sin * self.gain
-        return rotation.by(cos.to(dtype), sin.to(dtype), is_decoding=position_ids.size(1) == 1)
+        return rotation.by(cos, sin, dtype, is_decoding=position_ids.size(1) == 1)
 
 
 def frequencies(config: ModelConfig) -> Tensor:

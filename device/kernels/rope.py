@@ -26,13 +26,13 @@ class RopeKernels:
             lambda heads, _: {"head_dim": heads.shape[-1]},
         )
 
-    def by(self, cos: Tensor, sin: Tensor, is_decoding: bool) -> Rotate:
-        """Return the rotation by these angles, which are [tokens, 1, pairs]."""
+    def by(self, cos: Tensor, sin: Tensor, dtype: torch.dtype, is_decoding: bool) -> Rotate:
+        """Return the rotation by these angles, which are [tokens, 1, pairs], for heads of this type."""
         if not is_decoding:
-            return partial(self._rotate, _pair_matrices(cos, sin))
+            return partial(self._rotate, _pair_matrices(cos, sin).to(dtype))
         # In decoding, kernel launches cost more than arithmetic. A rotation is linear, so it is one matrix product.
         identity = torch.eye(2 * cos.size(-1), dtype=cos.dtype, device=cos.device)
-        return partial(torch.bmm, mat2=self._equation(identity, cos, sin))
+        return partial(torch.bmm, mat2=self._equation(identity, cos, sin).to(dtype))
 
     def _rotate(self, matrices: Tensor, heads: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
