@@ -68,7 +68,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend) -> Tensor:
         by_head = (x.shape[0], -1, self.head_dim)
-        query, key, value = (heads.reshape(by_head) for heads in project(x, self.q_proj, self.k_proj, self.v_proj))
+        query, key, value = project(x, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = query.reshape(by_head), key.reshape(by_head), value.reshape(by_head)
         if self.q_norm and self.k_norm:
             query = self.q_norm(query)
             key = self.k_norm(key)

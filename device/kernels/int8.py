@@ -129,7 +129,8 @@ class BlockMatrix(Int8Matrix):
         weights = torch.from_numpy(x.repeat(self._num_strips, axis=0).ravel())  # Each bag reads its own copy.
         # Keywords would slow the call down. The last argument says that the offsets include the last bag's end.
         sums: Tensor = self._sum_bags(self._table, self._indices, self._offsets, False, 0, False, weights, None, True)
-        return sums.numpy().reshape(1, -1)[:, : self.outputs]
+        row = sums.numpy().reshape(1, -1)
+        return row if row.size == self.outputs else row[:, : self.outputs]
 
     def _kernel_product(self, x: Tensor) -> Tensor:
         products = [self.times_vector(row) for row in x.detach().float().numpy()[:, None]]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..proof.fast_path import FastPath
-from ..proof.trial import Draw
+from ..proof.trial import Case, Draw
 
 Rotate = Callable[[Tensor], Tensor]  # It takes and returns [tokens, heads, head_dim].
 
@@ -28,11 +28,14 @@ class RopeKernels:
 
     def by(self, cos: Tensor, sin: Tensor, dtype: torch.dtype, is_decoding: bool) -> Rotate:
         """Return the rotation by these angles, which are [tokens, 1, pairs], for heads of this type."""
-        if not is_decoding:
-            return partial(self._rotate, _pair_matrices(cos, sin).to(dtype))
-        # In decoding, kernel launches cost more than arithmetic. A rotation is linear, so it is one matrix product.
-        identity = torch.eye(2 * cos.size(-1), dtype=cos.dtype, device=cos.device)
-        return partial(torch.bmm, mat2=self._equation(identity, cos, sin).to(dtype))
+        head_dim = 2 * cos.size(-1)
+        if is_decoding:  # Launching kernels costs more than arithmetic there. A rotation is linear, so it is a product.
+            identity = torch.eye(head_dim, dtype=cos.dtype, device=cos.device)
+            return partial(torch.bmm, mat2=self._equation(identity, cos, sin).to(dtype))
+        matrices = _pair_matrices(cos, sin).to(dtype)
+        if not torch.is_grad_enabled() and self._handwritten.works(Case(cos.device, dtype, (("head_dim", head_dim),))):
+            return partial(_multiply_pairs, matrices=matrices)
+        return partial(self._rotate, matrices)
 
     def _rotate(self, matrices: Tensor, heads: Tensor) -> Tensor:
         if torch.compiler.is_compiling():

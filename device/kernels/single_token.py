@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
@@ -13,32 +15,39 @@ from torch import Tensor
 from .int8 import BlockMatrix, Floats
 from .int8_linear import Int8Linear
 
+HALF = np.array(0.5, np.float32)  # A Python number would be converted in every call.
+
 
 def numpy_linear(layer: Int8Linear) -> Callable[[Floats], Floats]:
     product = cast(BlockMatrix, layer.matrix).times_vector
     bias = None if layer.bias is None else layer.bias.numpy()
-
-    def linear(x: Floats) -> Floats:
-        return product(x) if bias is None else product(x) + bias
-
+    linear = partial(product) if bias is None else lambda x: product(x) + bias  # Either can take an attribute.
     if layer.fused:
         whole = numpy_linear(layer.fused.whole)
-        parts = [np.s_[:, start:end] for start, end in pairwise(accumulate(layer.fused.sizes, initial=0))]
-        cast(Any, linear).fused = lambda x: map(whole(x).__getitem__, parts)
+        bounds = pairwise(accumulate(layer.fused.sizes, initial=0))
+        split = itemgetter(*(np.s_[:, start:end] for start, end in bounds))
+        cast(Any, linear).fused = lambda x: split(whole(x))
     return linear
 
 
 def numpy_norm(weight: Floats, eps: float, x: Floats) -> Floats:
-    if x.size == weight.size:  # One vector takes fewer calls than several heads.
-        return x * weight / math.sqrt(float(np.vdot(x, x)) / x.size + eps)
-    normed: Floats = x * weight / np.sqrt((x * x).sum(axis=-1, keepdims=True) / weight.size + eps)
+    """`weight` is [1, width]. One vector takes fewer calls than several heads."""
+    width = weight.size
+    if x.size == width:
+        vector = x.ravel()
+        return x * weight / math.sqrt(float(vector.dot(vector)) / width + eps)
+    normed: Floats = x * weight / np.sqrt((x * x).sum(axis=-1, keepdims=True) / width + eps)
     return normed
 
 
 def numpy_swiglu(gate: Floats, up: Floats) -> Floats:
-    half = gate / 2
-    silu = half * np.tanh(half) + half  # Unlike gate / (1 + exp(-gate)), this cannot overflow.
-    return cast(Floats, silu * up)
+    """silu(x) is (tanh(x / 2) + 1) x / 2, which unlike x / (1 + exp(-x)) cannot overflow."""
+    half = gate * HALF
+    activation: Floats = np.tanh(half)
+    activation *= half
+    activation += half
+    activation *= up
+    return activation
 
 
 def numpy_attend(keys: Tensor, values: Tensor, slot: Floats, query: Floats, key: Floats, value: Floats) -> Floats:

@@ -38,7 +38,7 @@ def in_numpy(part: Any) -> Any:
     if isinstance(part, Int8Linear):
         return numpy_linear(part)
     if isinstance(part, RMSNorm):
-        return partial(numpy_norm, part.weight.numpy(), part.eps)
+        return partial(numpy_norm, part.weight.numpy()[None], part.eps)
     if isinstance(part, nn.Module):
         attributes = (vars(part) | part._modules).items()
         members = {name: in_numpy(member) for name, member in attributes if not name.startswith("_")}
