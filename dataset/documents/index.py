@@ -23,14 +23,14 @@ from .terms import TOKENIZER, indexed_text, query_terms
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it whenever the same files would give other passages or terms.
+VERSION = 2  # Raise it whenever the same files would give other passages or terms.
 MAX_MATCHES = 15_000  # Ranking takes time for each match, so the commonest words of a question are left out past this.
 SECONDS_BETWEEN_SCANS = 2
 SECONDS_BETWEEN_COMMITS = 10
 SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, stamp TEXT, warnings TEXT);
     CREATE TABLE IF NOT EXISTS passages (
-        id INTEGER PRIMARY KEY, file TEXT, heading TEXT, text TEXT, page INT, last_page INT, line INT
+        id INTEGER PRIMARY KEY, file TEXT, heading TEXT, text TEXT, page INT, last_page INT, line INT, row INT
     );
     CREATE INDEX IF NOT EXISTS passages_by_file ON passages (file);
     CREATE VIRTUAL TABLE IF NOT EXISTS terms USING fts5 (text, content='', tokenize="{TOKENIZER}");
@@ -157,7 +157,7 @@ class DocumentIndex:
         warnings = []
         try:
             passages = read_passages(path, name, lambda remark: warnings.append(f"{path}: {remark}."))
-            database.executemany(f"INSERT INTO passages ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", passages)
+            database.executemany(f"INSERT INTO passages ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)", passages)
         except (UserError, OSError) as error:
             database.execute("DELETE FROM passages WHERE file = ?", (name,))
             warnings = [f"Not read: {error}"]

@@ -30,6 +30,7 @@ class Passage(NamedTuple):
     page: int | None = None  # In a PDF, with the page that it ends on.
     last_page: int | None = None
     line: int | None = None  # In a text file.
+    row: int | None = None  # In a table of questions and answers, whose question is `heading` and answer `text`.
 
     @property
     def source(self) -> str:
@@ -37,6 +38,8 @@ class Passage(NamedTuple):
         if self.page:
             pages = f"page {self.page}" if self.page == self.last_page else f"pages {self.page}-{self.last_page}"
             return f"{self.file}, {pages}"
+        if self.row:
+            return f"{self.file}, row {self.row}"
         if self.line:
             return f"{self.file}, line {self.line}"
         return f'{self.file}, under "{self.heading}"' if self.heading else self.file
