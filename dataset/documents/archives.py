@@ -1,83 +1,71 @@
-"""Read Word documents and EPUB books. Each is a ZIP archive, whose text becomes HTML or is HTML already."""
+"""Open the ZIP archive of XML parts that an Office document or an EPUB book is, within the limit on its size."""
 
-import io
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, fromstring
 from zipfile import ZipFile
 
-from ..files.charsets import as_text_stream
-from ..files.file_types import DAMAGED_ARCHIVE, DAMAGED_CONTENT, OFFICE_97_MAGIC
-from .html_text import html_paragraphs
-from .paragraph import Paragraph, UnreadableDocument
-
-MAX_UNPACKED_BYTES = 50_000_000
-TOO_LARGE = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB. Split it, or save it as plain text"
-ENCRYPTED_PARTS = "META-INF/encryption.xml"
+from ..files.file_types import DAMAGED_ARCHIVE, DAMAGED_CONTENT, OFFICE_97_MAGIC, suffix
+from .paragraph import Budget, TooLarge, UnreadableDocument
 
 
-def docx_paragraphs(file: BinaryIO, path: Path) -> list[Paragraph]:
-    """Return a Word document's text, with its tables and then its footnotes."""
-    import mammoth
+class Archive:
+    def __init__(self, zip_file: ZipFile, budget: Budget) -> None:
+        self._zip = zip_file
+        self._members = {unquote(member.filename).lower(): member for member in zip_file.infolist()}
+        self.budget = budget
 
-    if file.read(len(OFFICE_97_MAGIC)) == OFFICE_97_MAGIC:
-        raise UnreadableDocument(path, "has a password, or is in Word's old format. Save it as .docx, without one")
-    with _open_archive(file, path, "Word document"):
-        html = mammoth.convert_to_html(
-            file,
-            convert_image=lambda image: [],
-            style_map="p[style-name='Title'] => h1:fresh",
-            include_embedded_style_map=False,
-        )
-    return html_paragraphs(html.value)
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self._members
 
+    def read(self, name: str) -> bytes:
+        member = self._members[name.lower()]
+        self.budget.spend(member.file_size)
+        with self._zip.open(member) as file:
+            return file.read(member.file_size)  # Given a size, zipfile never unpacks more than that.
 
-def epub_paragraphs(file: BinaryIO, path: Path) -> list[Paragraph]:
-    """Return a book's chapters in their reading order."""
-    paragraphs = []
-    with _open_archive(file, path, "EPUB book") as archive:
-        chapters = _chapter_names(archive)
-        if ENCRYPTED_PARTS in archive.namelist():  # A book that anyone may read can still have encrypted fonts.
-            references = _xml(archive, ENCRYPTED_PARTS).iterfind(".//{*}CipherReference")
-            if any(unquote(reference.attrib["URI"]) in chapters for reference in references):
-                raise UnreadableDocument(path, "is locked by DRM. Use a copy without it")
-        for name in chapters:
-            with as_text_stream(io.BytesIO(_read(archive, name)), path / name, None) as stream:
-                paragraphs += html_paragraphs(stream.read())
-    return paragraphs
+    def xml(self, name: str) -> Element:
+        """Parse a part without its namespaces, which differ between editions. A link's attribute keeps an "r:"."""
+        root = fromstring(self.read(name))
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]
+            element.attrib = {
+                "r:" * ("relationships}" in key) + key.rpartition("}")[2]: value for key, value in element.items()
+            }
+        return root
 
-
-def _chapter_names(archive: ZipFile) -> list[str]:
-    container = _xml(archive, "META-INF/container.xml")
-    package_name = container.findall(".//{*}rootfile")[0].attrib["full-path"]
-    package = _xml(archive, package_name)
-    items = {item.attrib["id"]: item.attrib for item in package.iterfind("{*}manifest/{*}item")}
-    in_order = (items[entry.attrib["idref"]] for entry in package.iterfind("{*}spine/{*}itemref"))
-    links = dict.fromkeys(unquote(item["href"]) for item in in_order if "html" in item["media-type"])
-    return [posixpath.normpath(posixpath.join(posixpath.dirname(package_name), link)) for link in links]
+    def links(self, name: str) -> dict[str, str]:
+        """Return the parts that an Office part links to, by each link's id and by its type, such as "styles"."""
+        listing = posixpath.join(posixpath.dirname(name), "_rels", f"{posixpath.basename(name)}.rels")
+        return {
+            key: linked_name(name, link.attrib["Target"])
+            for link in (self.xml(listing) if listing in self else ())
+            for key in (link.attrib["Id"], posixpath.basename(link.attrib["Type"]))
+        }
 
 
-def _xml(archive: ZipFile, name: str) -> ElementTree.Element:
-    return ElementTree.fromstring(_read(archive, name))
-
-
-def _read(archive: ZipFile, name: str) -> bytes:
-    with archive.open(name) as member:
-        return member.read(archive.getinfo(name).file_size)  # Given a size, zipfile never unpacks more than that.
+def linked_name(name: str, link: str) -> str:
+    """Return the name of the part that a link in another part leads to."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), unquote(link))).lstrip("/")
 
 
 @contextmanager
-def _open_archive(file: BinaryIO, path: Path, kind: str) -> Iterator[ZipFile]:
+def open_archive(file: BinaryIO, path: Path, budget: Budget) -> Iterator[Archive]:
     """Open an archive that is within the limit. Only growth counts toward it, so pictures hardly do."""
+    kind = suffix(path)
+    if file.read(len(OFFICE_97_MAGIC)) == OFFICE_97_MAGIC:
+        raise UnreadableDocument(path, f"has a password, or is in Office's old format. Save it as {kind}, without one")
     try:
-        with ZipFile(file) as archive:
-            growth = sum(max(0, member.file_size - member.compress_size) for member in archive.infolist())
-            if growth > MAX_UNPACKED_BYTES:
-                raise UnreadableDocument(path, TOO_LARGE)
-            yield archive
+        with ZipFile(file) as zip_file:
+            if sum(max(0, member.file_size - member.compress_size) for member in zip_file.infolist()) > budget.left:
+                raise TooLarge
+            yield Archive(zip_file, budget)
+    except UnreadableDocument:  # It is a ValueError too, but it already names its cause.
+        raise
     except (*DAMAGED_ARCHIVE, *DAMAGED_CONTENT) as error:
-        raise UnreadableDocument(path, f"is damaged, or is no {kind} ({error}). Save or download it again") from None
+        cause = f"is damaged, or is no {kind} file ({error}). Save or download it again"
+        raise UnreadableDocument(path, cause) from None

@@ -1,10 +1,15 @@
-"""Read the text that a browser would show for an HTML page, without its menus. Word and EPUB files come here too."""
+"""Read the text that a browser would show for an HTML page, without its menus. Office and EPUB files come here too."""
 
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from .paragraph import CELL_SEPARATOR, Paragraph
+from .css import page_styles
+from .notation import FORMULA_TAGS, formula, numeral, without_gaps
+from .paragraph import CELL_SEPARATOR, Budget, Paragraph
+from .tables import Cell, Table
 
 if TYPE_CHECKING:
     from selectolax.lexbor import LexborNode
@@ -12,111 +17,185 @@ if TYPE_CHECKING:
 HEADINGS = {"h1", "h2", "h3", "h4", "h5", "h6"}
 BLOCKS = HEADINGS | set(
     """address article aside blockquote caption center dd details div dl dt fieldset figcaption figure footer form
-    header hr li main ol p pre section summary table tr ul""".split()
+    header hr legend li main ol p pre section summary table td text th tr ul""".split()
 )
-NOT_TEXT = set("annotation button canvas iframe nav noscript object rp rt script select style svg template".split())
-HIDDEN_STYLE = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
-# XHTML may close these in their opening tag. An HTML parser would take the rest of the page for their content.
-SELF_CLOSED = re.compile(r"<(?:title|script|style|iframe|textarea)\b[^<>]*/>", re.IGNORECASE)
+CONTROLS = {"button", "input", "option", "textarea"}
+NOT_TEXT = """annotation, annotation-xml, canvas, datalist, defs, desc, dialog:not([open]), iframe, metadata, mphantom,
+    nav, noscript, object, rp, rt, script, style, template, title, .katex-html, [role=navigation],
+    [hidden]:not([hidden=until-found], [role=tabpanel]), input:is([type=hidden], [type=password], [type=image])"""
+# A reader sees these though CSS hides them: a formula as its picture, and a panel after a click.
+SEEN_ANYWAY = "[class*=math]:has(> math), [role=tabpanel], [class*=accordion], [class*=faq], .collapse"
+# XHTML may close the first of these in their opening tag, and an HTML parser would take the rest of the page for their
+# content. Editors may split one script into several.
+NEEDLESS_TAGS = re.compile(
+    r"<(?:title|script|style|iframe|textarea|a|span|del|s|su[bp])\b[^<>]*/>|</(su[bp])><\1>", re.IGNORECASE
+)
+LIST_TYPES = {"a": "lower-alpha", "A": "upper-alpha", "i": "lower-roman", "I": "upper-roman"}
 
 
-def html_paragraphs(html: str) -> list[Paragraph]:
+class _Element(NamedTuple):
+    node: "LexborNode"
+    tag: str  # The one that it is read as.
+    attributes: dict[str, str]  # With its CSS properties.
+
+    def integer(self, name: str, default: int) -> int:
+        found = re.match(r"\s*-?\d{1,9}", self.attributes.get(name, ""))
+        return int(found[0]) if found else default
+
+
+def html_paragraphs(html: str, budget: Budget | None = None, css: str = "") -> list[Paragraph]:
     """Return a page's headings, paragraphs, list items and table rows. If it marks its main part, return only that."""
     from selectolax.lexbor import LexborHTMLParser
 
-    page = LexborHTMLParser(SELF_CLOSED.sub("", html))
+    page = LexborHTMLParser(NEEDLESS_TAGS.sub("", html))
     root = page.css_first("main:not([hidden])") or page.body
-    writer = _ParagraphWriter()
-    for event, value in _walk(root) if root else ():
-        if event == "text":
-            writer.add_text(value)
-        elif event == "open":
-            writer.open(value)
-        else:
-            writer.close(value)
-    writer.end_paragraph()
+    styles = page_styles(page, css)
+    for node in page.css(SEEN_ANYWAY):
+        styles.get(node.mem_id, {}).pop("display", None)
+    styles |= {node.mem_id: {"display": "none"} for node in page.css(NOT_TEXT)}
+    writer = _ParagraphWriter(budget or Budget())
+    if root:
+        styles.pop(root.mem_id, None)  # A page may hide all of itself until its scripts have run.
+        writer.write(root, styles)
     return writer.paragraphs
 
 
-def _walk(root: "LexborNode") -> Iterator[tuple[str, str]]:
-    """Yield each visible text, and the opening and closing of each tag. Pages nest too deeply for recursion."""
-    stack: list[LexborNode | str] = [root]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, str):
-            yield "close", node
-        elif node.is_text_node:
-            yield "text", node.text_content or ""
-        elif node.is_element_node and node.tag and _is_shown(node):
-            tag = "div" if node.tag == "tr" and _is_layout_row(node) else node.tag
-            yield "open", tag
-            stack += [tag, *reversed(list(node.iter(include_text=True)))]
+def _element(node: "LexborNode", style: dict[str, str]) -> _Element:
+    tag = node.tag or ""
+    if tag not in BLOCKS:  # In a table's cell, `vertical-align` means something else.
+        tag = {"super": "sup", "sub": "sub"}.get(style.get("vertical-align", ""), tag)
+    if tag == "sup" and any("#" in (a.attributes.get("href") or "") for a in (node.parent, *node.css("a")) if a):
+        tag = "mark-of-note"
+    return _Element(node, tag, {name: value or "" for name, value in node.attributes.items()} | style)
 
 
-def _is_shown(node: "LexborNode") -> bool:
-    attributes = node.attributes
-    if node.tag in NOT_TEXT or "hidden" in attributes or attributes.get("role") == "navigation":
-        return False
-    if node.tag == "a" and (attributes.get("href") or "").startswith("#") and node.text().strip() in "¶↑↩#":
-        return False  # It is a heading's permanent link, or the way back from a footnote.
-    return not HIDDEN_STYLE.search(attributes.get("style") or "")
-
-
-def _is_layout_row(row: "LexborNode") -> bool:
-    """Return whether a table's row holds whole parts of the page, as in old sites and emails, and not data."""
-    return row.css_first("table, h1, h2, h3, p + p + p") is not None
+def _content(element: _Element) -> "list[LexborNode | str]":
+    """Return what is read inside an element. One that is struck out still takes up its column or its number."""
+    node, tag, attributes = element
+    is_struck = node.tag in ("del", "s", "strike") or "line-through" in attributes.get("text-decoration", "")
+    if is_struck or attributes.get("visibility") in ("hidden", "collapse"):
+        return []
+    if tag == "a" and attributes.get("href", "").startswith("#") and node.text().strip(" \n\ufe0e") in "¶↑↩#":
+        return []  # It is a heading's permanent link, or the way back from a footnote.
+    if tag == "select":
+        return [*(node.css("option[selected]") or node.css("option")[:1])]
+    if tag == "input" and attributes.get("type", "").lower() in ("checkbox", "radio"):
+        return ["☒" if "checked" in attributes else "☐"]
+    return [attributes.get("value", "")] if tag == "input" else list(node.iter(include_text=True))
 
 
 class _ParagraphWriter:
     """Collects text into paragraphs. A table's row is one paragraph, whatever blocks its cells hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.paragraphs: list[Paragraph] = []
-        self._pieces: list[str] = []
-        self._blocks: list[str] = []  # The open tags that change how text is read: headings, pre and tr.
-        self._cells = 0  # The number that the current row has had so far.
-        self._bullet = ""
+        self._budget = budget
+        self._pieces: list[list[str]] = [[]]  # Those of the paragraph, then of each open cell or part of a formula.
+        self._open: Counter[str] = Counter()
+        self._tables: list[Table] = []
+        self._lists: list[tuple[_Element, int]] = []  # Each with the number of its next item.
+        self._marker = ""  # A list item's, until the item has some text.
 
-    def add_text(self, text: str) -> None:
-        self._pieces.append(text if "pre" in self._blocks else re.sub(r"\s+", " ", text))
+    def write(self, root: "LexborNode", styles: dict[int, dict[str, str]]) -> None:
+        """Pages nest too deeply for recursion, so each element is a generator that pauses while its content is read."""
+        stack: list[Iterator[LexborNode | str]] = [iter([root])]
+        while stack:
+            node = next(stack[-1], None)
+            if node is None:
+                stack.pop()
+            elif isinstance(node, str) or node.is_text_node:
+                text = node if isinstance(node, str) else node.text_content or ""
+                self._add(text if self._open["pre"] else re.sub(r"\s+", " ", text))
+            elif node.is_element_node and (style := styles.get(node.mem_id, {})).get("display") != "none":
+                stack.append(self._read(_element(node, style)))
+        self._break()
 
-    def open(self, tag: str) -> None:
+    def _read(self, element: _Element) -> Iterator["LexborNode | str"]:
+        tag = element.tag
+        if tag in BLOCKS:
+            self._break()
+        self._open[tag] += 1
         if tag == "br":
-            self._pieces.append("\n")
-        elif tag in ("td", "th") and "tr" in self._blocks:
-            self._pieces.append(CELL_SEPARATOR if self._cells else "")
-            self._cells += 1
-        elif tag in ("td", "th", *BLOCKS):
+            self._add("\n")
+        elif tag in FORMULA_TAGS:
+            self._pieces[-1] += [self._marker] if self._marker else []
+            self._marker = ""
+            self._pieces.append([])
+            yield from _content(element)
+            pieces = self._pieces.pop()
+            self._add(formula(tag, pieces, element.attributes))
+        elif tag in ("ol", "ul", "li"):
+            yield from self._list(element)
+        elif tag == "table":
+            self._tables.append(Table(self._budget))
+            yield from _content(element)
+            self._tables.pop()
+        elif tag in ("tr", "td", "th", "thead", "tbody", "tfoot") and self._tables:
+            yield from self._table_part(element, self._tables[-1])
+        else:
+            yield from [" ", *_content(element), " "] if tag in CONTROLS or tag == "mspace" else _content(element)
+        if tag in BLOCKS:
             self._break()
-        if tag == "li":
-            self._bullet = "- "
-        if tag in ("tr", "pre", *HEADINGS):
-            self._blocks.append(tag)
+        self._open[tag] -= 1
 
-    def close(self, tag: str) -> None:
-        if tag == "tr":
-            self.end_paragraph()
-            self._cells = 0
-        elif tag in BLOCKS:
-            self._break()
-        if tag == "li":
-            self._bullet = ""
-        if self._blocks[-1:] == [tag]:
-            self._blocks.pop()
+    def _list(self, element: _Element) -> Iterator["LexborNode | str"]:
+        if element.tag != "li":
+            length = sum(child.tag == "li" for child in element.node.iter())
+            self._lists.append((element, element.integer("start", length if "reversed" in element.attributes else 1)))
+            yield from _content(element)
+            self._lists.pop()
+            return
+        marker = "- "
+        if self._lists and self._lists[-1][0].tag == "ol":
+            parent, following = self._lists[-1]
+            number = element.integer("value", following)
+            self._lists[-1] = parent, number + (-1 if "reversed" in parent.attributes else 1)
+            settings = parent.attributes | element.attributes
+            style = settings.get("list-style") or LIST_TYPES.get(settings.get("type", ""), "")
+            marker = marker if re.search("^none|disc|circle|square", style) else f"{numeral(number, style)}. "
+        self._marker = self._marker.removeprefix("- ") + marker
+        yield from _content(element)
+        self._marker = ""
+
+    def _table_part(self, element: _Element, table: Table) -> Iterator["LexborNode | str"]:
+        if element.tag == "tr":
+            # In old sites and in emails, a row may hold whole parts of the page, and not data.
+            tags = [child.tag for child in element.node.iter()]
+            parts = "h1, h2, h3" + ("" if table.header and len(tags) > 1 else ", table, pre, p + p + p")
+            table.is_layout = "th" not in tags and element.node.css_first(parts) is not None
+            yield from _content(element)
+            if (row := table.end_row()).text and len(self._pieces) == 1:
+                self.paragraphs.append(row)
+            elif row.text:  # A table in a cell must not seem to add columns.
+                self._add(row.text.replace(CELL_SEPARATOR, ", ") + "; ")
+        elif element.tag in ("td", "th") and not table.is_layout:
+            self._pieces.append([])
+            yield from _content(element)
+            text = " ".join(_finished(self._pieces.pop()).split())
+            is_header = element.tag == "th" or self._open["thead"] > 0
+            rows = element.integer("rowspan", 1) or sys.maxsize  # Zero means all that are left.
+            table.cells.append(Cell(text, element.integer("colspan", 1), rows, is_header))
+        else:
+            yield from _content(element)
+            table.spans.clear()
+
+    def _add(self, text: str) -> None:
+        if self._marker and text.strip():
+            text, self._marker = self._marker + text, ""
+        self._pieces[-1].append(text)
 
     def _break(self) -> None:
-        if "tr" in self._blocks:
-            self._pieces.append(" ")
-        else:
-            self.end_paragraph()
+        if len(self._pieces) > 1:
+            self._add(" ")
+        elif self._pieces[0]:
+            text, self._pieces = _finished(self._pieces[0]), [[]]
+            if self._open["pre"]:
+                text = text.strip("\n").rstrip()
+            else:
+                text = "\n".join(" ".join(line.split()) for line in text.split("\n")).strip()
+            if text:
+                self.paragraphs.append(Paragraph(text, is_heading=any(self._open[tag] for tag in HEADINGS)))
 
-    def end_paragraph(self) -> None:
-        text = "".join(self._pieces).replace("\N{SOFT HYPHEN}", "")
-        self._pieces = []
-        if self._blocks[-1:] == ["pre"]:
-            text = text.strip("\n").rstrip()
-        else:
-            text = "\n".join(" ".join(line.split()) for line in text.split("\n")).strip()
-        if text.strip(CELL_SEPARATOR):
-            self.paragraphs.append(Paragraph(self._bullet + text, is_heading=not HEADINGS.isdisjoint(self._blocks)))
-            self._bullet = ""
+
+def _finished(pieces: list[str]) -> str:
+    return without_gaps("".join(pieces).replace("\N{SOFT HYPHEN}", ""))

@@ -8,13 +8,15 @@ from ...base.errors import UserError
 # Chinese, Japanese, Thai, Lao, Burmese and Khmer put no spaces between words. This is the inside of a character class.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 CELL_SEPARATOR = " | "
+MAX_UNPACKED_BYTES = 50_000_000
 
 
 class Paragraph(NamedTuple):
     text: str
     is_heading: bool = False
-    pages: tuple[tuple[int, int], ...] = ()  # In a PDF: the offset in `text` at which each page begins, and its number.
+    pages: tuple[tuple[int, int], ...] = ()  # The offset in `text` at which each page or slide begins, and its number.
     line: int | None = None  # In a text file: the number of its first line.
+    table_header: str = ""  # In a table's row: the rows above it that name its columns.
 
 
 class UnreadableDocument(UserError):
@@ -23,3 +25,19 @@ class UnreadableDocument(UserError):
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"{path} {cause}.")
         self.cause = cause
+
+
+class TooLarge(Exception):
+    """A document has used up its budget."""
+
+
+class Budget:
+    """The bytes that one document may still unpack to, with its attachments and the copies of its merged cells."""
+
+    def __init__(self) -> None:
+        self.left = MAX_UNPACKED_BYTES
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise TooLarge

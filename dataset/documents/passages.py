@@ -3,19 +3,21 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
-from ..files.charsets import BLOCK_SIZE, as_text_stream, is_unicode, open_bytes
+from ..files.charsets import as_text_stream, is_unicode, open_bytes
 from ..files.file_types import CODE_SUFFIXES, START_BYTES, is_document, refuse_unsupported, suffix
 from . import read_document
 from .paragraph import Paragraph
+from .plain_text import text_paragraphs
 
 # Lengths are in bytes of UTF-8, which follow the number of tokens in any script better than characters do.
 MAX_PASSAGE_BYTES = 1200
 MIN_PARAGRAPH_BYTES = 200  # A shorter paragraph, such as a list's item, is joined to its neighbors.
 MAX_HEADING_CHARS = 100
-MARKDOWN_HEADING = re.compile(r"#{1,6} +(\S.*)")
+MAX_TABLE_HEADER_BYTES = MAX_PASSAGE_BYTES // 2
 # Best first: between lines after a sentence, after a sentence, between lines, between words.
 PROSE_BREAKS = [
     re.compile(pattern) for pattern in (r"[.!?。！？]\n", r"""[^\sA-Z][.!?]["'”)]* (?![a-z])|[。！？]""", r"\n", r"\s")
@@ -27,7 +29,7 @@ class Passage(NamedTuple):
     file: str  # Its name, from the folder that the user gave.
     heading: str  # That of its section, or "".
     text: str
-    page: int | None = None  # In a PDF, with the page that it ends on.
+    page: int | None = None  # In a PDF, with the page that it ends on. In a presentation it is the slide.
     last_page: int | None = None
     line: int | None = None  # In a text file.
     row: int | None = None  # In a table of questions and answers, whose question is `heading` and answer `text`.
@@ -36,7 +38,8 @@ class Passage(NamedTuple):
     def source(self) -> str:
         """Where a reader can find it, such as "manual.pdf, page 3"."""
         if self.page:
-            pages = f"page {self.page}" if self.page == self.last_page else f"pages {self.page}-{self.last_page}"
+            unit = "slide" if suffix(Path(self.file)) == ".pptx" else "page"
+            pages = f"{unit} {self.page}" if self.page == self.last_page else f"{unit}s {self.page}-{self.last_page}"
             return f"{self.file}, {pages}"
         if self.row:
             return f"{self.file}, row {self.row}"
@@ -54,50 +57,30 @@ def read_passages(path: Path, name: str, note: Callable[[str], None]) -> Iterato
     with open_bytes(path) as file:
         start = file.read(START_BYTES)
         if is_document(path, start):
-            yield from _passages(read_document(file, path, None, note), name, is_code=False)
+            paragraphs = read_document(file, path, None, note)
+            for _, part in groupby(paragraphs, lambda paragraph: suffix(path) == ".pptx" and paragraph.pages):
+                yield from _passages(part, name, is_code=False)  # Each slide stands alone.
             return
         refuse_unsupported(path, start)
         with as_text_stream(file, path, None) as stream:
             if not is_unicode(stream.encoding):
                 note(f"read as {stream.encoding}; if that is wrong, save it as UTF-8")
-            is_code = suffix(path) in CODE_SUFFIXES
-            yield from _passages(_text_paragraphs(stream, has_headings=not is_code), name, is_code)
-
-
-def _text_paragraphs(stream: TextIO, has_headings: bool) -> Iterator[Paragraph]:
-    """Yield what lies between blank lines, and Markdown's headings outside its fenced code."""
-    lines: list[str] = []
-    first = number = 1
-    size = 0
-    is_fenced = False
-    while line := stream.readline(BLOCK_SIZE):
-        is_fenced ^= line.startswith("```")
-        heading = MARKDOWN_HEADING.match(line) if has_headings and not is_fenced else None
-        if lines and (heading or line.isspace() or size >= BLOCK_SIZE):
-            yield Paragraph("".join(lines).rstrip(), line=first)
-            lines = []
-            size = 0
-        if heading:
-            yield Paragraph(heading[1].rstrip(), is_heading=True, line=number)
-        elif not line.isspace():
-            first = first if lines else number
-            lines.append(line.rstrip() + "\n" if line.endswith("\n") else line)
-            size += len(line)
-        number += line.endswith("\n")
-    if lines:
-        yield Paragraph("".join(lines).rstrip(), line=first)
+            yield from _passages(text_paragraphs(stream, suffix(path)), name, is_code=suffix(path) in CODE_SUFFIXES)
 
 
 def _passages(paragraphs: Iterable[Paragraph], name: str, is_code: bool) -> Iterator[Passage]:
-    """Split the long paragraphs and join the short ones. No passage goes on past a heading."""
+    """Split the long paragraphs and join the short ones. No passage goes on past a heading.
+
+    One that begins in the middle of a table is given the table's header.
+    """
     current: Passage | None = None
-    for piece, begins_section in _pieces(paragraphs, name, CODE_BREAKS if is_code else PROSE_BREAKS):
+    for piece, header, begins_section in _pieces(paragraphs, name, CODE_BREAKS if is_code else PROSE_BREAKS):
         if current and not begins_section and _belong_together(current.text, piece.text, is_code):
             current = current._replace(text=f"{current.text}\n{piece.text}", last_page=piece.last_page)
             continue
         if current:
             yield current
-        current = piece
+        current = piece._replace(text=header + piece.text)
     if current:
         yield current
 
@@ -110,27 +93,36 @@ def _belong_together(first: str, second: str, is_code: bool) -> bool:
 
 def _pieces(
     paragraphs: Iterable[Paragraph], name: str, breaks: list[re.Pattern[str]]
-) -> Iterator[tuple[Passage, bool]]:
-    """Yield each paragraph in pieces that fit a passage, and whether each begins a section."""
+) -> Iterator[tuple[Passage, str, bool]]:
+    """Yield each paragraph in pieces that fit a passage, with its table's header and whether each begins a section."""
     heading = ""
     unused: list[Paragraph] = []  # The last heading, until something follows it.
     for paragraph in paragraphs:
         if paragraph.is_heading and len(paragraph.text) <= MAX_HEADING_CHARS:
+            if unused and len(heading) + len(paragraph.text) > 2 * MAX_HEADING_CHARS:  # Clauses styled as headings.
+                yield from (
+                    (piece, "", True) for piece in _split(unused.pop()._replace(text=heading), name, "", breaks)
+                )
             # A heading right above another has no text of its own, so the two are kept together.
-            heading = f"{heading}: {paragraph.text}"[-2 * MAX_HEADING_CHARS :] if unused else paragraph.text
+            heading = f"{heading}: {paragraph.text}" if unused else paragraph.text
             unused = [paragraph]
             continue
-        for piece in _split(paragraph, name, " ".join(heading.split()), breaks):
-            yield piece, bool(unused)
+        header = paragraph.table_header and paragraph.table_header + "\n"
+        if len(header.encode()) > MAX_TABLE_HEADER_BYTES:
+            header = header.encode()[:MAX_TABLE_HEADER_BYTES].decode(errors="ignore") + "…\n"
+        for piece in _split(paragraph, name, " ".join(heading.split()), breaks, len(header.encode())):
+            yield piece, header, bool(unused)
             unused = []
     for paragraph in unused:
-        yield from ((piece, True) for piece in _split(paragraph._replace(text=heading), name, "", breaks))
+        yield from ((piece, "", True) for piece in _split(paragraph._replace(text=heading), name, "", breaks))
 
 
-def _split(paragraph: Paragraph, name: str, heading: str, breaks: list[re.Pattern[str]]) -> Iterator[Passage]:
-    """Split a paragraph into pieces of about equal length, at the most natural breaks."""
+def _split(
+    paragraph: Paragraph, name: str, heading: str, breaks: list[re.Pattern[str]], reserved: int = 0
+) -> Iterator[Passage]:
+    """Split a paragraph into pieces of about equal length, at the most natural breaks. Each leaves `reserved` bytes."""
     text = paragraph.text
-    max_chars = MAX_PASSAGE_BYTES * len(text) // max(1, len(text.encode()))
+    max_chars = (MAX_PASSAGE_BYTES - reserved) * len(text) // max(1, len(text.encode()))
     line = paragraph.line
     start = 0
     while start < len(text):

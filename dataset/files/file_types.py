@@ -9,7 +9,8 @@ from zipfile import BadZipFile
 
 from ...base.errors import UserError
 
-MARKUP_SUFFIXES = (".md", ".markdown", ".rst")
+MARKDOWN_SUFFIXES = (".md", ".markdown")
+MARKUP_SUFFIXES = (*MARKDOWN_SUFFIXES, ".rst")
 TEXT_SUFFIXES = (".txt", ".text", *MARKUP_SUFFIXES)
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -18,7 +19,7 @@ ARROW_SUFFIXES = (".arrow", ".feather")
 ROW_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".pq", *ARROW_SUFFIXES, *WORKBOOK_SUFFIXES)
 DATASET_SUFFIXES = (*TEXT_SUFFIXES, *ROW_SUFFIXES)  # What is fetched of a dataset on the Hub.
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
-DOCUMENT_SUFFIXES = (".pdf", ".docx", ".epub", *HTML_SUFFIXES)
+DOCUMENT_SUFFIXES = (".pdf", ".docx", ".pptx", ".epub", ".eml", *HTML_SUFFIXES)
 SUPPORTED_SUFFIXES = (*DATASET_SUFFIXES, *DOCUMENT_SUFFIXES)
 CODE_SUFFIXES = tuple(
     """.c .cc .cpp .cs .css .cu .dart .ex .go .h .hpp .hs .java .jl .js .jsx .kt .lua .m .php .pl .ps1 .py .r .rb .rs
@@ -31,18 +32,18 @@ ARROW_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")
 START_BYTES = 262
 PDF_MAGIC = b"%PDF-"
 ZIP_MAGIC = b"PK\x03\x04"
-OFFICE_97_MAGIC = b"\xd0\xcf\x11\xe0"  # Word also wraps a document in this format when it has a password.
+OFFICE_97_MAGIC = b"\xd0\xcf\x11\xe0"  # Office also wraps a document in this format when it has a password.
 # The first bytes of each, and what to tell the user.
 UNSUPPORTED_FORMATS = {
-    ZIP_MAGIC: "a ZIP, Word or Excel file. Unpack it, or save it as .docx, .csv or .xlsx",
-    OFFICE_97_MAGIC: "a Word or Excel file. Save it as .docx, .csv or .xlsx",
+    ZIP_MAGIC: "a ZIP or office file. Unpack it, or save it as .docx, .pptx, .csv or .xlsx",
+    OFFICE_97_MAGIC: "a Word, PowerPoint, Outlook or Excel file. Save it as .docx, .pptx, .eml, .csv or .xlsx",
     b"{\\rtf": "rich text. Save it as plain text (in TextEdit: Format, Make Plain Text)",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
     b"BZh91AY": "compressed with bzip2. Unpack it first",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with: git lfs pull",
 }
-# What zipfile and the XML parsers raise for a damaged workbook, Word document or EPUB book.
+# What zipfile and the XML parsers raise for a damaged workbook, Office document or EPUB book.
 DAMAGED_ARCHIVE = (BadZipFile, EOFError, OSError, RuntimeError, zlib.error)
 DAMAGED_CONTENT = (ExpatError, ParseError, LookupError, ValueError, AttributeError, TypeError)
 
@@ -80,7 +81,7 @@ def documentation_files(paths: list[Path]) -> set[Path]:
 
 
 def is_document(path: Path, start: bytes) -> bool:
-    """Return whether a file that begins with these bytes is a PDF, a Word document, an EPUB book or a web page."""
+    """Return whether a file that begins with these bytes is a document, whose text a reader has to extract."""
     return suffix(path) in DOCUMENT_SUFFIXES or start.startswith(PDF_MAGIC)
 
 

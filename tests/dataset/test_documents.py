@@ -128,7 +128,7 @@ def test_real_documents_come_out_in_whole_paragraphs():
         len(texts(folder / "pdflatex-4-pages.pdf")) == len(texts(folder / "002-trivial-libre-office-writer.pdf")) == 1
     )
     assert texts(folder / "tables.docx") == ["Above", "Top left | Top right", "Bottom left | Bottom right", "Below"]
-    assert texts(folder / "footnotes.docx") == ["Ouch[1].[2]", "- A tachyon walks into a bar.", "- Fin."]
+    assert texts(folder / "footnotes.docx") == ["Ouch[1].[2]", "[1] A tachyon walks into a bar.", "[2] Fin."]
 
 
 def test_real_bad_documents_are_named_with_their_cause_and_the_rest_are_read():
@@ -160,18 +160,26 @@ def test_a_book_is_read_in_the_order_of_its_spine_unless_it_is_locked():
     font = '<encryption><CipherReference URI="O/font.otf"/></encryption>'
     assert texts(epub("a.epub", ["first é", "second"], encryption=font)) == ["first é", "second"]
     locked = epub("b.epub", ["a", "b"], encryption=font.replace("font.otf", "t/c%200.xhtml"))
-    assert "b.epub is locked by DRM" in refusal("inspect", data_path=locked)
+    assert "b.epub is locked by DRM. Use a copy without it." in refusal("inspect", data_path=locked)
+
+
+def test_a_book_follows_its_style_sheets():
+    book = epub("a.epub", ['<link href="../s.css"/>10<span class="up">3</span>', '10<span class="up">3</span>'])
+    with ZipFile(book, "a") as archive:
+        archive.writestr("O/s.css", ".up { vertical-align: super }")
+    assert texts(book) == ["10^3", "103"]
 
 
 def test_an_archive_past_the_limit_is_refused_without_being_unpacked(monkeypatch):
     epub("a.epub", ["a" * 51_000_000, "b"])
-    Path("a.docx").write_bytes(Path("a.epub").read_bytes())
+    for name in ("a.docx", "a.pptx"):
+        Path(name).write_bytes(Path("a.epub").read_bytes())
     monkeypatch.delattr(ZipFile, "open")
-    for name in ("a.epub", "a.docx"):
-        assert "limit of 50 MB" in refusal("inspect", data_path=name)
+    for name in ("a.epub", "a.docx", "a.pptx"):
+        assert f"{name} unpacks to more than the limit of 50 MB" in refusal("inspect", data_path=name)
 
 
-@pytest.mark.parametrize("extension", [".pdf", ".docx", ".epub"])
+@pytest.mark.parametrize("extension", [".pdf", ".docx", ".epub", ".pptx"])
 def test_a_damaged_document_stops_nothing_but_itself(extension, tmp_path):
     (tmp_path / "all").mkdir()
     bad = tmp_path / f"all/bad{extension}"
