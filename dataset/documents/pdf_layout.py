@@ -1,49 +1,66 @@
 """Join a PDF's lines into paragraphs. A PDF stores only where its letters are, so their layout has to tell."""
 
 import re
-import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from .paragraph import UNSPACED, Paragraph
+from .paragraph import CELL_SEPARATOR, UNSPACED, Paragraph
 
 SENTENCE_END = re.compile(r"""[.!?:。！？：]["'”’)\]」]*$""")
-LIST_ITEM = re.compile(r"[•◦▪●■‣\ufffd]|[-–*] |\(?\d{1,2}[.)] ")
-PAGE_NUMBER = re.compile(r"[-–— ]*(page )?\d{1,4}( ?(/|of) ?\d{1,4})?[-–— ]*", re.IGNORECASE)
+LIST_ITEM = re.compile(r"[•◦▪●■‣\ufffd] ?|[-–*] |\(?\d{1,2}[.)] ")
+# A page's number follows a word for "page", or stands apart at either end of its line. "Invoice 3" is neither.
+PAGE_NUMBER = re.compile(
+    r"(?:(?:\b(?:page|pg?\.|sheet|seite|p[aá]g(?:ina|\.)|стр\.)|第) ?(?P<named>\d{1,4})"
+    r"|(?:^|(?<![:#.])(?<!no)(?<!number)(?:\t| [|·•] ))[-–—\[ ]*(?P<last>\d{1,3})(?=( ?(/|of) ?\d{1,3})?[-–—\] ]*$)"
+    r"|^(?P<first>\d{1,3})(?=\t| [|·•] ))( ?(/|of|von|de|sur) ?\d{1,4})?( ?[页頁]|[-–—\] ]*$)?",
+    re.IGNORECASE,
+)
 NEEDS_NO_SPACE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uff60]")
-LIGATURE = re.compile("[\ufb00-\ufb06]")
+NUMERATOR = re.compile(r"\^(\d+\N{FRACTION SLASH})")  # It is raised, but is no power.
+LABEL = re.compile(r"[^.]*[:：]")
+FIGURE = re.compile(r"^[\W\d]+$|: ?\W? ?\d")  # However large, it would be a false heading for the pages after it.
 HYPHENS = "-\ufffe\N{SOFT HYPHEN}"
 MAX_HEADING_CHARS = 150
 MIN_REPEATS = 3
+MIN_GAP = 0.85  # In font sizes. A narrower gap is a space between words.
+NARROW_COLUMN = 15  # Its width, in font sizes.
 NEARBY_LINES = 3  # This many lines on each side show where a column's right margin is.
 
 
 class Line(NamedTuple):
-    text: str
+    text: str  # It has a tab at each wide gap.
     page: int
     left: float
     right: float
     baseline: float  # It is measured upward.
     size: float  # The font's size.
-    is_table_row: bool = False
+    is_row: bool = False  # It is a row of a table or of a form.
 
 
 def join_lines(pages: list[list[Line]]) -> list[Paragraph]:
-    """Return the paragraphs, without page numbers and running headers. One may go on in the next column or page."""
+    """Return the paragraphs, with no page numbers and each running header once. One may go on in the next page."""
     sizes: Counter[float] = Counter()
     for line in (line for lines in pages for line in lines):
         sizes[round(line.size, 1)] += len(line.text)
     if not sizes:
         return []
     body_size = sizes.most_common(1)[0][0]
-    lines = _without_margins(pages, body_size)
+    lines, running = _split_margins(pages, body_size)
     spacings = Counter(round(_drop(*pair), 1) for pair in pairwise(lines) if 0.8 < _drop(*pair) < 3)
     usual_spacing = spacings.most_common(1)[0][0] if spacings else 1.2
     words = set(re.findall(r"\w+(?:-\w+)*", " ".join(_whole_words(lines)).lower()))
-    starts = [index for index in range(len(lines)) if not index or _begins_paragraph(lines, index, usual_spacing)]
-    paragraphs = [_paragraph(lines[start:end], words, body_size) for start, end in pairwise([*starts, len(lines)])]
+    groups: list[list[Line]] = []
+    for index, line in enumerate(lines):
+        if not index or _begins_paragraph(lines, index, usual_spacing) or _ends_with_page(groups[-1], line):
+            groups.append([])
+        groups[-1].append(line)
+    page_ends = {line.page: line for line in lines}  # A heading has text below it.
+    paragraphs = [
+        _paragraph(group, words, group[0].size > 1.12 * body_size and group[-1] != page_ends.get(group[0].page))
+        for group in sorted([[line] for line in running] + groups, key=lambda group: group[0].page)
+    ]
     return [paragraph for paragraph in paragraphs if paragraph.text]
 
 
@@ -52,34 +69,54 @@ def _drop(above: Line, below: Line) -> float:
     return (above.baseline - below.baseline) / below.size if above.page == below.page else -1
 
 
-def _without_margins(pages: list[list[Line]], body_size: float) -> list[Line]:
-    """Return all lines, but for page numbers and what many pages repeat above or below their text."""
+def _split_margins(pages: list[list[Line]], body_size: float) -> tuple[list[Line], list[Line]]:
+    """Return the lines of the body, and the first of each running header or footer, without its page number."""
     outer = [line for lines in pages for line in _outer_lines(lines) if line.size < 1.1 * body_size]
-    repeats = Counter(line.text for line in outer)
-    numbered = Counter(form for line in outer for form in _numbered_forms(line))
+    numbers = [(line, match) for line in outer for match in PAGE_NUMBER.finditer(line.text)]
+    offsets = Counter(_offset(*each) for each in numbers)
     margins = {
-        line
-        for line in outer
-        if PAGE_NUMBER.fullmatch(line.text)
-        or repeats[line.text] >= max(MIN_REPEATS, len(pages) / 3)
-        or any(numbered[form] >= MIN_REPEATS for form in _numbered_forms(line))  # Each chapter may have its own.
+        line: (line.text[: match.start()] + line.text[match.end() :]).strip(" \t,|·•-–—")
+        for line, match in numbers
+        if not _offset(line, match) or offsets[_offset(line, match)] >= max(2, min(MIN_REPEATS, len(pages)))
     }
-    return [line for lines in pages for line in lines if line not in margins]
+    repeats = Counter(line.text for line in outer)
+    texts_at = defaultdict(set)
+    for line in (line for line in outer if line.page > 1):  # The first page often has a header of its own.
+        texts_at[round(line.baseline)].add(line.text)
+    varying = {text for texts in texts_at.values() if len(texts) > 1 for text in texts}
+    for line in outer:
+        if repeats[line.text] >= max(MIN_REPEATS, len(pages) / 3) and line.text not in varying:
+            margins.setdefault(line, line.text)
+    firsts = {margins[line]: line for line in reversed(outer) if margins.get(line)}
+    body = [line for lines in pages for line in lines if line not in margins]
+    return body, [line._replace(text=text) for text, line in reversed(firsts.items())]
 
 
 def _outer_lines(lines: list[Line]) -> Iterator[Line]:
-    """Yield a page's highest and lowest line, if they stand apart from the rest."""
-    ordered = sorted(lines, key=lambda line: line.baseline)
+    """Yield a page's highest and lowest line, if they stand apart from the rest and no colon leads up to them."""
+    ordered = sorted(lines, key=lambda line: -line.baseline)
     for outer, inner in (ordered[:2], ordered[:-3:-1]) if len(lines) > 1 else ():
-        if abs(outer.baseline - inner.baseline) > 1.8 * outer.size:
+        drop = _drop(inner, outer)
+        is_announced = inner.text.endswith((":", "：")) and 0 < drop < 5 and abs(inner.left - outer.left) < outer.size
+        if abs(drop) > 1.8 and not is_announced:
             yield outer
 
 
-def _numbered_forms(line: Line) -> set[str]:
-    """Return a line's text with each of its numbers in turn counted from the page's, so that page numbers agree."""
-    text = line.text
-    numbers = re.finditer(r"\d{1,4}", text)
-    return {f"{text[: each.start()]}{int(each[0]) - line.page:+}{text[each.end() :]}" for each in numbers}
+def _offset(line: Line, number: re.Match[str]) -> int:
+    """Return how far a number is ahead of its page's place in the file. Page numbers agree in that."""
+    return int(number["named"] or number["last"] or number["first"]) - line.page
+
+
+def _ends_with_page(group: list[Line], following: Line) -> bool:
+    """Return whether a paragraph ends where its page does. Only running prose goes on, and not a total or a name."""
+    last = group[-1]
+    if last.page == following.page or last.text[-1] in HYPHENS:
+        return False
+    width = (last.right - last.left) / last.size
+    if following.text[0].islower():
+        return len(group) == 1 and width < NARROW_COLUMN
+    is_prose = width >= NARROW_COLUMN if len(group) > 1 else width >= 2 * NARROW_COLUMN and not LABEL.match(last.text)
+    return not is_prose or bool(LABEL.match(following.text))
 
 
 def _begins_paragraph(lines: list[Line], index: int, usual_spacing: float) -> bool:
@@ -90,9 +127,11 @@ def _begins_paragraph(lines: list[Line], index: int, usual_spacing: float) -> bo
         return False
     if abs(line.size / before.size - 1) > 0.12 or drop > 1.2 * usual_spacing:
         return True
+    if before.is_row and line.is_row and line.left < before.left + line.size:
+        return True
     if line.text[0].islower() and not ends_sentence:
         return False
-    if before.is_table_row or line.is_table_row:
+    if before.is_row or line.is_row:
         return True
     if LIST_ITEM.match(line.text) and (ends_sentence or not line.text[0].isdigit()):
         return True
@@ -121,15 +160,15 @@ def _whole_words(lines: list[Line]) -> Iterator[str]:
         begins_broken = ends_broken
 
 
-def _paragraph(lines: list[Line], words: set[str], body_size: float) -> Paragraph:
+def _paragraph(lines: list[Line], words: set[str], is_large: bool) -> Paragraph:
     parts = [_with_ending(line.text, following.text, words) for line, following in pairwise(lines)]
-    parts = [_clean(part) for part in (*parts, lines[-1].text)]
+    parts = [_clean(part, line.is_row) for part, line in zip((*parts, lines[-1].text), lines, strict=True)]
     page_starts: dict[int, int] = {}
     offset = 0
     for line, part in zip(lines, parts, strict=True):
         page_starts.setdefault(line.page, offset)
         offset += len(part)
-    is_heading = lines[0].size > 1.12 * body_size and offset <= MAX_HEADING_CHARS
+    is_heading = is_large and offset <= MAX_HEADING_CHARS and not FIGURE.search(parts[0])
     return Paragraph("".join(parts).strip(), is_heading, tuple((start, page) for page, start in page_starts.items()))
 
 
@@ -153,6 +192,7 @@ def _is_compound(head: str, tail: str, words: set[str]) -> bool:
     return f"{head}-{tail}" in words or all(len(half) > 3 and half in words for half in (head, tail))
 
 
-def _clean(text: str) -> str:
-    text = text.replace("\ufffe", "-").replace("\N{SOFT HYPHEN}", "").replace("\ufffd", "")
-    return LIGATURE.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+def _clean(text: str, is_row: bool) -> str:
+    text = NUMERATOR.sub(r" \1", re.sub("\ufffd+", "\ufffd", text))
+    text = text.replace(":\t", ": ") if text.count("\t") == 1 else text
+    return text.replace("\t", CELL_SEPARATOR if is_row else " ").replace("\ufffe", "-").replace("\N{SOFT HYPHEN}", "")
