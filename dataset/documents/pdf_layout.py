@@ -12,7 +12,7 @@ SENTENCE_END = re.compile(r"""[.!?:。！？：]["'”’)\]」]*$""")
 LIST_ITEM = re.compile(r"[•◦▪●■‣\ufffd] ?|[-–*] |\(?\d{1,2}[.)] ")
 # A page's number follows a word for "page", or stands apart at either end of its line. "Invoice 3" is neither.
 PAGE_NUMBER = re.compile(
-    r"(?:(?:\b(?:page|pg?\.|sheet|seite|p[aá]g(?:ina|\.)|стр\.)|第) ?(?P<named>\d{1,4})"
+    r"(?:(?:\b(?:page|pg?\.|sheet(?= \d+ of)|seite|p[aá]g(?:ina|\.)|стр\.)|第) ?(?P<named>\d{1,4})"
     r"|(?:^|(?<![:#.])(?<!no)(?<!number)(?:\t| [|·•] ))[-–—\[ ]*(?P<last>\d{1,3})(?=( ?(/|of) ?\d{1,3})?[-–—\] ]*$)"
     r"|^(?P<first>\d{1,3})(?=\t| [|·•] ))( ?(/|of|von|de|sur) ?\d{1,4})?( ?[页頁]|[-–—\] ]*$)?",
     re.IGNORECASE,
@@ -72,7 +72,7 @@ def _drop(above: Line, below: Line) -> float:
 def _split_margins(pages: list[list[Line]], body_size: float) -> tuple[list[Line], list[Line]]:
     """Return the lines of the body, and the first of each running header or footer, without its page number."""
     outer = [line for lines in pages for line in _outer_lines(lines) if line.size < 1.1 * body_size]
-    numbers = [(line, match) for line in outer for match in PAGE_NUMBER.finditer(line.text)]
+    numbers = [(line, match) for line in outer if not _is_entry(line) for match in PAGE_NUMBER.finditer(line.text)]
     offsets = Counter(_offset(*each) for each in numbers)
     margins = {
         line: (line.text[: match.start()] + line.text[match.end() :]).strip(" \t,|·•-–—")
@@ -100,6 +100,11 @@ def _outer_lines(lines: list[Line]) -> Iterator[Line]:
         is_announced = inner.text.endswith((":", "：")) and 0 < drop < 5 and abs(inner.left - outer.left) < outer.size
         if abs(drop) > 1.8 and not is_announced:
             yield outer
+
+
+def _is_entry(line: Line) -> bool:
+    """Return whether a line is a label with its number close by. A page's number is far from the header's start."""
+    return bool(re.fullmatch(r"\D+\t\d+", line.text)) and line.right - line.left < NARROW_COLUMN * line.size
 
 
 def _offset(line: Line, number: re.Match[str]) -> int:

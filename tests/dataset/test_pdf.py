@@ -79,6 +79,7 @@ def sheet(top, bottom):
         [f"{day} March 2024" for day in range(1, 7)],
         [f"2024-03-0{day}" for day in range(1, 7)],
         [str(year) for year in range(2019, 2025)],
+        [f"Balance sheet {year}" for year in range(2019, 2025)],
         ["120", "75", "310", "48", "9", "200"],
         ["Total: 120"] * 4 + ["Total: 157"] * 2,
         ["paid", "unpaid"] * 3,
@@ -90,6 +91,13 @@ def test_what_differs_from_page_to_page_stays_with_its_own_page(values):
     assert [each for each in paragraphs if each[0] in values] == [
         (value, page) for page, value in enumerate(values, start=1) for _ in range(2)
     ]
+
+
+@pytest.mark.parametrize(("x", "expected"), [(150, ["Acme | 1", "Acme | 2", "Acme | 3"]), (500, ["Acme"])])
+def test_a_number_beside_a_label_stays_and_one_in_the_far_corner_is_the_page_s(x, expected):
+    label, *body = sheet("Acme", "Thanks.")
+    paragraphs = by_page([[label, PdfText(str(page), x, label.y), *body] for page in (1, 2, 3)])
+    assert [each[0] for each in paragraphs if "Acme" in each[0]] == expected
 
 
 @pytest.mark.parametrize("first", [1, 41])
