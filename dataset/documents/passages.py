@@ -59,7 +59,7 @@ def read_passages(path: Path, name: str, note: Callable[[str], None]) -> Iterato
         if is_document(path, start):
             paragraphs = read_document(file, path, None, note)
             for _, part in groupby(paragraphs, lambda paragraph: suffix(path) == ".pptx" and paragraph.pages):
-                yield from _passages(part, name, is_code=False)  # Each slide stands alone.
+                yield from _passages(part, name, is_code=False)  # A slide's title is no heading for the next.
             return
         refuse_unsupported(path, start)
         with as_text_stream(file, path, None) as stream:
@@ -75,7 +75,8 @@ def _passages(paragraphs: Iterable[Paragraph], name: str, is_code: bool) -> Iter
     """
     current: Passage | None = None
     for piece, header, begins_section in _pieces(paragraphs, name, CODE_BREAKS if is_code else PROSE_BREAKS):
-        if current and not begins_section and _belong_together(current.text, piece.text, is_code):
+        is_near = current and not begins_section and current.last_page == piece.page
+        if current and is_near and _belong_together(current.text, piece.text, is_code):
             current = current._replace(text=f"{current.text}\n{piece.text}", last_page=piece.last_page)
             continue
         if current:

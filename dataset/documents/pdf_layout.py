@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from .paragraph import CELL_SEPARATOR, UNSPACED, Paragraph
@@ -61,7 +61,17 @@ def join_lines(pages: list[list[Line]]) -> list[Paragraph]:
         _paragraph(group, words, group[0].size > 1.12 * body_size and group[-1] != page_ends.get(group[0].page))
         for group in sorted([[line] for line in running] + groups, key=lambda group: group[0].page)
     ]
-    return [paragraph for paragraph in paragraphs if paragraph.text]
+    return list(_with_table_headers([paragraph for paragraph in paragraphs if paragraph.text]))
+
+
+def _with_table_headers(paragraphs: list[Paragraph]) -> Iterator[Paragraph]:
+    """Give a table's rows its first one as their header, if that has words in every cell and no row is wider."""
+    for is_table, group in groupby(paragraphs, lambda paragraph: CELL_SEPARATOR in paragraph.text):
+        first, *rest = group
+        cells = first.text.split(CELL_SEPARATOR)
+        is_widest = all(row.text.count(CELL_SEPARATOR) < len(cells) for row in rest)
+        header = first.text if is_table and is_widest and not any(map(FIGURE.search, cells)) else ""
+        yield from (first, *(row._replace(table_header=header) for row in rest))
 
 
 def _drop(above: Line, below: Line) -> float:

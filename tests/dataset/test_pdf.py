@@ -7,6 +7,7 @@ import pytest
 
 from document_files import PdfText, write_pdf
 from kindling.dataset.documents import read_document
+from kindling.dataset.documents.passages import read_passages
 
 PROSE = (
     "The mill by the river ground the corn of all the farms in the valley until the great flood of that year took it "
@@ -265,3 +266,17 @@ def test_text_that_a_reader_sees_or_that_was_recognized_in_a_scan_stays(seen):
 def test_a_table_keeps_its_rows_and_columns(rows):
     cells = [PdfText(cell, 70 + 90 * x, 700 - 12 * y) for y, row in enumerate(rows) for x, cell in enumerate(row)]
     assert by_page([[cell for cell in cells if cell.text]]) == [(" | ".join(row).strip(), 1) for row in rows]
+
+
+def test_each_invoice_is_cited_with_its_own_page():
+    write_pdf(Path("a.pdf"), [sheet(f"Invoice {page}", f"Total: {page}20") for page in (1, 2, 3)])
+    found = [(each.source, each.text[:9], each.text[-3:]) for each in read_passages(Path("a.pdf"), "a", print)]
+    assert found == [(f"a, page {page}", f"Invoice {page}", f"{page}20") for page in (1, 2, 3)]
+
+
+def test_a_table_s_rows_know_its_header_on_later_pages_too():
+    def row(y, name, price):
+        return [PdfText(name, 70, y), PdfText(price, 300, y)]
+
+    write_pdf(Path("a.pdf"), [row(700, "Item", "Price") + row(688, "Tea", "4"), row(700, "Jam", "7")])
+    assert [paragraph.table_header for paragraph in read()[0]] == ["", "Item | Price", "Item | Price"]
