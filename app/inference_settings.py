@@ -11,7 +11,7 @@ from ..base.settings import Settings, setting
 from ..chat.conversation import Assistant
 from ..chat.documents import Documents
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
-from ..dataset.documents.index import DocumentIndex
+from ..dataset.documents.search.index import DocumentIndex
 from ..device.runtime import Runtime
 from ..formats.config import Task, Yarn
 from ..formats.hub import is_hub_id

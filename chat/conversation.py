@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from ..base.errors import UserError
 from ..base.wording import plural
-from ..dataset.documents.passages import Passage
+from ..dataset.documents.search.passages import Passage
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_tools, read_turns
 from ..model.inference.completion import Completion, TokenOptions

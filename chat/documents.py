@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base.errors import UserError
-from ..dataset.documents.index import DocumentIndex
-from ..dataset.documents.passages import Passage
-from ..dataset.documents.terms import key_words
+from ..dataset.documents.search.index import DocumentIndex
+from ..dataset.documents.search.passages import Passage
+from ..dataset.documents.search.terms import key_words
 from ..model.inference.context import check_length
 from ..model.language_model import LanguageModel
 from ..text.messages import Message, ToolSchema

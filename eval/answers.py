@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from ..dataset.documents.paragraph import UNSPACED
-from ..dataset.documents.terms import QUESTION_WORDS
+from ..dataset.documents.search.terms import QUESTION_WORDS
 from ..dataset.layouts.problems import BOXED
 
 NUMBER = re.compile(

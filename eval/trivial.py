@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dataset.documents.terms import words
+from ..dataset.documents.search.terms import words
 from ..dataset.records import Problem
 from ..dataset.tokenizing import NEGATIVE, TRAINED, TokenizedRecord
 from .statistics import wins

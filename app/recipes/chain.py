@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...base.errors import UserError
 from ...base.interrupt import Interrupted
-from ...dataset.documents.index import find_documents
+from ...dataset.documents.search.index import find_documents
 from ...dataset.files.paths import find_files
 from ...device.training import awake
 from ...eval.client import is_url

@@ -13,7 +13,7 @@ from ...base.errors import UserError
 from ...base.files import RUN_FILE, read_json, write_json
 from ...dataset import starter
 from ...dataset.cache import Cache
-from ...dataset.documents.index import find_documents
+from ...dataset.documents.search.index import find_documents
 from ...dataset.files.paths import File, Files, find_files
 from ...formats.run import FORMAT_VERSION, check_format, read_run
 from ...trainer.run.folder import RunFolder

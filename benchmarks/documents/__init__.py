@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from ...base.errors import UserError
 from ...base.files import read_json
-from ...dataset.documents.index import DocumentIndex
-from ...dataset.documents.passages import Passage
+from ...dataset.documents.search.index import DocumentIndex
+from ...dataset.documents.search.passages import Passage
 from ...dataset.files.paths import MIN_FILE_AGE
 from ...device.memory import process_peak_memory
 from ..report import Report, megabytes

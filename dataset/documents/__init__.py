@@ -1,4 +1,4 @@
-"""Read PDF, Word, PowerPoint, EPUB, HTML and email files as paragraphs, which `index.py` makes searchable.
+"""Read PDF, Word, PowerPoint, EPUB, HTML and email files as paragraphs, which `search/` makes searchable.
 
 Each format's library is imported when it is first needed.
 """

@@ -14,7 +14,7 @@ from kindling.app.commands.synthesis.questions import Pair, read_pairs
 from kindling.app.commands.synthesis.rows import NO_ANSWER, fault
 from kindling.app.inference_settings import DocumentSettings
 from kindling.app.recipes.reading import BUILT_IN_RECIPES, make_steps, read_recipe
-from kindling.dataset.documents.passages import Passage
+from kindling.dataset.documents.search.passages import Passage
 from kindling.device.settings import DeviceSettings
 from kindling.eval.client import open_teacher
 from kindling.trainer.algorithm import Stage

@@ -11,7 +11,7 @@ from document_files import save_article
 from kindling.base.errors import UserError
 from kindling.dataset.documents import read_document
 from kindling.dataset.documents.html_text import html_paragraphs
-from kindling.dataset.documents.passages import MAX_PASSAGE_BYTES, read_passages
+from kindling.dataset.documents.search.passages import MAX_PASSAGE_BYTES, read_passages
 from support import records
 
 HIDDEN = "<vanish/>"

@@ -7,7 +7,7 @@ import pytest
 
 from document_files import PdfText, write_pdf
 from kindling.dataset.documents import read_document
-from kindling.dataset.documents.passages import read_passages
+from kindling.dataset.documents.search.passages import read_passages
 
 PROSE = (
     "The mill by the river ground the corn of all the farms in the valley until the great flood of that year took it "

@@ -6,9 +6,9 @@ import pytest
 
 from document_files import save_article
 from kindling.base.errors import UserError
-from kindling.dataset.documents import index as indexing
-from kindling.dataset.documents.index import DocumentIndex
-from kindling.dataset.documents.passages import MAX_PASSAGE_BYTES, read_passages
+from kindling.dataset.documents.search import index as indexing
+from kindling.dataset.documents.search.index import DocumentIndex
+from kindling.dataset.documents.search.passages import MAX_PASSAGE_BYTES, read_passages
 from support import stories
 
 FILLER = [" ".join(story.split()) for story in stories(40)]

@@ -13,7 +13,7 @@ from ....base.errors import UserError
 from ....base.settings import Settings, setting
 from ....base.wording import plural
 from ....chat.documents import Documents
-from ....dataset.documents.passages import Passage
+from ....dataset.documents.search.passages import Passage
 from ....device.settings import DeviceSettings
 from ....device.training import awake
 from ....eval.client import is_url, open_teacher

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ....dataset.documents.passages import Passage
+from ....dataset.documents.search.passages import Passage
 from ....dataset.records import Conversation
 from ....eval.client import Client
 from ....model.inference.sampling import Sampling

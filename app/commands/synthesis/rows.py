@@ -8,8 +8,8 @@ from random import Random
 from typing import Any
 
 from ....chat.documents import Documents, passage_prompt
-from ....dataset.documents.passages import Passage
-from ....dataset.documents.terms import key_words, words
+from ....dataset.documents.search.passages import Passage
+from ....dataset.documents.search.terms import key_words, words
 from ....eval.answers import contains_answer
 from .questions import MAX_ANSWER_CHARS, Pair
 

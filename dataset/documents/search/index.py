@@ -14,10 +14,10 @@ from threading import RLock
 
 from filelock import FileLock
 
-from ...base.errors import UserError
-from ...base.wording import plural
-from ..files.file_types import PROSE_SUFFIXES, suffix
-from ..files.paths import MIN_FILE_AGE, format_paths, local_files
+from ....base.errors import UserError
+from ....base.wording import plural
+from ...files.file_types import PROSE_SUFFIXES, suffix
+from ...files.paths import MIN_FILE_AGE, format_paths, local_files
 from .passages import Passage, read_passages
 from .terms import TOKENIZER, indexed_text, query_terms
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from itertools import pairwise
 
-from .paragraph import UNSPACED
+from ..paragraph import UNSPACED
 
 # It stems English, ignores case and accents, and keeps the vowel signs of Indian scripts inside their words.
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"

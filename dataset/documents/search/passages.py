@@ -7,11 +7,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from ..files.charsets import as_text_stream, is_unicode, open_bytes
-from ..files.file_types import CODE_SUFFIXES, START_BYTES, is_document, refuse_unsupported, suffix
-from . import read_document
-from .paragraph import Paragraph
-from .plain_text import text_paragraphs
+from ...files.charsets import as_text_stream, is_unicode, open_bytes
+from ...files.file_types import CODE_SUFFIXES, START_BYTES, is_document, refuse_unsupported, suffix
+from .. import read_document
+from ..paragraph import Paragraph
+from ..plain_text import text_paragraphs
 
 # Lengths are in bytes of UTF-8, which follow the number of tokens in any script better than characters do.
 MAX_PASSAGE_BYTES = 1200

@@ -1,0 +1,1 @@
+"""Find the passages of some documents that answer a question, by their words and by their meaning."""
