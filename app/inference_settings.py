@@ -1,23 +1,28 @@
 """The settings with which inference commands choose a model and control how it answers."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
 from ..base.settings import Settings, setting
 from ..chat.conversation import Assistant
-from ..chat.documents import Documents
+from ..chat.documents import DECLINE, Documents
 from ..chat.tools import BUILT_IN_TOOLS, Toolbox, load_tools_file
-from ..dataset.documents.search.index import DocumentIndex
+from ..dataset.documents.search.index import DocumentIndex, find_documents
+from ..dataset.documents.search.meanings import Meanings
 from ..device.runtime import Runtime
+from ..device.settings import DeviceSettings
 from ..formats.config import Task, Yarn
+from ..formats.encoder import open_encoder
 from ..formats.hub import is_hub_id
 from ..formats.lookup import is_gguf, missing_model, newest_model, open_model, with_adapter
 from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
+from ..model.embedder import Embedder
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
@@ -29,6 +34,7 @@ from ..text.renderer import Renderer
 log = logging.getLogger(__name__)
 
 YARN_FACTOR = 4
+EMBEDDING_MODEL = "ibm-granite/granite-embedding-97m-multilingual-r2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,24 +164,51 @@ class AssistantSettings(Settings):
 class DocumentSettings(Settings):
     TITLE = "Documents"
 
-    documents: tuple[str, ...] = setting((), "files or folders to search, whose best passages go into each question")
+    documents: tuple[str, ...] = setting(
+        (), "files or folders to answer from; a table of questions and answers is quoted"
+    )
     passages: int | None = setting(
         None, "the number of passages for a question; by default the best one and its close rivals", least=1, most=50
     )
 
-    def open(self, save_dir: str) -> Documents | None:
+    embedding_model: str = setting(
+        EMBEDDING_MODEL, "the model that finds passages by meaning: a folder or Hub id; none matches only words"
+    )
+    decline: str = setting(DECLINE, 'the reply to a question that no passage fits; "" lets the model answer it')
+
+    def open(self, save_dir: str, hardware: DeviceSettings, in_background: bool = False) -> Documents | None:
         """Index the documents, if there are any, in the cache under `save_dir`."""
         if not self.documents:
-            if self.passages:
-                raise UserError("--passages applies to --documents. Name some, or leave it out.")
             return None
-        return Documents(DocumentIndex(self.documents, Path(save_dir).expanduser() / ".cache"), self.passages)
+        find_documents(self.documents)  # A mistyped path is refused before a model is downloaded.
+        try:
+            embedder = self.embedder(hardware)
+        except UserError as error:
+            if "embedding_model" in self.given():
+                raise
+            log.warning(f"The search will match only words, and not meanings. {error}")
+            embedder = None
+        cache_dir = Path(save_dir).expanduser() / ".cache"
+        index = DocumentIndex(self.documents, cache_dir, embedder and Meanings(embedder), in_background)
+        return Documents(index, self.passages, self.decline)
+
+    def embedder(self, hardware: DeviceSettings) -> Embedder | None:
+        is_off = self.embedding_model.lower() == "none"
+        return None if is_off else _shared_embedder(open_encoder(self.embedding_model), hardware)
+
+    def check_flags(self, also_used: Collection[str] = ()) -> None:
+        """Refuse the flags that do nothing without --documents, but for those that the command has another use for."""
+        if not self.documents and (unused := self.given().keys() - {"documents", *also_used}):
+            raise UserError(f"--{min(unused)} applies to --documents. Name some, or leave it out.")
 
     def require_chat(self, model: LanguageModel) -> None:
         if self.documents and not model.lineage.chats:
             raise UserError(
                 "This model has not been tuned to chat, so --documents cannot apply. Run `kindling sft` on it first."
             )
+
+
+_shared_embedder = lru_cache(maxsize=1)(Embedder)
 
 
 def _with_yarn(saved: SavedModel) -> SavedModel:

@@ -7,6 +7,7 @@ back, runs the reply's tool calls, adds their results, and goes on until a reply
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from random import Random
 from typing import Literal, NamedTuple
 
 from ..base.errors import UserError
@@ -14,7 +15,7 @@ from ..base.wording import plural
 from ..dataset.documents.search.passages import Passage
 from ..dataset.layouts.fields import BadField
 from ..dataset.layouts.turns import read_tools, read_turns
-from ..model.inference.completion import Completion, TokenOptions
+from ..model.inference.completion import Completion, TextStream, TokenOptions
 from ..model.inference.context import check_prompt, document_prompt
 from ..model.inference.labels import label_constraint
 from ..model.inference.sampling import Sampling
@@ -52,6 +53,7 @@ class Prompt(NamedTuple):
     messages: Sequence[Message] = ()  # What `ids` were rendered from.
     passages: list[Passage] | None = None  # Those in the last question. None if no documents were searched.
     dropped: int = 0  # The number of earlier messages that did not fit.
+    reply: str | None = None  # The documents' own reply. It replaces the model's, unless that calls a tool.
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,13 @@ class Assistant:
         window = ContextWindow(model, self.sampling.max_new_tokens, tools)
         if not truncate:
             window.check(messages)
-        passages = None
+        passages = reply = None
         if self.documents:
-            messages, passages = self.documents.ground(messages, model, self.sampling.max_new_tokens, tools)
+            any_text = self.schema is None and not self.must_call and not assistant.options.grammar
+            grounded = self.documents.ground(messages, model, self.sampling.max_new_tokens, tools, any_text)
+            messages, passages, reply = grounded
         kept = window.truncate(messages) if truncate else messages
-        return assistant.render(kept)._replace(passages=passages, dropped=len(messages) - len(kept))
+        return assistant.render(kept)._replace(passages=passages, dropped=len(messages) - len(kept), reply=reply)
 
     def render(self, messages: Sequence[Message], ids: list[int] | None = None) -> Prompt:
         """Return the prompt of exactly these messages. After a tool call, `ids` has the tokens that were sampled."""
@@ -176,6 +180,7 @@ class Exchange:
 
     def __iter__(self) -> Iterator[Event]:
         prompt = self.prompt
+        documents = None if prompt.passages is None else prompt.assistant.documents
         if prompt.dropped:
             yield Event("notice", f"Left out {plural(prompt.dropped, 'earlier message')} to fit the model's context.")
         while not self.done:
@@ -183,14 +188,19 @@ class Exchange:
             yield from self.advance()
         if prompt.passages:
             yield Event("sources", "; ".join(dict.fromkeys(passage.source for passage in prompt.passages)))
-        elif prompt.passages is not None:
+        elif documents and not documents.decline:
             yield Event("notice", "Nothing in the documents matches the question, so the reply has no source.")
+        if documents and documents.index.vectors and (share := documents.index.vectors.matrix.share_done) < 1:
+            yield Event("notice", f"{share:.0%} of the documents are searched by meaning so far, the rest by words.")
 
     def advance(self) -> list[Event]:
         """Return events for the text that the scheduler has added. If the reply has ended, also run its tool calls."""
         completion, previous = self.completion, self.parts
         text, ended = completion.text, bool(completion.finish)
         self.parts = self._parser.parse(text, ended) if self._parser else ReplyParts(content=text)
+        if self._fixed_reply and not (ended and self.parts.calls):
+            self.parts = ReplyParts(content=self._fixed_reply if ended else "")
+            completion.finish = "stop" if ended else None
         pieces = [
             Event("reasoning", self.parts.reasoning[len(previous.reasoning) :]),
             Event("content", self.parts.content[len(previous.content) :]),
@@ -205,7 +215,10 @@ class Exchange:
         assistant = prompt.assistant
         self.done = False
         self.parts = ReplyParts()
-        self._parser = prompt.parser
+        self._parser, self._fixed_reply = prompt.parser, prompt.reply
+        if prompt.reply and (prompt.passages or not assistant.toolbox.schemas):  # Nothing needs to be generated.
+            self.completions.append(Completion(prompt.ids, assistant.sampling, Random(), TextStream(), finish="stop"))
+            return
         earlier = self.completion if self.completions else None
         stream_id = self._draw * assistant.max_turns + len(self.completions)
         self.completions.append(self.scheduler.add(prompt.ids, assistant.sampling, stream_id, earlier, prompt.options))
@@ -250,6 +263,9 @@ def answer_together(model: LanguageModel, prompts: Iterable[Prompt]) -> list[Exc
 
 def finish_all(scheduler: Scheduler, exchanges: Sequence[Exchange]) -> None:
     """Generate the exchanges to their ends, in one batch. One that calls a tool keeps its KV cache for what follows."""
+    for exchange in exchanges:
+        if exchange.completion.finish and not exchange.done:  # Its reply was given by the documents.
+            exchange.advance()
     exchange_of = {exchange.completion: exchange for exchange in exchanges}
     while scheduler.busy:
         for completion in scheduler.step():

@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base.errors import UserError
-from ..dataset.documents.search.index import DocumentIndex
+from ..dataset.documents.search.index import DocumentIndex, Match
 from ..dataset.documents.search.passages import Passage
-from ..dataset.documents.search.terms import key_words
 from ..model.inference.context import check_length
 from ..model.language_model import LanguageModel
 from ..text.messages import Message, ToolSchema
+from .small_talk import lacks_its_subject, likeness
 from .window import ContextWindow
 
 INSTRUCTION = "Answer the question from the text above. If the answer is not there, say so."
+DECLINE = "The documents do not say."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.
 MAX_PASSAGES = 3
-MIN_SCORE_RATIO = 0.9
+MIN_SCORE_RATIO = 0.85
+SURE_SCORE = 0.65  # With this, "And when is my bill due?" is a stored question, though it looks like a follow-up.
 MIN_PASSAGE_CHARS = 40
 MAX_EARLIER_QUESTIONS = 20  # Only this many are searched for again, which bounds the time that a request takes.
-PRONOUNS = frozenset("he she it they him her them his its their".split())
-MAX_FOLLOW_UP_WORDS = 3
 
 
 def passage_prompt(question: str, passages: Sequence[Passage]) -> str:
@@ -36,17 +36,18 @@ def passage_prompt(question: str, passages: Sequence[Passage]) -> str:
 class Grounded(NamedTuple):
     messages: list[Message]  # The conversation, with passages in its questions.
     passages: list[Passage]  # Those of the last question, which are the sources of its reply.
+    reply: str | None = None  # A stored answer or the refusal, which is given as it is.
 
 
 @dataclass(frozen=True)
 class Documents:
     index: DocumentIndex
     count: int | None = None  # The number of passages for a question. None gives the best one and its close rivals.
+    decline: str = DECLINE  # The reply if no passage fits. If it is empty, the model replies.
 
     def find(self, question: str) -> list[Passage]:
-        if self.count:
-            return self.index.search(question, self.count)
-        return self.index.search(question, MAX_PASSAGES, MIN_SCORE_RATIO)
+        """Return the passages for a question, or none if the best does not fit it."""
+        return self._chosen(self._matches(question))
 
     def ground(
         self,
@@ -54,11 +55,13 @@ class Documents:
         model: LanguageModel | None,
         max_new_tokens: int,
         tools: Sequence[ToolSchema] = (),
+        any_text: bool = True,
     ) -> Grounded:
         """Put passages into the conversation's questions, within the context of `model` if it is known.
 
         An earlier question gets the passages that it had when it was the last. The prompt then begins with the same
         tokens as it did, and their KV cache can be reused. Once the context is full, the oldest lose their passages.
+        Without `any_text`, the reply has to have a certain form, and so the model always writes it.
         """
         grounded = list(messages)
         asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
@@ -66,30 +69,59 @@ class Documents:
             return Grounded(grounded, [])
         window = ContextWindow(model, max_new_tokens, tools) if model else None
 
-        def ask(turn: int) -> list[Passage]:
-            question = messages[asked[turn]]["content"]
-            found = self.find(_query(question, messages[asked[turn - 1]]["content"] if turn else ""))
+        def put(place: int, found: list[Passage]) -> list[Passage]:
+            question = messages[place]["content"]
             passages = _fitted(window, messages[: asked[0]], question, found) if window else found
-            grounded[asked[turn]] = {**messages[asked[turn]], "content": passage_prompt(question, passages)}
+            grounded[place] = {**messages[place], "content": passage_prompt(question, passages)}
             return passages
 
-        *earlier, last = range(len(asked))
-        sources = ask(last)
-        for turn in earlier[::-1][:MAX_EARLIER_QUESTIONS]:
+        *earlier, last = asked
+        found, reply = self._consult(messages[: last + 1])
+        if not any_text or last < len(messages) - 1:  # A tool's result has come since the question.
+            reply = None
+        if reply and found:
+            return Grounded(grounded, found, reply)
+        sources = put(last, found)
+        for place in earlier[::-1][:MAX_EARLIER_QUESTIONS]:
             if window and not window.fits(grounded):
                 break
-            ask(turn)
+            put(place, self._consult(messages[: place + 1])[0])
             if window and not window.fits(grounded):
-                grounded[asked[turn]] = messages[asked[turn]]
+                grounded[place] = messages[place]
                 break
-        return Grounded(grounded, sources)
+        return Grounded(grounded, sources, reply)
+
+    def _consult(self, messages: Sequence[Message]) -> tuple[list[Passage], str | None]:
+        """Return the passages for the last message, and its reply if that is not for the model to write."""
+        *history, question = (message["content"] for message in messages if message["role"] in ("user", "assistant"))
+        follows_an_answer = bool(history) and history[-1] != self.decline
+        matches = self._matches(question)
+        found = self._chosen(matches)
+        meanings = self.index.vectors.meanings if self.index.vectors else None
+        kinds = ("social", "follow_up") if follows_an_answer else ("social",)
+        if max(likeness(question, kind, meanings) for kind in kinds) > (matches[0].score if found else 0):
+            return [], None
+        is_row = bool(found and found[0].row)
+        if follows_an_answer and lacks_its_subject(question) and not (is_row and matches[0].score >= SURE_SCORE):
+            return self.find(f"{_subject(messages[:-1])} {question}"), None
+        if is_row:
+            return found[:1], found[0].text
+        return found, None if found else self.decline or None
+
+    def _matches(self, question: str) -> list[Match]:
+        return self.index.matches(question, self.count or MAX_PASSAGES)
+
+    def _chosen(self, matches: list[Match]) -> list[Passage]:
+        if not (matches and matches[0].fits):
+            return []
+        return [each.passage for each in matches if self.count or each.score >= MIN_SCORE_RATIO * matches[0].score]
 
 
-def _query(question: str, previous_question: str) -> str:
-    """Return what to search for. A follow-up such as "When did he die?" takes its subject from the question before."""
-    words = key_words(question[:1000])
-    is_follow_up = len(words) <= MAX_FOLLOW_UP_WORDS and not PRONOUNS.isdisjoint(words)
-    return f"{previous_question} {question}" if is_follow_up else question
+def _subject(messages: Sequence[Message]) -> str:
+    """Return the last question that says what it is about."""
+    questions = [message["content"] for message in messages if message["role"] == "user"][::-1]
+    whole = (text for text in questions if not lacks_its_subject(text) and not likeness(text, "follow_up", None))
+    return next(whole, questions[0] if questions else "")
 
 
 def _fitted(window: ContextWindow, opening: Sequence[Message], question: str, passages: list[Passage]) -> list[Passage]:

@@ -106,8 +106,8 @@ def _sample_problems(evaluation: Evaluation) -> tuple[Sequence[Problem], list[st
 def _answer(
     evaluation: Evaluation, problems: Sequence[Problem], all_answers: Sequence[str], extra_tokens: int
 ) -> tuple[list[str], dict[str, float]]:
-    """Return the reply to each problem. With --documents, also return how often its passages hold the answer."""
-    settings, sampling = evaluation.settings, evaluation.sampling
+    """Return the reply to each problem. With --documents, also return how often the search found it, or declined."""
+    settings, sampling, documents = evaluation.settings, evaluation.sampling, evaluation.documents
     if evaluation.saved and settings.hardware.dtype == "auto":
         # A large batch computes as training does, so training's precision suits it.
         runtime = settings.hardware.runtime(training_width=evaluation.saved.config.hidden_size)
@@ -115,18 +115,26 @@ def _answer(
         evaluation = replace(evaluation, settings=settings.updated(dtype=dtype_name(runtime.dtype)))
     client = evaluation.client()
     chats, found = [], []
+    given: list[str | None] = []  # The replies that the documents give by themselves.
     for problem in problems:
-        prompt = problem.prompt
-        if evaluation.documents:
-            prompt, passages = evaluation.documents.ground(prompt, client.model, sampling.max_new_tokens, problem.tools)
+        prompt, reply = problem.prompt, None
+        if documents:
+            any_text = not (client.model and client.model.lineage.labels)
+            grounded = documents.ground(prompt, client.model, sampling.max_new_tokens, problem.tools, any_text)
+            prompt, passages, reply = grounded
             found.append(any(contains_answer(passage.with_heading, problem.answers[0]) for passage in passages))
-        chats.append(Conversation(prompt, problem.tools))
+        given.append(reply)
+        if reply is None:
+            chats.append(Conversation(prompt, problem.tools))
     needed = reply_limit(client.model.tokenizer, all_answers) if client.model else None
     if needed and "max_new_tokens" not in sampling.given():
         sampling = replace(sampling, max_new_tokens=needed + extra_tokens)
     log.info(f"Answering {plural(len(problems), 'prompt')}")
-    replies = [message["content"] for message in client.ask(chats, sampling, needed)]
-    return replies, {"answer_in_passages": fmean(found)} if found else {}
+    written = iter(client.ask(chats, sampling, needed) if chats else ())
+    replies = [reply or next(written)["content"] for reply in given]
+    if not documents:
+        return replies, {}
+    return replies, {"answer_in_passages": fmean(found), "declined": given.count(documents.decline) / len(given)}
 
 
 def math_problems(evaluation: Evaluation) -> Score:

@@ -11,6 +11,7 @@ from ...base.settings import Settings, setting
 from ...chat.conversation import Assistant, Event
 from ...chat.json_schema import Schema, read_schema
 from ...device.settings import DeviceSettings
+from ...device.turns import device_turn
 from ...model.language_model import LanguageModel
 from ...text.messages import Message, excerpt
 from ..cli.console import printable
@@ -39,6 +40,7 @@ class ChatSettings(Settings):
 
 
 def chat(settings: ChatSettings) -> None:
+    settings.search.check_flags()
     schema = None if settings.json_schema is None else read_schema(settings.json_schema)
     settings = replace(settings, model=settings.model.or_newest())
     model = settings.prefix_cache.attach(settings.model.load(settings.hardware.runtime()))
@@ -76,15 +78,16 @@ def responder(
         writer = Assistant(model, settings.assistant.sampling, schema=schema)
         return lambda text: _print_events(writer.continue_text(text))
 
-    documents = settings.search.open(settings.model.save_dir)
+    documents = settings.search.open(settings.model.save_dir, settings.hardware, in_background=True)
     assistant = replace(settings.assistant.assistant(model), schema=schema, documents=documents)
     if assistant.system and settings.assistant.system is None:
         log.info(f"Using the model's system prompt: {excerpt(assistant.system)}")
 
     def respond(text: str) -> None:
         question: Message = {"role": "user", "content": text}
-        exchange = assistant.stream([*history, question])
-        _print_events(exchange)
+        with device_turn():
+            exchange = assistant.stream([*history, question])
+            _print_events(exchange)
         history.extend([question, *exchange.messages])
 
     return respond

@@ -79,6 +79,7 @@ class EvalSettings(Settings):
         if ignored := self.given().keys() & inapplicable:
             where = f"to --task {self.task}" if self.task else "without a --task"
             raise UserError(f"--{min(ignored)} does not apply {where}. Leave it out.")
+        self.search.check_flags()
         if any(split_weight(path)[1] for path in self.measuring.data.data_path):
             raise UserError("A weight in --data_path is for training; evaluation uses all of the data. Leave it out.")
         if self.overwrite and self.output is None:
@@ -131,7 +132,9 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
     if not measuring.data.data_path:
         log.info("No --data_path: using generated starter data that was not trained on.")
         measuring = measuring.updated(data_path=(str(starter_eval_set(cache_dir, TASKS[task].starter_data)),))
-    documents = settings.search.open(settings.lookup.save_dir)
+    documents = settings.search.open(settings.lookup.save_dir, measuring.hardware)
+    if documents and documents.index.vectors:
+        documents.index.vectors.complete()  # A score must not depend on how far they had got.
     scores, remarks, first = {}, [], None
     for name in settings.load_from:
         log.info(f"Evaluating {name}")

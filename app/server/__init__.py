@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass
+from functools import cache, partial
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -46,6 +47,7 @@ class ServeSettings(Settings):
 
 
 def serve(settings: ServeSettings) -> None:
+    settings.search.check_flags(also_used=["embedding_model"])
     api_key = settings.api_key or os.environ.get("KINDLING_API_KEY")
     origins = _checked_origins(settings.cors_origins, api_key)
     with settings.address.listen(api_key, "--api_key") as listener:
@@ -55,9 +57,12 @@ def serve(settings: ServeSettings) -> None:
         if model.lineage.system:
             log.info(f"A request without a system message gets this one: {excerpt(model.lineage.system)}")
         settings.search.require_chat(model)
-        documents = settings.search.open(settings.model.save_dir)
+        documents = settings.search.open(settings.model.save_dir, settings.hardware, in_background=True)
+        embedder = cache(partial(settings.search.embedder, settings.hardware))
+        if "embedding_model" in settings.given():
+            embedder()  # The default one is loaded only if a client asks for it.
         with Engine(settings.prefix_cache.attach(model), settings.max_batch, settings.max_queue) as engine:
-            app = make_app(engine, settings.model.name, settings.sampling, documents)
+            app = make_app(engine, settings.model.name, settings.sampling, documents, embedder)
             guarded: ASGIApp = GuardMiddleware(app, local_only=not api_key, api_key=api_key, origins=origins)
             if origins:  # This goes outside the guard, because a browser's preflight request carries no key.
                 guarded = CORSMiddleware(

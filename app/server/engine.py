@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 from ...base.errors import UserError
 from ...base.wording import plural
 from ...chat.conversation import Event, Exchange, Prompt
+from ...device.turns import device_turn
 from ...model.inference.scheduler import Scheduler
 from ...model.language_model import LanguageModel
 
@@ -120,10 +121,12 @@ class Engine:
         while True:
             try:
                 while self._commands.empty() and self._scheduler.busy:
-                    self._step()
+                    with device_turn():
+                        self._step()
                 if not (command := self._commands.get()):
                     return
-                command()
+                with device_turn():
+                    command()
             except Exception as error:  # noqa: BLE001  The KV cache may be half moved, but later requests need a worker.
                 self._scheduler = self._new_scheduler()
                 for submission in list(self._started):
@@ -133,6 +136,7 @@ class Engine:
         """Queue the replies. An `Exchange` adds its prompt to the scheduler when it is made."""
         self._started.add(submission)
         submission.exchanges = [Exchange(self._scheduler, each, index) for index, each in enumerate(submission.prompts)]
+        submission.report()  # A reply that the documents gave is whole already.
 
     def _step(self) -> None:
         try:

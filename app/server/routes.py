@@ -18,9 +18,11 @@ from starlette.types import Message, Send
 from ...base.errors import UserError
 from ...chat.conversation import Assistant
 from ...chat.documents import Documents
+from ...model.embedder import Embedder
 from ...model.inference.context import PromptTooLong
 from ...model.inference.sampling import Sampling
 from ..listening import error_body, error_response
+from .embeddings import EmbeddingRequest
 from .engine import Engine, GenerationFailed, QueueFull, Submission
 from .requests import ChatRequest, TextRequest
 from .responses import Json, ResponseWriter
@@ -28,11 +30,18 @@ from .responses import Json, ResponseWriter
 STALL_SECONDS = 60  # A streaming client that takes nothing for this long is dropped.
 
 
-def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Documents | None = None) -> FastAPI:
+def make_app(
+    engine: Engine,
+    model_name: str,
+    defaults: Sampling,
+    documents: Documents | None = None,
+    embedder: Callable[[], Embedder | None] = lambda: None,
+) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation page would load scripts from another host.
     # A request has one turn, so tool calls go back to the client and are never run here.
     assistant = Assistant(engine.model, defaults, max_turns=1, system=engine.model.lineage.system, documents=documents)
     model_info = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "kindling"}
+    embedding = asyncio.Lock()
     disconnect_watchers: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
 
     async def complete(http_request: Request, request_type: type[ChatRequest | TextRequest]) -> Response:
@@ -66,6 +75,12 @@ def make_app(engine: Engine, model_name: str, defaults: Sampling, documents: Doc
     @app.post("/v1/completions")
     async def completions(http_request: Request) -> Response:
         return await complete(http_request, TextRequest)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(http_request: Request) -> Response:
+        request = EmbeddingRequest.model_validate_json(await http_request.body())
+        async with embedding:  # Waiting here takes none of the threads that chat requests need.
+            return JSONResponse(await run_in_threadpool(lambda: request.respond(embedder())))
 
     @app.get("/v1/models")
     async def models() -> Json:

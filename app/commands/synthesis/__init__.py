@@ -19,7 +19,7 @@ from ....device.training import awake
 from ....eval.client import is_url, open_teacher
 from ....text.messages import excerpt
 from ....trainer.run.locks import exclusive
-from ...inference_settings import DocumentSettings
+from ...inference_settings import EMBEDDING_MODEL, DocumentSettings
 from .output import Output
 from .questions import ATTEMPTS, ask_about
 from .rows import RowMaker, pair_of, passage_key
@@ -51,6 +51,7 @@ class SynthesizeSettings(Settings):
     passages: int | None = setting(
         None, "the number of passages in a row's prompt; give what you will give with --documents", least=1, most=50
     )
+    embedding_model: str = setting(EMBEDDING_MODEL, "the model that finds those passages by meaning, or none")
     limit: int | None = setting(None, "ask about only N passages, from all over the documents", least=1)
     minutes: float | None = setting(None, "begin no further batch of passages after this time", above=0)
     temperature: float = setting(0.3, "the teacher's sampling temperature", least=0)
@@ -88,7 +89,8 @@ def synthesize(settings: SynthesizeSettings) -> None:
     path = settings.files[0]
     with exclusive(path, f"Another run is writing {path}. Wait for it, or choose another --output."), awake():
         output = Output(settings.files, {name: getattr(settings, name) for name in FIXED_SETTINGS}, settings.overwrite)
-        documents = DocumentSettings(documents=settings.data_path, passages=settings.passages).open(settings.save_dir)
+        search = settings.convert(DocumentSettings, documents=settings.data_path)
+        documents = search.open(settings.save_dir, settings.hardware)
         assert documents
         try:
             _ask_about_passages(settings, documents, output)

@@ -7,13 +7,12 @@ from collections.abc import Collection, Iterable
 from random import Random
 from typing import Any
 
-from ....chat.documents import Documents, passage_prompt
+from ....chat.documents import DECLINE, Documents, passage_prompt
 from ....dataset.documents.search.passages import Passage
 from ....dataset.documents.search.terms import key_words, words
 from ....eval.answers import contains_answer
 from .questions import MAX_ANSWER_CHARS, Pair
 
-NO_ANSWER = "The documents do not say."
 STEM_CHARS = 5  # Words that begin with this many of the same letters count as one, in any language.
 MIN_SUPPORT = 0.5
 SENTENCE_BREAK = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?![a-z])|(?<=[。！？])")
@@ -45,7 +44,7 @@ def stale_rows(rows: list[Row], documents: Documents, has_lost_passages: bool) -
             return not current.issuperset(row["passage_hashes"])
         # An earlier version listed no passages, so its rows stay while some passage supports them.
         pair = pair_of(row)
-        is_suspect = has_lost_passages and pair.answer != NO_ANSWER
+        is_suspect = has_lost_passages and pair.answer != DECLINE
         return is_suspect and all(fault(pair, each) for each in documents.index.search(pair.question, 10))
 
     generated = [row for row in rows if row.get("generated")]
@@ -108,7 +107,7 @@ class RowMaker:
             rows.append(_row(pair, found) | self._origin(passage, found))
             wants_second_row = Random(pair.question).random() < self._unanswerable
             if wants_second_row and (others := self._without_answer(pair, passage, len(found))):
-                rows.append(_row(Pair(pair.question, NO_ANSWER), others) | self._origin(passage, others))
+                rows.append(_row(Pair(pair.question, DECLINE), others) | self._origin(passage, others))
         return rows, dropped
 
     def _origin(self, passage: Passage, in_prompt: list[Passage]) -> Row:
@@ -133,4 +132,4 @@ def _row(pair: Pair, passages: list[Passage]) -> Row:
         {"role": "user", "content": passage_prompt(pair.question, passages)},
         {"role": "assistant", "content": pair.answer},
     ]
-    return {"messages": messages, "asked": pair.question, "answerable": pair.answer != NO_ANSWER}
+    return {"messages": messages, "asked": pair.question, "answerable": pair.answer != DECLINE}

@@ -1,6 +1,5 @@
 """What the Chat and Compare tabs share: the loaded models, and the panel whose settings they answer with."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from ....base.wording import plural
 from ....chat.conversation import Assistant, Event
 from ....chat.documents import Documents
 from ....chat.tools import Toolbox
+from ....device.turns import device_turn
 from ....model.inference.sampling import Sampling
 from ...inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings
 from ..catalog import Catalog
@@ -68,9 +68,8 @@ class Controls:
         self._sampling = models.chat.sampling
         self._root = models.catalog.root
         self._search_settings = search
-        self._named_documents = search.open(str(self._root))
+        self._named_documents = search.open(str(self._root), models.catalog.hardware, in_background=True)
         self._uploaded_documents = lru_cache(maxsize=4)(self._index_upload)
-        self._device_lock = threading.Lock()
         self.upload_id = gr.Textbox(visible=False)
         with gr.Accordion("Documents", open=False):
             self._files = gr.File(file_count="multiple", show_label=False, height=120, elem_id="documents")
@@ -101,12 +100,11 @@ class Controls:
     def answer(self, turn: Turn, values: Inputs, earlier_turns: Sequence[Turn] = ()) -> Iterator[None]:
         """Generate the reply into `turn`, and yield whenever the page should be redrawn.
 
-        When a tab is closed, Gradio starts the next reply while the last one's thread may still be computing. On an
-        Apple GPU two threads at once abort the process (pytorch/pytorch#197805), so they take turns.
+        When a tab is closed, Gradio starts the next reply while the last one's thread may still be computing.
         """
         steps = self._answer(turn, values, earlier_turns)
         while True:
-            with self._device_lock:
+            with device_turn():
                 try:
                     next(steps)
                 except StopIteration:
@@ -145,7 +143,8 @@ class Controls:
 
     def _index_upload(self, upload_id: str) -> Documents | None:
         path = upload_path(self._root, upload_id)
-        return replace(self._search_settings, documents=(str(path),)).open(str(self._root))
+        search = replace(self._search_settings, documents=(str(path),))
+        return search.open(str(self._root), self.models.catalog.hardware, in_background=True)
 
     def _describe_documents(self, values: Inputs) -> Updates:
         if not (upload_id := values[self.upload_id]):

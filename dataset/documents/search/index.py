@@ -1,6 +1,7 @@
-"""The full-text index of some documents: one SQLite file in the cache, which follows the files as they change."""
+"""The index of some documents, which follows their files as they change, and ranks their passages for a question."""
 
 import hashlib
+import heapq
 import json
 import logging
 import os
@@ -8,109 +9,114 @@ import sqlite3
 import time
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
-from threading import RLock
+from typing import NamedTuple
 
+import numpy as np
 from filelock import FileLock
 
 from ....base.errors import UserError
 from ....base.wording import plural
-from ...files.file_types import PROSE_SUFFIXES, suffix
+from ...files.file_types import PROSE_SUFFIXES, ROW_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, suffix
 from ...files.paths import MIN_FILE_AGE, format_paths, local_files
+from .bm25 import word_scores
+from .database import COLUMNS, Database
+from .faq import table_passages
+from .meanings import Meanings
 from .passages import Passage, read_passages
-from .terms import TOKENIZER, indexed_text, query_terms
+from .vectors import VectorStore, content_hash
 
 log = logging.getLogger(__name__)
 
-VERSION = 2  # Raise it whenever the same files would give other passages or terms.
-MAX_MATCHES = 15_000  # Ranking takes time for each match, so the commonest words of a question are left out past this.
+VERSION = 2  # Raise it whenever the same files would give other passages, terms or vectors.
 SECONDS_BETWEEN_SCANS = 2
 SECONDS_BETWEEN_COMMITS = 10
-SCHEMA = f"""
-    CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, stamp TEXT, warnings TEXT);
-    CREATE TABLE IF NOT EXISTS passages (
-        id INTEGER PRIMARY KEY, file TEXT, heading TEXT, text TEXT, page INT, last_page INT, line INT, row INT
-    );
-    CREATE INDEX IF NOT EXISTS passages_by_file ON passages (file);
-    CREATE VIRTUAL TABLE IF NOT EXISTS terms USING fts5 (text, content='', tokenize="{TOKENIZER}");
-"""
-COLUMNS = ", ".join(Passage._fields)
 # A passage is also found by its file's name and its heading.
 TERMS_OF_FILE = "id, indexed_text(file || ' ' || heading || ' ' || text) FROM passages WHERE file = ?"
 
+# score = likeness of meaning + weight * BM25. These were chosen on validation data: see benchmarks/learning.md.
+WORD_WEIGHT = 0.25
+WORD_WEIGHT_IN_ROWS = 0.1  # A stored question is short, so the words that it shares with another say less.
+HUB_WEIGHT = 0.5
+MIN_SCORE = 0.44
+MIN_SCORE_BY_WORDS_ALONE = 0.25
+SAME_QUESTION_SCORE = 2.0  # A stored question that is typed as it stands always comes first.
+EMBEDDED_FOR_A_QUESTION = 6  # While vectors are lacking, this many of the best passages by words get theirs at once.
+
+
+class Match(NamedTuple):
+    passage: Passage
+    score: float
+    fits: bool  # Whether the score is high enough to answer from.
+
 
 class DocumentIndex:
-    """Opening it reads the files that are new or have changed. Threads may share it, and processes its file."""
+    """Opening it reads the files that are new or have changed. Without `meanings`, it matches only words."""
 
-    def __init__(self, paths: Sequence[str], cache_dir: Path) -> None:
+    def __init__(
+        self, paths: Sequence[str], cache_dir: Path, meanings: Meanings | None = None, in_background: bool = False
+    ) -> None:
+        """With `in_background`, a thread makes a large collection's vectors. Others must then take device turns."""
         self.paths = list(paths)
         files, unsupported = find_documents(paths)
         key = (VERSION, unicodedata.unidata_version, [str(Path(path).expanduser().absolute()) for path in paths])
-        self._path = cache_dir / f"documents-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.sqlite"
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        self._lock = RLock()
-        self._connection = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
-        self._connection.create_function("indexed_text", 1, indexed_text, deterministic=True)
-        with self._database() as database:
-            database.executescript(SCHEMA)
+        self._database = Database(cache_dir / f"documents-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.sqlite")
         self._update(files)
-        with self._database() as database:
-            for (warnings,) in database.execute("SELECT warnings FROM files WHERE warnings != '[]' ORDER BY name"):
+        with self._database.use() as connection:
+            for (warnings,) in connection.execute("SELECT warnings FROM files WHERE warnings != '[]' ORDER BY name"):
                 for warning in json.loads(warnings):
                     log.warning(warning)
-            num_files, num_passages = database.execute("SELECT count(DISTINCT file), count(*) FROM passages").fetchone()
+            counts = "SELECT count(DISTINCT file), count(*) FROM passages"
+            num_files, num_passages = connection.execute(counts).fetchone()
         if unsupported:
             log.warning(f"Not read, because they are not documents, text or code: {format_paths(unsupported)}.")
         if not num_passages:
             raise UserError(
-                f"There is no text to search in {', '.join(paths)}. Give PDF, DOCX, EPUB, HTML, text or source files."
+                f"There is no text to search in {', '.join(paths)}. Give PDF, DOCX, PPTX, EPUB, HTML, email, text or "
+                "source files, or a table of questions and answers."
             )
         log.info(f"Documents: {plural(num_passages, 'passage')} from {plural(num_files, 'file')}")
+        self.vectors = VectorStore(self._database, meanings, in_background) if meanings else None
 
-    def search(self, question: str, limit: int, min_ratio: float = 0) -> list[Passage]:
-        """Return the passages that best match a question, by BM25 (Robertson and Zaragoza 2009), the best first.
+    def search(self, question: str, limit: int) -> list[Passage]:
+        """Return the passages that are nearest to a question, the best first, whether or not they fit it."""
+        return [match.passage for match in self.matches(question, limit)]
 
-        Each has at least `min_ratio` times the best one's score.
-        """
-        with self._database() as database:
-            if time.monotonic() >= self._next_scan:
-                self._follow_changes()
-            if not (terms := self._rarest(query_terms(question))):
-                return []
-            best = "SELECT rowid, -rank AS score FROM terms WHERE terms MATCH ? ORDER BY rank LIMIT ?"
-            query = f"SELECT score, {COLUMNS} FROM ({best}) AS best JOIN passages ON id = best.rowid ORDER BY 1 DESC"
-            rows = database.execute(query, (" OR ".join(terms), limit)).fetchall()
-        return [Passage(*fields) for score, *fields in rows if score >= min_ratio * rows[0][0]]
+    def matches(self, question: str, limit: int) -> list[Match]:
+        """Return the same with their scores. None comes from a file that has been changed or deleted since."""
+        if time.monotonic() >= self._next_scan:
+            self._follow_changes()
+        matches = self._rank(question, limit)
+        if not all(self._is_current(match.passage.file) for match in matches):
+            self._follow_changes()
+            matches = self._rank(question, limit)
+        return matches
 
     def passages(self) -> Iterator[Passage]:
         """Yield every passage, in the order of the files' names and of the text."""
-        with self._database() as database:
-            yield from map(Passage._make, database.execute(f"SELECT {COLUMNS} FROM passages ORDER BY file, id"))
+        with self._database.use() as connection:
+            yield from map(Passage._make, connection.execute(f"SELECT {COLUMNS} FROM passages ORDER BY file, id"))
 
-    def _rarest(self, terms: list[str]) -> list[str]:
-        """Return as many of the rarest terms as MAX_MATCHES allows, and at least one if any occurs."""
-        count = "SELECT count(*) FROM (SELECT 1 FROM terms WHERE terms MATCH ? LIMIT ?)"
-        matches = {term: self._connection.execute(count, (term, MAX_MATCHES)).fetchone()[0] for term in terms}
-        kept: list[str] = []
-        total = 0
-        for term in sorted(filter(matches.get, terms), key=matches.__getitem__):
-            total += matches[term]
-            if total <= MAX_MATCHES or not kept:
-                kept.append(term)
-        return kept
+    def _rank(self, question: str, limit: int) -> list[Match]:
+        with self._database.use() as connection:
+            by_words = word_scores(connection, question)
+            same = "SELECT id FROM passages WHERE row IS NOT NULL AND heading = ? COLLATE NOCASE"
+            typed = question.strip().encode(errors="replace").decode()
+            best = {id_: SAME_QUESTION_SCORE for (id_,) in connection.execute(same, (typed,))}
+        if self.vectors:
+            ranked, least = _with_meaning(self.vectors, question, by_words, limit), MIN_SCORE
+        else:
+            ranked, least = heapq.nlargest(limit, by_words.items(), key=itemgetter(1)), MIN_SCORE_BY_WORDS_ALONE
+        best |= {id_: score for id_, score in ranked if id_ not in best}
+        passages = self._database.passages(best)
+        return [Match(passages[id_], score, score >= least) for id_, score in best.items() if id_ in passages][:limit]
 
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        """Use the connection alone. What is written is committed at the end, or rolled back by an error."""
-        try:
-            with self._lock, self._connection:
-                yield self._connection
-        except sqlite3.DatabaseError as error:
-            raise UserError(
-                f"The index {self._path} cannot be used ({error}). Check the free space, and delete that file: "
-                "it is made again from the documents."
-            ) from None
+    def _is_current(self, name: str) -> bool:
+        with self._database.use() as connection:
+            stored = connection.execute("SELECT stamp FROM files WHERE name = ?", (name,)).fetchone()
+        stamp = _stamp(self._files[name]) if name in self._files else None
+        return stamp is not None and stored == (stamp,)
 
     def _follow_changes(self) -> None:
         """Update the index between searches. A path that has gone has no documents for now, and may come back."""
@@ -129,41 +135,70 @@ class DocumentIndex:
         stamps = {name: _stamp(path) for name, path in files.items()}
         scan_seconds = time.monotonic() - start
         warnings = []
-        with FileLock(self._path.with_suffix(".lock")), self._database() as database:
-            stored = dict(database.execute("SELECT name, stamp FROM files"))
+        with self._database.use() as connection, FileLock(self._database.lock_path):
+            stored = dict(connection.execute("SELECT name, stamp FROM files"))
             for name in stored.keys() - files.keys():
-                self._remove(name)
+                _remove(connection, name)
             changed = [name for name, stamp in stamps.items() if stamp is None or stamp != stored.get(name)]
             last_commit = time.monotonic()
             for done, name in enumerate(changed, start=1):
-                self._remove(name)
-                warnings += self._add(name, files[name], stamps[name])
+                _remove(connection, name)
+                is_named = any(files[name] == Path(given).expanduser() for given in self.paths)
+                warnings += _add(connection, name, files[name], stamps[name], is_named)
                 if time.monotonic() - last_commit > SECONDS_BETWEEN_COMMITS:  # An interruption then loses little.
-                    database.commit()
+                    connection.commit()
                     last_commit = time.monotonic()
                     log.info(f"Indexed {done:,} of {plural(len(changed), 'file')}")
+            if changed or stored.keys() - files.keys():
+                connection.execute("DELETE FROM vectors WHERE content NOT IN (SELECT content FROM passages)")
+            connection.commit()  # The next process to get the lock must see all of this.
+            self._files = files
         self._next_scan = time.monotonic() + max(SECONDS_BETWEEN_SCANS, 100 * scan_seconds)
         return warnings
 
-    def _remove(self, name: str) -> None:
-        # The index keeps no copy of the text, so it has to be told which terms to take out.
-        self._connection.execute(f"INSERT INTO terms (terms, rowid, text) SELECT 'delete', {TERMS_OF_FILE}", (name,))
-        self._connection.execute("DELETE FROM passages WHERE file = ?", (name,))
-        self._connection.execute("DELETE FROM files WHERE name = ?", (name,))
 
-    def _add(self, name: str, path: Path, stamp: str | None) -> list[str]:
-        """Index a file, and return the warnings about it. They are stored too, since it is not read again."""
-        database = self._connection
-        warnings = []
-        try:
-            passages = read_passages(path, name, lambda remark: warnings.append(f"{path}: {remark}."))
-            database.executemany(f"INSERT INTO passages ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)", passages)
-        except (UserError, OSError) as error:
-            database.execute("DELETE FROM passages WHERE file = ?", (name,))
-            warnings = [f"Not read: {error}"]
-        database.execute(f"INSERT INTO terms (rowid, text) SELECT {TERMS_OF_FILE}", (name,))
-        database.execute("INSERT INTO files VALUES (?, ?, ?)", (name, stamp, json.dumps(warnings)))
-        return warnings
+def _with_meaning(store: VectorStore, question: str, by_words: dict[int, float], limit: int) -> list[tuple[int, float]]:
+    """Return the ids and scores of the best passages, by meaning and words together.
+
+    A passage that is like all the others is a hub, which comes near to every question. So it is ranked a little lower.
+    """
+    matrix = store.follow()
+    _, places, found = np.intersect1d(matrix.ids, list(by_words), assume_unique=True, return_indices=True)
+    words = np.zeros(len(matrix.ids), np.float32)
+    words[places] = np.array(list(by_words.values()))[found]
+    store.make(matrix, places[np.argsort(-words[places])[:EMBEDDED_FOR_A_QUESTION]])
+    (asked,) = store.meanings.of_questions(question)
+    scores = matrix.vectors @ asked + np.where(matrix.is_row, WORD_WEIGHT_IN_ROWS, WORD_WEIGHT) * words
+    hubness = matrix.vectors @ matrix.vectors.sum(axis=0) / max(1, len(matrix.ids))
+    best = np.argsort(HUB_WEIGHT * hubness - scores)[:limit]
+    return list(zip(matrix.ids[best].tolist(), scores[best].tolist(), strict=True))
+
+
+def _remove(connection: sqlite3.Connection, name: str) -> None:
+    # The index keeps no copy of the text, so it has to be told which terms to take out.
+    connection.execute(f"INSERT INTO terms (terms, rowid, text) SELECT 'delete', {TERMS_OF_FILE}", (name,))
+    connection.execute("DELETE FROM passages WHERE file = ?", (name,))
+    connection.execute("DELETE FROM files WHERE name = ?", (name,))
+
+
+def _add(connection: sqlite3.Connection, name: str, path: Path, stamp: str | None, is_named: bool) -> list[str]:
+    """Index a file, and return the warnings about it. They are stored too, since it is not read again."""
+    warnings = []
+
+    def note(remark: str) -> None:
+        warnings.append(f"{path}: {remark}.")
+
+    try:
+        is_table = suffix(path) in ROW_SUFFIXES
+        passages = table_passages(path, name, note, is_named) if is_table else read_passages(path, name, note)
+        insert = f"INSERT INTO passages (content, {COLUMNS}) VALUES (?{', ?' * len(Passage._fields)})"
+        connection.executemany(insert, ((content_hash(passage), *passage) for passage in passages))
+    except (UserError, OSError) as error:
+        connection.execute("DELETE FROM passages WHERE file = ?", (name,))
+        warnings = [f"Not read: {error}"]
+    connection.execute(f"INSERT INTO terms (rowid, text) SELECT {TERMS_OF_FILE}", (name,))
+    connection.execute("INSERT INTO files VALUES (?, ?, ?)", (name, stamp, json.dumps(warnings)))
+    return warnings
 
 
 def find_documents(paths: Sequence[str]) -> tuple[dict[str, Path], list[Path]]:
@@ -180,7 +215,7 @@ def _documents_in(given: str, one_of_several: bool) -> tuple[dict[str, Path], li
     files = {}
     others = []
     for path in local_files(given):
-        if path.is_file() and (path == root or suffix(path) in PROSE_SUFFIXES):
+        if path.is_file() and (path == root or suffix(path) in (*PROSE_SUFFIXES, *TABLE_SUFFIXES, *WORKBOOK_SUFFIXES)):
             name = path if one_of_several or not root.exists() else path.relative_to(base)
             files[os.fsencode(name.as_posix()).decode(errors="backslashreplace")] = path
         else:

@@ -11,6 +11,7 @@ TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 # Korean has spaces, but joins its particles to the words.
 UNSPACED_RUN = re.compile(f"[{UNSPACED}\uac00-\ud7af]+")
 CAMEL_CASE = re.compile(r"\b[A-Za-z][a-z0-9]+(?:[A-Z]+[a-z0-9]*)++")
+SUBSCRIPT = re.compile(r"(?<=[A-Z])_(?=\d)")  # Documents are read with CO_2, and people type CO2.
 MAX_QUERY_TERMS = 64
 # These are rare in documents and common in questions, so BM25 would take them for the most telling words.
 QUESTION_WORDS = frozenset(
@@ -22,7 +23,7 @@ QUESTION_WORDS = frozenset(
 
 def indexed_text(text: str) -> str:
     """Return the text with camelCase split, and with a script that has no spaces as overlapping character pairs."""
-    text = CAMEL_CASE.sub(_with_parts, unicodedata.normalize("NFKC", text))
+    text = CAMEL_CASE.sub(_with_parts, SUBSCRIPT.sub("", unicodedata.normalize("NFKC", text)))
     return text if text.isascii() else UNSPACED_RUN.sub(_as_pairs, text)
 
 
