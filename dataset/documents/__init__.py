@@ -16,10 +16,10 @@ from .archives import open_archive
 from .epub import epub_paragraphs
 from .html_text import html_paragraphs
 from .mail import MailReader
+from .office.slides import SlideReader
+from .office.word import WordReader
 from .paragraph import MAX_UNPACKED_BYTES, Budget, Paragraph, TooLarge, UnreadableDocument
 from .pdf import pdf_paragraphs
-from .slides import SlideReader
-from .word import WordReader
 
 TOO_LARGE = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB. Split it, or save it as plain text"
 

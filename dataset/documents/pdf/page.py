@@ -9,7 +9,7 @@ from itertools import pairwise
 import pypdfium2.raw as pdfium
 from pypdfium2 import PdfPage
 
-from .pdf_layout import MIN_GAP, Line
+from .layout import MIN_GAP, Line
 
 # PDFium ends a line with CRLF, or with U+FFFE in place of a hyphen.
 LINE = re.compile(r"\S(?:[^\r\n\ufffe]*[^\s\ufffe])?\ufffe?")

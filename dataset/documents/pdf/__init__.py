@@ -1,6 +1,6 @@
 """Read a PDF with PDFium, and say what could not be read.
 
-`pdf_page.py` finds a page's text, `pdf_rows.py` orders it in lines, and `pdf_layout.py` joins those into paragraphs.
+`page.py` finds a page's text, `lines.py` orders it in lines, and `layout.py` joins those into paragraphs.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO
 
-from .paragraph import Paragraph, UnreadableDocument
-from .pdf_layout import join_lines
-from .pdf_rows import ordered_lines
+from ..paragraph import Paragraph, UnreadableDocument
+from .layout import join_lines
+from .lines import ordered_lines
 
 USE_OCR = "Recognize its text first, with a tool such as OCRmyPDF"
 MAX_NAMED_PAGES = 10
@@ -22,9 +22,9 @@ PDFIUM_LOCK = Lock()  # PDFium is not thread-safe, even for separate documents.
 def pdf_paragraphs(file: BinaryIO, path: Path, note: Callable[[str], None]) -> list[Paragraph]:
     import pypdfium2 as pdfium
 
-    from .pdf_forms import form_of, with_entries
-    from .pdf_page import PageText
-    from .pdf_visibility import hide_unseen_text
+    from .annotations import form_of, with_entries
+    from .page import PageText
+    from .visibility import hide_unseen_text
 
     pages, scanned, garbled = [], [], []
     try:

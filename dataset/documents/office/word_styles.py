@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from xml.etree.ElementTree import Element
 
-from .notation import numeral
-from .office import is_on, setting
+from ..notation import numeral
+from .reader import is_on, setting
 
 MAX_STYLE_DEPTH = 20  # Styles may be based on each other in a circle.
 KNOWN_FORMATS = re.compile(r"decimal.*|(lower|upper)(Letter|Roman)|ordinal|bullet|none")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from .paragraph import CELL_SEPARATOR, UNSPACED, Paragraph
+from ..paragraph import CELL_SEPARATOR, UNSPACED, Paragraph
 
 SENTENCE_END = re.compile(r"""[.!?:。！？：]["'”’)\]」]*$""")
 LIST_ITEM = re.compile(r"[•◦▪●■‣\ufffd] ?|[-–*] |\(?\d{1,2}[.)] ")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from html import escape
 from xml.etree.ElementTree import Element
 
-from .archives import Archive
-from .notation import GAP
+from ..archives import Archive
+from ..notation import GAP
 
 LEFT_OUT = {"del", "moveFrom", "rt", "extLst"}  # `rt` is the pronunciation above a word.
 UNREAD = {

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from xml.etree.ElementTree import Element
 
-from .archives import Archive
-from .html_text import html_paragraphs
-from .notation import numeral
-from .office import OfficeReader, attribute, is_on
-from .paragraph import Paragraph
+from ..archives import Archive
+from ..html_text import html_paragraphs
+from ..notation import numeral
+from ..paragraph import Paragraph
+from .reader import OfficeReader, attribute, is_on
 
 SHAPES = "cSld/spTree/*"
 TITLES = ("title", "ctrTitle")

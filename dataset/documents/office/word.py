@@ -6,11 +6,11 @@ from collections.abc import Callable
 from html import escape
 from xml.etree.ElementTree import Element, tostring
 
-from .archives import Archive
-from .html_text import html_paragraphs
-from .notation import numeral
-from .office import OfficeReader, attribute, is_on, setting
-from .paragraph import Paragraph
+from ..archives import Archive
+from ..html_text import html_paragraphs
+from ..notation import numeral
+from ..paragraph import Paragraph
+from .reader import OfficeReader, attribute, is_on, setting
 from .word_styles import Styles
 
 PAGE_NUMBER = re.compile(r"(?:\W|\d|page|of)*", re.IGNORECASE)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import pairwise
 from statistics import fmean, median
 
-from .pdf_layout import LIST_ITEM, MIN_GAP, SENTENCE_END, Line
+from .layout import LIST_ITEM, MIN_GAP, SENTENCE_END, Line
 
 SPACE = 0.12  # The narrowest, in font sizes.
 MIN_COLUMN_LINES = 4
