@@ -18,10 +18,9 @@ MAX_PASSAGE_BYTES = 1200
 MIN_PARAGRAPH_BYTES = 200  # A shorter paragraph, such as a list's item, is joined to its neighbors.
 MAX_HEADING_CHARS = 100
 MAX_TABLE_HEADER_BYTES = MAX_PASSAGE_BYTES // 2
+AFTER_SENTENCE = r"""[^\sA-Z][.!?]["'”)]* (?![a-z\d(])|[。！？]"""  # Not as in "Fig. 3" or "et al. (2020)".
 # Best first: between lines after a sentence, after a sentence, between lines, between words.
-PROSE_BREAKS = [
-    re.compile(pattern) for pattern in (r"[.!?。！？]\n", r"""[^\sA-Z][.!?]["'”)]* (?![a-z])|[。！？]""", r"\n", r"\s")
-]
+PROSE_BREAKS = [re.compile(pattern) for pattern in (r"[.!?。！？]\n", AFTER_SENTENCE, r"\n", r"\s")]
 CODE_BREAKS = PROSE_BREAKS[2:]
 
 
@@ -58,8 +57,11 @@ def read_passages(path: Path, name: str, note: Callable[[str], None]) -> Iterato
         start = file.read(START_BYTES)
         if is_document(path, start):
             paragraphs = read_document(file, path, None, note)
-            for _, part in groupby(paragraphs, lambda paragraph: suffix(path) == ".pptx" and paragraph.pages):
-                yield from _passages(part, name, is_code=False)  # A slide's title is no heading for the next.
+            if suffix(path) == ".pptx":  # A slide's title is no heading for the next.
+                for _, slide in groupby(paragraphs, lambda paragraph: paragraph.pages):
+                    yield from _passages(slide, name, is_code=False)
+            else:
+                yield from _passages(paragraphs, name, is_code=False)
             return
         refuse_unsupported(path, start)
         with as_text_stream(file, path, None) as stream:
@@ -69,21 +71,44 @@ def read_passages(path: Path, name: str, note: Callable[[str], None]) -> Iterato
 
 
 def _passages(paragraphs: Iterable[Paragraph], name: str, is_code: bool) -> Iterator[Passage]:
-    """Split the long paragraphs and join the short ones. No passage goes on past a heading.
-
-    One that begins in the middle of a table is given the table's header.
-    """
-    current: Passage | None = None
-    for piece, header, begins_section in _pieces(paragraphs, name, CODE_BREAKS if is_code else PROSE_BREAKS):
-        is_near = current and not begins_section and current.last_page == piece.page
-        if current and is_near and _belong_together(current.text, piece.text, is_code):
-            current = current._replace(text=f"{current.text}\n{piece.text}", last_page=piece.last_page)
-            continue
+    """Split each section's long paragraphs and join its short ones. One that begins in a table is given its header."""
+    for heading, section in _sections(paragraphs):
+        current: Passage | None = None
+        for paragraph in section:
+            header = _table_header(paragraph)
+            for piece in _split(paragraph, name, heading, MAX_PASSAGE_BYTES - len(header.encode()), is_code):
+                if current and current.last_page == piece.page and _belong_together(current.text, piece.text, is_code):
+                    current = current._replace(text=f"{current.text}\n{piece.text}", last_page=piece.last_page)
+                    continue
+                if current:
+                    yield current
+                current = piece._replace(text=header + piece.text)
         if current:
             yield current
-        current = piece._replace(text=header + piece.text)
-    if current:
-        yield current
+
+
+def _sections(paragraphs: Iterable[Paragraph]) -> Iterator[tuple[str, Iterable[Paragraph]]]:
+    """Yield each heading with its paragraphs. Headings in a row are one, and those with no text below are text."""
+    heading: Paragraph | None = None
+    for are_headings, run in groupby(paragraphs, lambda each: each.is_heading and len(each.text) <= MAX_HEADING_CHARS):
+        if not are_headings:
+            yield " ".join(heading.text.split()) if heading else "", run
+            heading = None
+            continue
+        for paragraph in run:
+            if heading and len(heading.text) + len(paragraph.text) > 2 * MAX_HEADING_CHARS:
+                yield "", [heading]  # These are clauses that are only styled as headings.
+                heading = None
+            heading = paragraph._replace(text=f"{heading.text}: {paragraph.text}") if heading else paragraph
+    if heading:
+        yield "", [heading]
+
+
+def _table_header(paragraph: Paragraph) -> str:
+    header = paragraph.table_header.encode()
+    if len(header) >= MAX_TABLE_HEADER_BYTES:
+        return header[:MAX_TABLE_HEADER_BYTES].decode(errors="ignore") + "…\n"
+    return f"{paragraph.table_header}\n" if header else ""
 
 
 def _belong_together(first: str, second: str, is_code: bool) -> bool:
@@ -92,56 +117,27 @@ def _belong_together(first: str, second: str, is_code: bool) -> bool:
     return sum(sizes) < MAX_PASSAGE_BYTES and (is_indented_code or min(sizes) < MIN_PARAGRAPH_BYTES)
 
 
-def _pieces(
-    paragraphs: Iterable[Paragraph], name: str, breaks: list[re.Pattern[str]]
-) -> Iterator[tuple[Passage, str, bool]]:
-    """Yield each paragraph in pieces that fit a passage, with its table's header and whether each begins a section."""
-    heading = ""
-    unused: list[Paragraph] = []  # The last heading, until something follows it.
-    for paragraph in paragraphs:
-        if paragraph.is_heading and len(paragraph.text) <= MAX_HEADING_CHARS:
-            if unused and len(heading) + len(paragraph.text) > 2 * MAX_HEADING_CHARS:  # Clauses styled as headings.
-                yield from (
-                    (piece, "", True) for piece in _split(unused.pop()._replace(text=heading), name, "", breaks)
-                )
-            # A heading right above another has no text of its own, so the two are kept together.
-            heading = f"{heading}: {paragraph.text}" if unused else paragraph.text
-            unused = [paragraph]
-            continue
-        header = paragraph.table_header and paragraph.table_header + "\n"
-        if len(header.encode()) > MAX_TABLE_HEADER_BYTES:
-            header = header.encode()[:MAX_TABLE_HEADER_BYTES].decode(errors="ignore") + "…\n"
-        for piece in _split(paragraph, name, " ".join(heading.split()), breaks, len(header.encode())):
-            yield piece, header, bool(unused)
-            unused = []
-    for paragraph in unused:
-        yield from ((piece, "", True) for piece in _split(paragraph._replace(text=heading), name, "", breaks))
-
-
-def _split(
-    paragraph: Paragraph, name: str, heading: str, breaks: list[re.Pattern[str]], reserved: int = 0
-) -> Iterator[Passage]:
-    """Split a paragraph into pieces of about equal length, at the most natural breaks. Each leaves `reserved` bytes."""
-    text = paragraph.text
-    max_chars = (MAX_PASSAGE_BYTES - reserved) * len(text) // max(1, len(text.encode()))
-    line = paragraph.line
+def _split(paragraph: Paragraph, name: str, heading: str, max_bytes: int, is_code: bool) -> Iterator[Passage]:
+    """Split a paragraph into pieces of about equal length, at the most natural breaks."""
+    text, line = paragraph.text, paragraph.line
+    max_chars = max_bytes * len(text) // max(1, len(text.encode()))
     start = 0
     while start < len(text):
-        left = len(text) - start
-        target = start + left // math.ceil(left / max_chars)
-        end = (
-            target if left <= max_chars else _break_near(text, (start + target) // 2, target, start + max_chars, breaks)
-        )
-        pages = [_page_at(paragraph, offset) for offset in (start, end - 1)]
+        end = _piece_end(text, start, max_chars, CODE_BREAKS if is_code else PROSE_BREAKS)
         if piece := text[start:end].rstrip():
-            yield Passage(name, heading, piece, pages[0], pages[1], line)
-        line = line and line + text.count("\n", start, end)
+            yield Passage(name, heading, piece, _page_at(paragraph, start), _page_at(paragraph, end - 1), line)
+        if line:
+            line += text.count("\n", start, end)
         start = end
 
 
-def _break_near(text: str, earliest: int, target: int, latest: int, breaks: list[re.Pattern[str]]) -> int:
+def _piece_end(text: str, start: int, max_chars: int, breaks: list[re.Pattern[str]]) -> int:
+    left = len(text) - start
+    if left <= max_chars:
+        return len(text)
+    target = start + left // math.ceil(left / max_chars)
     for pattern in breaks:
-        if places := [match.end() for match in pattern.finditer(text, earliest, latest)]:
+        if places := [match.end() for match in pattern.finditer(text, (start + target) // 2, start + max_chars)]:
             return min(places, key=lambda place: abs(place - target))
     return target
 
