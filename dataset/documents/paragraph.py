@@ -9,6 +9,7 @@ from ...base.errors import UserError
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 CELL_SEPARATOR = " | "
 MAX_UNPACKED_BYTES = 50_000_000
+TOO_LARGE = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB. Split it, or save it as plain text"
 
 
 class Paragraph(NamedTuple):
@@ -27,17 +28,19 @@ class UnreadableDocument(UserError):
         self.cause = cause
 
 
-class TooLarge(Exception):
-    """A document has used up its budget."""
+class Reading:
+    """Keeps the notices of what is not read in a document, and the bytes that it may still unpack to."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.notices: list[str] = []
+        self.note = self.notices.append
+        self.bytes_left = MAX_UNPACKED_BYTES
 
-class Budget:
-    """The bytes that one document may still unpack to, with its attachments and the copies of its merged cells."""
-
-    def __init__(self) -> None:
-        self.left = MAX_UNPACKED_BYTES
+    def check(self, size: int) -> None:
+        if size > self.bytes_left:
+            raise UnreadableDocument(self.path, TOO_LARGE)
 
     def spend(self, size: int) -> None:
-        self.left -= size
-        if self.left < 0:
-            raise TooLarge
+        self.check(size)
+        self.bytes_left -= size

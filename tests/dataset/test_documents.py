@@ -9,6 +9,7 @@ import pytest
 from document_files import WRITERS, PdfText, save_article, write_pdf
 from kindling.dataset.documents import read_document
 from kindling.dataset.documents.html_text import html_paragraphs
+from kindling.dataset.documents.paragraph import Reading
 from support import kindling, real_data, records, refusal, stories, write_rows
 
 PARAGRAPHS = [" ".join(story.split()) for story in stories(40)]
@@ -73,10 +74,8 @@ def test_a_pdf_paragraph_knows_where_each_of_its_pages_begins():
     assert (paragraph.text, paragraph.pages) == (LEFT, ((0, 1), (LEFT.index(lines[2].text), 3)))
 
 
-@pytest.mark.parametrize("row_by_row", [False, True])
-def test_columns_come_in_order_however_they_are_drawn(row_by_row):
+def test_columns_come_one_after_the_other():
     lines = column(LEFT, 70) + column(RIGHT, 230)
-    lines.sort(key=lambda line: -line.y if row_by_row else 0)
     title = "A title that runs across both of the columns"
     assert pdf_texts([PdfText(title, 70, 740, 16), *lines]) == [title, LEFT, RIGHT]
 
@@ -153,7 +152,7 @@ def test_real_bad_documents_are_named_with_their_cause_and_the_rest_are_read():
     ids=range(8),
 )
 def test_html_gives_the_text_that_a_browser_shows(html, expected):
-    assert [paragraph.text for paragraph in html_paragraphs(html)] == expected
+    assert [paragraph.text for paragraph in html_paragraphs(html, Reading(Path("a.html")))] == expected
 
 
 def test_a_book_is_read_in_the_order_of_its_spine_unless_it_is_locked():

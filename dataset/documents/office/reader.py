@@ -1,7 +1,6 @@
-"""Turn into HTML what Word and PowerPoint files have in common: runs of text, equations, diagrams and charts."""
+"""Turn into HTML what Word and PowerPoint files have in common: runs of text, symbols, equations and diagrams."""
 
 import re
-from collections.abc import Callable
 from html import escape
 from xml.etree.ElementTree import Element
 
@@ -15,7 +14,10 @@ UNREAD = {
     "oleObj": "embedded objects",
     "altChunk": "embedded documents",
     "commentReference": "comments",
+    "textpath": "watermarks and WordArt",
+    "ddList": "drop-down fields",
 }
+UNREAD_MATH = {"acc", "bar", "eqArr", "groupChr", "m", "nary"}  # Accents, arrays, matrices, sums and integrals.
 TEMPLATES = {
     "br": "<br>",
     "cr": "<br>",
@@ -29,23 +31,19 @@ TEMPLATES = {
     "sub": "<sub>{}</sub>",
     "sup": "<sup>{}</sup>",
     "lim": "<sub>{}</sub>",
+    "f": "<mfrac>{}</mfrac>",
     "fName": "{}" + GAP,
-    "bar": "<mover><mrow>{}</mrow><mo>¯</mo></mover>",
-    "mr": "<mtr>{}</mtr>",
-    "eqArr": '<mtable open="" close="">{}</mtable>',
     "oMath": GAP + "{}" + GAP,
     **dict.fromkeys(("e", "num", "den", "deg"), "<mrow>{}</mrow>"),
 }
 # These fonts draw signs in the places of letters, so that 5 μg is stored as "5 mg".
 SIGNS = {
     "Symbol": str.maketrans(
-        'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"$-@£³´¸¹º»¥®¬«Þ·×Öåò¶Î¢ÒÓÔâãä',
-        "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ∀∃−≅≤≥×÷≠≡≈∞→←↔⇒•⋅√∑∫∂∈′®©™®©™",
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ-@£³´¸¹»¥®¬·ÒÓÔâãä !%()+,./0123456789:;<=>[]°±",
+        "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ−≅≤≥×÷≠≈∞→←•®©™®©™ !%()+,./0123456789:;<=>[]°±",
     ),
-    "Wingdings": str.maketrans("üûþýxo¨qàèßçJL§l", "✓✗☑☒☒☐☐☐→→←←☺☹▪●"),
-    "Wingdings 2": str.maketrans("POR£ST", "✓✗☑☐☒☒"),
+    "Wingdings": str.maketrans("üûþýxo¨qàèßçJL§l ", "✓✗☑☒☒☐☐☐→→←←☺☹▪● "),
 }
-SAME_IN_SYMBOL = " !#%&()*+,./0123456789:;<=>?[]_{|}°±"
 
 
 def setting(element: Element | None, path: str, default: str = "") -> str:
@@ -65,10 +63,11 @@ def is_on(value: str | None) -> bool:
 class OfficeReader:
     """Walks a part's XML. An element that neither it nor its subclass knows gives what is inside it."""
 
-    def __init__(self, archive: Archive, note: Callable[[str], None], root_tag: str) -> None:
+    def __init__(self, archive: Archive, root_tag: str) -> None:
         self.archive = archive
-        self.note = note
+        self.note = archive.reading.note
         self.root = self.open_part(archive.links("")["officeDocument"])
+        self.main_links = self.links
         if self.root.tag != root_tag:
             raise ValueError(f"it holds a {self.root.tag}")
 
@@ -81,48 +80,34 @@ class OfficeReader:
         return "".join(map(self.html, element))
 
     def html(self, element: Element) -> str:
-        tag = element.tag
-        if tag in LEFT_OUT or tag.endswith("Pr"):
-            return ""
-        if tag in UNREAD:
-            self.note(f"its {UNREAD[tag]} are not read")
-            return ""
-        match tag:
+        match element.tag:
+            case tag if tag in LEFT_OUT or tag.endswith("Pr"):  # The latter are properties.
+                return ""
+            case tag if tag in UNREAD:
+                self.note(f"its {UNREAD[tag]} are not read")
+                return ""
             case "AlternateContent":  # It holds the same thing for newer and for older programs.
-                with_text = (each for each in element if any(e.tag in ("t", *UNREAD) for e in each.iter()))
+                with_text = (each for each in element if any(part.tag in ("t", *UNREAD) for part in each.iter()))
                 return self.inside(next(with_text, element[0]))
-            case "m" if element.find("mr") is not None:
-                return f"<mtable>{self.inside(element)}</mtable>"
-            case "sSup" if element.find("e/f") is not None:
-                return "".join(f"({self.html(e)})" if e.tag == "e" else self.html(e) for e in element)
             case "relIds":  # SmartArt keeps its text in another part.
                 lines = self.archive.xml(self.links[element.attrib["r:dm"]]).iter("p")
                 return "".join(f"<p>{escape(''.join(line.itertext()))}</p>" for line in lines)
-            case "f":
-                thickness = 0 if setting(element, "fPr/type") == "noBar" else 1
-                return f"<mfrac linethickness={thickness}>{self.inside(element)}</mfrac>"
-            case "d":
-                defaults = {"begChr": "(", "sepChr": "|", "endChr": ")"}
-                start, between, end = (escape(setting(element, f"dPr/{k}", sign)) for k, sign in defaults.items())
-                return f'<mfenced open="{start}" separators="{between}" close="{end}">{self.inside(element)}</mfenced>'
-            case "rad":
+            case "oMath" if any(part.tag in UNREAD_MATH or part.get("val") == "noBar" for part in element.iter()):
+                self.note("some of its equations are not read, and stand as [equation]")
+                return "[equation]"
+            case "d":  # It is a pair of delimiters.
+                inner = escape(setting(element, "dPr/sepChr", "|")).join(map(self.html, element.iterfind("e")))
+                return escape(setting(element, "dPr/begChr", "(")) + inner + escape(setting(element, "dPr/endChr", ")"))
+            case "rad":  # Its degree comes first, and MathML's comes last.
                 layout = "mroot" if element.find("deg//t") is not None else "msqrt"
                 return f"<{layout}>{''.join(map(self.html, reversed(element)))}</{layout}>"
-            case "nary":
-                return escape(setting(element, "naryPr/chr", "∫")) + self.inside(element)
-            case "acc":
-                return self.inside(element) + escape(setting(element, "accPr/chr", "\N{COMBINING CIRCUMFLEX ACCENT}"))
-        return TEMPLATES.get(tag, "{}").format(self.inside(element))
+        return TEMPLATES.get(element.tag, "{}").format(self.inside(element))
 
     def text(self, text: str, font: str, sign_font: str = "") -> str:
-        """Return text as its font draws it. Codes from U+F020 stand for the places in `sign_font`, if there is one."""
-
-        def sign(found: re.Match[str]) -> str:
-            is_private = found[0] >= "\uf020"
-            code, name = (ord(found[0]) - 0xF000, sign_font or font) if is_private else (ord(found[0]), font)
-            if code in SIGNS.get(name, {}) or (name == "Symbol" and chr(code) in SAME_IN_SYMBOL):
-                return chr(code).translate(SIGNS[name])
+        """Return text as its font draws it. Codes from U+F020 stand for the places in a font of signs."""
+        signs = SIGNS.get(font) or SIGNS.get(sign_font, {})
+        stored = "[!-\xff\uf020-\uf0ff]" if font.partition(" ")[0] in SIGNS else "[\uf020-\uf0ff]"
+        text = re.sub(stored, lambda sign: chr(signs.get(ord(sign[0]) & 0xFF, 0xFFFD)), text)
+        if "\ufffd" in text:
             self.note("some of its symbols are not known, and are read as \ufffd")
-            return "\ufffd"
-
-        return escape(re.sub("[!-\xff\uf020-\uf0ff]" if font in SIGNS else "[\uf020-\uf0ff]", sign, text))
+        return escape(text)

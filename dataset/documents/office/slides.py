@@ -1,7 +1,7 @@
 """Read a PowerPoint presentation: each slide that is shown, with its title first and its speaker's notes last."""
 
 import re
-from collections.abc import Callable
+from functools import cache
 from xml.etree.ElementTree import Element
 
 from ..archives import Archive
@@ -11,23 +11,27 @@ from ..paragraph import Paragraph
 from .reader import OfficeReader, attribute, is_on
 
 SHAPES = "cSld/spTree/*"
+PLACEHOLDER = "*/nvPr/ph"
 TITLES = ("title", "ctrTitle")
 ON_EVERY_SLIDE = ("ftr", "hdr", "dt")
-LABELS = {"ParenBoth": "({}) ", "ParenR": "{}) ", "Plain": "{} "}
+BULLETS = ("buAutoNum", "buBlip", "buChar", "buNone")
+LABELS = {"ParenBoth": "({}) ", "ParenR": "{}) ", "Plain": "{} ", "": "{}. "}  # By the end of a scheme's name.
 
 
 class SlideReader(OfficeReader):
-    def __init__(self, archive: Archive, note: Callable[[str], None]) -> None:
-        super().__init__(archive, note, root_tag="presentation")
+    def __init__(self, archive: Archive) -> None:
+        super().__init__(archive, root_tag="presentation")
         self._seen: set[str] = set()  # The layouts and the footers that have been read.
+        self._parsed = cache(archive.xml)
+        self._templates: list[Element] = []  # The current slide's layout and master.
 
     def paragraphs(self) -> list[Paragraph]:
-        """A hidden slide keeps its number. What many slides share, such as a footer, is read on the first of them."""
-        names = [self.links[slide.attrib["r:id"]] for slide in self.root.iterfind("sldIdLst/sldId")]
+        """Return the slides' text. What many of them share, such as a footer, is read on the first."""
         paragraphs = []
-        for number, name in enumerate(names, start=1):
-            if is_on((slide := self.open_part(name)).get("show", "1")):
-                found = html_paragraphs(self._slide(slide), self.archive.budget)
+        for number, entry in enumerate(self.root.iterfind("sldIdLst/sldId"), start=1):
+            slide = self.open_part(self.main_links[entry.attrib["r:id"]])
+            if is_on(slide.get("show", "1")):
+                found = html_paragraphs(self._slide(slide), self.archive.reading)
                 paragraphs += [paragraph._replace(pages=((0, number),)) for paragraph in found]
         return paragraphs
 
@@ -35,13 +39,17 @@ class SlideReader(OfficeReader):
         notes = self.links.get("notesSlide")
         if "comments" in self.links:
             self.note("its comments are not read")
-        shapes = slide.findall(SHAPES)
-        html = "".join(map(self.html, sorted(shapes, key=lambda shape: _role(shape) not in TITLES)))
-        for kind in ("slideLayout", "slideMaster"):  # Their placeholders hold only hints, such as "Click to add text".
-            if kind not in self.links or not is_on(slide.get("showMasterSp", "1")) or not self._once(self.links[kind]):
+        layout = self.links.get("slideLayout")
+        master = self.archive.links(layout).get("slideMaster") if layout else None
+        names = [name for name in (layout, master) if name]
+        self._templates = list(map(self._parsed, names))
+        html = "".join(map(self.html, sorted(slide.findall(SHAPES), key=lambda shape: _role(shape) not in TITLES)))
+        for name in names:  # Their placeholders hold only hints, such as "Click to add text".
+            if not is_on(slide.get("showMasterSp", "1")) or not self._once(name):
                 break
-            slide = self.open_part(self.links[kind])
-            html += "".join(self._once(self.html(each)) for each in slide.iterfind(SHAPES) if not _role(each))
+            slide = self.open_part(name)
+            html += "".join(self._once(self.html(shape)) for shape in slide.iterfind(SHAPES) if not _role(shape))
+        self._templates = []
         shapes = self.open_part(notes).findall(SHAPES) if notes else []
         return html + "".join(self.html(shape) for shape in shapes if _role(shape) in ("body", ""))
 
@@ -50,22 +58,18 @@ class SlideReader(OfficeReader):
             return ""
         match element.tag:
             case "sp" if _role(element) in TITLES:
-                return f"<h1>{re.sub('</?p>|<br>', ' ', self.inside(element))}</h1>"
+                return f"<h1>{re.sub('</?p>|<br>', ' ', self._text(element))}</h1>"
             case "sp" if _role(element) in ON_EVERY_SLIDE:
-                return self._once(self.inside(element))
-            case "txBody":
-                counts: dict[int, tuple[dict[str, str], int]] = {}
-                return "".join(self._paragraph(paragraph, counts) for paragraph in element.iterfind("p"))
+                return self._once(self._text(element))
+            case "sp":
+                return self._text(element)
             case "r" | "fld":
                 return self._run(element)
-            case "tbl" if is_on(attribute(element, "tblPr", "firstRow")):
-                first, _, rest = super().html(element).partition("</tr>")
-                return first.replace("<td ", "<th ") + rest
             case "tc" if is_on(element.get("hMerge")) or is_on(element.get("vMerge")):
                 return ""
             case "tc":
                 spans = f"colspan={int(element.get('gridSpan', 1))} rowspan={int(element.get('rowSpan', 1))}"
-                return f"<td {spans}>{self.inside(element)}"
+                return f"<td {spans}>{self._text(element)}"
         return super().html(element)
 
     def _once(self, text: str) -> str:
@@ -73,29 +77,51 @@ class SlideReader(OfficeReader):
         self._seen.add(text)
         return text if is_new else ""
 
-    def _paragraph(self, paragraph: Element, counts: dict[int, tuple[dict[str, str], int]]) -> str:
-        """`counts` has each level's scheme of numbering and last number. Another scheme, or none, starts it again."""
-        if paragraph.find(".//t") is None:
-            return ""
-        level = int(attribute(paragraph, "pPr", "lvl", "0"))
-        scheme = next((each.attrib for each in paragraph.iterfind("pPr/buAutoNum")), {})
-        last_scheme, last = counts.get(level, ({}, 0))
-        for deeper in [other for other in counts if other > level]:
-            del counts[deeper]
-        counts[level] = scheme, last + 1 if scheme == last_scheme else int(scheme.get("startAt", 1))
-        style = scheme.get("type", "")
-        form = next((form for ending, form in LABELS.items() if style.endswith(ending)), "{}. ") if style else ""
-        text = self.inside(paragraph)
-        return text and f"<p>{form.format(numeral(counts[level][1], style))}{text}</p>"
+    def _text(self, shape: Element) -> str:
+        """Return a shape's paragraphs. A level counts on until its scheme changes or a higher level comes."""
+        styles = self._list_styles(shape)
+        html = ""
+        schemes: dict[int, dict[str, str]] = {}
+        numbers: dict[int, int] = {}
+        for paragraph in shape.iterfind("txBody/p"):
+            if paragraph.find(".//t") is None:
+                continue
+            level = int(attribute(paragraph, "pPr", "lvl", "0"))
+            inherited = (each for style in styles for each in style.iterfind(f"lvl{level + 1}pPr/*"))
+            bullets = [each for each in (*paragraph.iterfind("pPr/*"), *inherited) if each.tag in BULLETS]
+            scheme = bullets[0].attrib if bullets and bullets[0].tag == "buAutoNum" else {}
+            numbers[level] = numbers[level] + 1 if schemes.get(level) == scheme else int(scheme.get("startAt", 1))
+            schemes = {other: schemes[other] for other in schemes if other < level} | {level: scheme}
+            if text := self.inside(paragraph):
+                html += f"<p>{_label(numbers[level], scheme['type']) if scheme else ''}{text}</p>"
+        return html
+
+    def _list_styles(self, shape: Element) -> list[Element]:
+        """Return where a shape's paragraphs look for their bullets: in it, then in its layout, then in the master."""
+        styles = shape.findall("txBody/lstStyle")
+        if _role(shape) == "body":
+            index = attribute(shape, PLACEHOLDER, "idx")
+            for template in self._templates:
+                twins = (each for each in template.iterfind(SHAPES) if attribute(each, PLACEHOLDER, "idx") == index)
+                styles += [style for twin in twins for style in twin.iterfind("txBody/lstStyle")]
+                styles += template.findall("txStyles/bodyStyle")
+        return styles
 
     def _run(self, run: Element) -> str:
         if attribute(run, "rPr", "strike", "noStrike") != "noStrike":
             return ""
-        text = self.text(run.findtext("t", ""), *(attribute(run, f"rPr/{f}", "typeface") for f in ("latin", "sym")))
+        font, sign_font = attribute(run, "rPr/latin", "typeface"), attribute(run, "rPr/sym", "typeface")
+        text = self.text(run.findtext("t", ""), font, sign_font)
         height = float(attribute(run, "rPr", "baseline", "0").removesuffix("%"))
-        return f"<sup>{text}</sup>" if height > 0 else f"<sub>{text}</sub>" if height < 0 else text
+        tag = "sup" if height > 0 else "sub"
+        return f"<{tag}>{text}</{tag}>" if height else text
+
+
+def _label(number: int, scheme: str) -> str:
+    form = next(form for ending, form in LABELS.items() if scheme.endswith(ending))
+    return form.format(numeral(number, scheme))
 
 
 def _role(shape: Element) -> str:
     """Return the kind of placeholder that a shape fills, or nothing."""
-    return next((placeholder.get("type", "body") for placeholder in shape.iterfind("*/nvPr/ph")), "")
+    return next((placeholder.get("type", "body") for placeholder in shape.iterfind(PLACEHOLDER)), "")
