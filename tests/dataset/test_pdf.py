@@ -14,6 +14,7 @@ PROSE = (
     "away, and the miller went to live with his daughter Mary in the town, where he kept a shop for twenty years."
 )
 PICTURE = "q 400 0 0 300 50 500 cm BI /W 1 /H 1 /BPC 8 /CS /G /F /AHx ID C0> EI Q "
+BOLD = "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica-Bold >>"
 LAYER_OFF = "/OCProperties << /OCGs [4 0 R] /D << /OFF [4 0 R] >> >>"
 
 
@@ -24,7 +25,7 @@ def stream(content, entries=""):
 def write_page(content, annotations=(), catalog="", letters="", others=()):
     """Write one page. Annotations are objects 8 and on, `others` follow them, and `letters` is a ToUnicode map."""
     references = " ".join(f"{8 + index} 0 R" for index in range(len(annotations)))
-    resources = "/Resources << /Font << /F 5 0 R >> /Properties << /L 4 0 R >> /XObject << /X 8 0 R >> >>"
+    resources = f"/Resources << /Font << /F 5 0 R /B {BOLD} >> /Properties << /L 4 0 R >> /XObject << /X 8 0 R >> >>"
     objects = [
         f"<< /Type /Catalog /Pages 2 0 R {catalog or f'/AcroForm << /Fields [{references}] >>'} >>",
         "<< /Type /Pages /Count 1 /Kids [3 0 R] /MediaBox [0 0 595 842] >>",
@@ -113,11 +114,68 @@ def test_a_figure_on_the_last_line_is_no_page_number(lead, number):
     assert by_page([[PdfText(lead, 70, 700), PdfText(number, 70, 664)]])[-1] == (number, 1)
 
 
-def test_a_paragraph_goes_on_past_a_running_footer_and_header():
+@pytest.mark.parametrize("footer", ["Acme | {}", "Acme {}", "{} Acme"])
+def test_a_paragraph_goes_on_past_a_running_footer_and_header(footer):
     lines = textwrap.wrap(PROSE, 45)
     bodies = [[PdfText(line, 70, 700 - 12 * y) for y, line in enumerate(lines[at : at + 2])] for at in (0, 2, 4)]
-    pages = [[PdfText("Tales", 70, 800), *body, PdfText(f"Acme | {n}", 70, 40)] for n, body in enumerate(bodies, 1)]
+    pages = [[PdfText("Tales", 70, 800), *body, PdfText(footer.format(n), 70, 40)] for n, body in enumerate(bodies, 1)]
     assert by_page(pages) == [("Tales", 1), ("Acme", 1), (PROSE, 1, 2, 3)]
+
+
+def test_roman_page_numbers_are_left_out():
+    paragraphs = by_page([sheet("Acme", number) for number in ("ii", "iii", "iv", "v")])
+    assert [each for each in paragraphs if not each[0].endswith(".")] == [("Acme", 1)]
+
+
+def prose_lines(top, text=PROSE):
+    return [PdfText(line, 70, top - 12 * y) for y, line in enumerate(textwrap.wrap(text, 45))]
+
+
+def test_a_paragraph_is_whole_and_the_footnote_or_caption_that_interrupts_it_follows():
+    lines = prose_lines(700)
+    note = [PdfText("1", 70, 104, 6), PdfText("See the map.", 73.5, 100, 8)]
+    caption = "Figure 1: The mill and the river as they were in that year"
+    pages = [lines[:2] + note, [PdfText(caption, 70, 760), *lines[2:]]]
+    assert by_page(pages) == [(PROSE, 1, 2), ("1 See the map.", 1), (caption, 2)]
+
+
+def test_a_number_in_brackets_or_small_capitals_do_not_end_a_paragraph():
+    lines = ["The miller ground all of the corn so as to", "(1) feed the town and the villages near it"]
+    assert by_page([[PdfText(line, 70, 700 - 12 * y) for y, line in enumerate(lines)]]) == [(" ".join(lines), 1)]
+    capitals = "BT /F 10 Tf 70 688 Td (Mary and the ) Tj /F 8 Tf (OLD) Tj /F 10 Tf ( miller left it.) Tj ET"
+    assert len(page_texts(shown("The mill was shut in the year that") + capitals)) == 1
+
+
+def test_a_justified_line_is_no_table():
+    assert page_texts("BT /F 10 Tf 70 700 Td [(The)-1200(road)-1200(to)-1200(town)] TJ ET") == ["The road to town"]
+
+
+@pytest.mark.parametrize(
+    ("line", "size", "is_heading"),
+    [
+        ("2.1 The mill", 11, True),
+        ("II. THE MILL", 8, True),
+        ("Abstract", 11, True),
+        ("2. Buy corn", 10, False),
+        ("2 SEE THE MAP", 8, False),
+    ],
+)
+def test_a_section_s_name_is_a_heading_if_it_stands_out(line, size, is_heading):
+    write_pdf(Path("a.pdf"), [[PdfText(line, 70, 730, size), *prose_lines(700)]])
+    assert read()[0][0].is_heading == is_heading
+
+
+@pytest.mark.parametrize("font", ["B", "F"])
+def test_a_font_of_its_own_makes_a_numbered_line_a_heading(font):
+    write_page(f"BT /{font} 10 Tf 70 730 Td (2. The mill) Tj ET " + shown(PROSE[:80]))
+    assert read()[0][0].is_heading == (font == "B")
+
+
+def test_a_footnote_keeps_its_number_on_the_page_of_that_number():
+    lines = prose_lines(700)
+    pages = [[PdfText(str(page), 500, 800), *lines[2 * page - 2 : 2 * page]] for page in (1, 2, 3)]
+    pages[1].append(PdfText("2 See the map.", 70, 100, 8))
+    assert by_page(pages) == [(PROSE, 1, 2, 3), ("2 See the map.", 2)]
 
 
 def test_a_large_total_is_not_the_heading_of_the_next_page():
@@ -192,6 +250,14 @@ def test_a_value_with_no_label_has_its_field_s_name():
 def test_text_that_is_typed_onto_a_page_is_read():
     typed = "/Subtype /FreeText /DA (/F 10 Tf) /Rect [200 697 300 709] /Contents (Robin)"
     assert page_texts(shown("Name:"), [typed]) == ["Name: Robin"]
+
+
+@pytest.mark.parametrize("kind", ["/Subtype /Stamp", "/Subtype /Text", "/Subtype /Widget /FT /Sig /T (s) /V << >>"])
+def test_a_stamp_a_comment_or_a_signature_gets_a_notice_unless_it_is_hidden(kind):
+    annotation = f"{kind} /Rect [200 600 300 650]"
+    assert page_texts(shown("Invoice"), [f"{annotation} /F 2"]) == ["Invoice"]
+    write_page(shown("Invoice"), [annotation])
+    assert read()[1] == ["not read: the stamps, signatures or comments on page 1"]
 
 
 def test_an_xfa_form_gets_a_notice():

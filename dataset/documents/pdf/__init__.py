@@ -1,6 +1,6 @@
 """Read a PDF with PDFium, and say what could not be read.
 
-`page.py` finds a page's text, `lines.py` orders it in lines, and `layout.py` joins those into paragraphs.
+`page.py` finds a page's text, `lines.py` joins it into lines, and `layout.py` joins those into paragraphs.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from ..paragraph import Paragraph, UnreadableDocument
 from .layout import join_lines
-from .lines import ordered_lines
+from .lines import page_lines
 
 USE_OCR = "Recognize its text first, with a tool such as OCRmyPDF"
 MAX_NAMED_PAGES = 10
@@ -22,11 +22,11 @@ PDFIUM_LOCK = Lock()  # PDFium is not thread-safe, even for separate documents.
 def pdf_paragraphs(file: BinaryIO, path: Path, note: Callable[[str], None]) -> list[Paragraph]:
     import pypdfium2 as pdfium
 
-    from .annotations import form_of, with_entries
+    from .annotations import form_of, read_annotations, with_entries
     from .page import PageText
     from .visibility import hide_unseen_text
 
-    pages, scanned, garbled = [], [], []
+    pages, scanned, garbled, stamped = [], [], [], []
     try:
         with PDFIUM_LOCK, closing(pdfium.PdfDocument(file)) as document, form_of(document) as form:
             is_xfa = document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL
@@ -38,10 +38,13 @@ def pdf_paragraphs(file: BinaryIO, path: Path, note: Callable[[str], None]) -> l
                     is_drawing = pdfium.raw.FPDFPage_CountObjects(page) >= MIN_DRAWING_PARTS
                     if not pieces and (is_drawing or any(page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))):
                         scanned.append(number)
-                    pieces = with_entries(pieces, page, number, form)
+                    entries, has_unread = read_annotations(page, number, form)
+                    if has_unread:
+                        stamped.append(number)
+                    pieces = with_entries(pieces, entries)
                     if page_text.has_guesses or any("\ufffd" in piece.text for piece in pieces):
                         garbled.append(number)
-                    pages.append(ordered_lines(pieces))
+                    pages.append(page_lines(pieces))
     except pdfium.PdfiumError as error:
         if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
             raise UnreadableDocument(path, "is locked with a password. Save a copy without one") from None
@@ -55,6 +58,8 @@ def pdf_paragraphs(file: BinaryIO, path: Path, note: Callable[[str], None]) -> l
         note("not read: its XFA form. Open it in Adobe Reader, and print it to a new PDF")
     if scanned:
         note(f"not read: {_named(scanned)} of {len(pages):,}, with pictures and no text")
+    if stamped:
+        note(f"not read: the stamps, signatures or comments on {_named(stamped)}")
     if garbled:
         note(f"letters may be missing or wrong on {_named(garbled)}, where a font does not say which ones it draws")
     return join_lines(pages)

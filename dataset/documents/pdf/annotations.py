@@ -8,10 +8,11 @@ from typing import Any
 import pypdfium2.raw as pdfium
 from pypdfium2 import PdfDocument, PdfPage
 
-from .layout import Line
+from .lines import Line
 
 CHECKED, UNCHECKED = "[x]", "[ ]"
 NOT_SHOWN = pdfium.FPDF_ANNOT_FLAG_HIDDEN | pdfium.FPDF_ANNOT_FLAG_NOVIEW
+UNREAD = (pdfium.FPDF_ANNOT_STAMP, pdfium.FPDF_ANNOT_WATERMARK, pdfium.FPDF_ANNOT_TEXT)  # The last is a comment.
 MAX_LABEL_DISTANCE = 60  # In points.
 
 
@@ -26,13 +27,13 @@ def form_of(document: PdfDocument) -> Iterator[Any]:
         pdfium.FPDFDOC_ExitFormFillEnvironment(form)
 
 
-def with_entries(pieces: list[Line], page: PdfPage, number: int, form: Any) -> list[Line]:
+def with_entries(pieces: list[Line], names: dict[Line, str]) -> list[Line]:
     """Return a page's pieces with each entry beside its label. One that has no label follows, with its field's name."""
     result = list(pieces)
-    for name, entry in sorted(_entries(page, number, form), key=lambda each: (-each[1].baseline // 5, each[1].left)):
+    for entry in sorted(names, key=lambda entry: (-entry.baseline // 5, entry.left)):
         distances = [_distance(entry, piece) for piece in pieces]
         if min(distances, default=MAX_LABEL_DISTANCE) >= MAX_LABEL_DISTANCE:
-            result.append(entry._replace(text=f"{name}: {entry.text}" if name else entry.text))
+            result.append(entry._replace(text=f"{names[entry]}: {entry.text}" if names[entry] else entry.text))
             continue
         index = distances.index(min(distances))
         label = result[index]
@@ -52,21 +53,30 @@ def _distance(entry: Line, label: Line) -> float:
     return gap / 10 + abs(rise) / 4 + (0 if is_expected else MAX_LABEL_DISTANCE / 2)
 
 
-def _entries(page: PdfPage, number: int, form: Any) -> Iterator[tuple[str, Line]]:
-    """Yield each entry that is shown, with its field's name. Its baseline is about that of its first line."""
+def read_annotations(page: PdfPage, number: int, form: Any) -> tuple[dict[Line, str], bool]:
+    """Return each entry with its field's name, and whether the page also shows a stamp, a comment or a signature."""
+    names, has_unread = {}, False
     pdfium.FORM_OnAfterLoadPage(page, form)
     for index in range(pdfium.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium.FPDFPage_GetAnnot(page, index)
-        box = pdfium.FS_RECTF()
-        pdfium.FPDFAnnot_GetRect(annotation, box)
+        pdfium.FPDFAnnot_GetRect(annotation, box := pdfium.FS_RECTF())
         is_shown = box.left != box.right and not pdfium.FPDFAnnot_GetFlags(annotation) & NOT_SHOWN
-        if is_shown and (text := _value(form, annotation)):
+        if is_shown and _is_unread(form, annotation):
+            has_unread = True
+        elif is_shown and (text := _value(form, annotation)):
             name = _string(pdfium.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
             name = name or _string(pdfium.FPDFAnnot_GetFormFieldName, form, annotation)
-            baseline = max(box.top - 14, min(box.top, box.bottom) + 2)
-            yield name, Line(text, number, box.left, box.right, baseline, size=10, is_row=True)
+            baseline = max(box.top - 14, min(box.top, box.bottom) + 2)  # About that of its first line.
+            names[Line(text, number, box.left, box.right, baseline, size=10, is_row=True)] = name
         pdfium.FPDFPage_CloseAnnot(annotation)
     pdfium.FORM_OnBeforeClosePage(page, form)
+    return names, has_unread
+
+
+def _is_unread(form: Any, annotation: Any) -> bool:
+    if pdfium.FPDFAnnot_GetFormFieldType(form, annotation) == pdfium.FPDF_FORMFIELD_SIGNATURE:
+        return bool(pdfium.FPDFAnnot_HasKey(annotation, b"V"))
+    return pdfium.FPDFAnnot_GetSubtype(annotation) in UNREAD
 
 
 def _value(form: Any, annotation: Any) -> str:

@@ -1,67 +1,77 @@
 """Join a PDF's lines into paragraphs. A PDF stores only where its letters are, so their layout has to tell."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from math import isclose
+from statistics import mode
 
 from ..paragraph import CELL_SEPARATOR, UNSPACED, Paragraph
+from .lines import BULLET, ITEM_NUMBER, NARROW_COLUMN, Line
+from .margins import split_margins
 
-SENTENCE_END = re.compile(r"""[.!?:。！？：]["'”’)\]」]*$""")
-LIST_ITEM = re.compile(r"[•◦▪●■‣\ufffd] ?|[-–*] |\(?\d{1,2}[.)] ")
-# A page's number follows a word for "page", or stands apart at either end of its line. "Invoice 3" is neither.
-PAGE_NUMBER = re.compile(
-    r"(?:(?:\b(?:page|pg?\.|sheet(?= \d+ of)|seite|p[aá]g(?:ina|\.)|стр\.)|第) ?(?P<named>\d{1,4})"
-    r"|(?:^|(?<![:#.])(?<!no)(?<!number)(?:\t| [|·•] ))[-–—\[ ]*(?P<last>\d{1,3})(?=( ?(/|of) ?\d{1,3})?[-–—\] ]*$)"
-    r"|^(?P<first>\d{1,3})(?=\t| [|·•] ))( ?(/|of|von|de|sur) ?\d{1,4})?( ?[页頁]|[-–—\] ]*$)?",
-    re.IGNORECASE,
-)
 NEEDS_NO_SPACE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uff60]")
 NUMERATOR = re.compile(r"\^(\d+\N{FRACTION SLASH})")  # It is raised, but is no power.
 LABEL = re.compile(r"[^.]*[:：]")
 FIGURE = re.compile(r"^[\W\d]+$|: ?\W? ?\d")  # However large, it would be a false heading for the pages after it.
+CAPTION = re.compile(r"(Fig(ure|\.)|Table) \w+[.:]")
+SECTION = re.compile(r"(\d\d?\.?|[IVX]+\.|[A-Z]\.)\s+[A-Z]|\d+(\.\d\d?)+\.?\s+\w|(?i:abstract|references|acknowl\w+)$")
 HYPHENS = "-\ufffe\N{SOFT HYPHEN}"
 MAX_HEADING_CHARS = 150
-MIN_REPEATS = 3
-MIN_GAP = 0.85  # In font sizes. A narrower gap is a space between words.
-NARROW_COLUMN = 15  # Its width, in font sizes.
 NEARBY_LINES = 3  # This many lines on each side show where a column's right margin is.
-
-
-class Line(NamedTuple):
-    text: str  # It has a tab at each wide gap.
-    page: int
-    left: float
-    right: float
-    baseline: float  # It is measured upward.
-    size: float  # The font's size.
-    is_row: bool = False  # It is a row of a table or of a form.
 
 
 def join_lines(pages: list[list[Line]]) -> list[Paragraph]:
     """Return the paragraphs, with no page numbers and each running header once. One may go on in the next page."""
-    sizes: Counter[float] = Counter()
-    for line in (line for lines in pages for line in lines):
-        sizes[round(line.size, 1)] += len(line.text)
-    if not sizes:
+    if not any(pages):
         return []
-    body_size = sizes.most_common(1)[0][0]
-    lines, running = _split_margins(pages, body_size)
-    spacings = Counter(round(_drop(*pair), 1) for pair in pairwise(lines) if 0.8 < _drop(*pair) < 3)
-    usual_spacing = spacings.most_common(1)[0][0] if spacings else 1.2
-    words = set(re.findall(r"\w+(?:-\w+)*", " ".join(_whole_words(lines)).lower()))
+    body_size = mode(round(line.size, 1) for lines in pages for line in lines for _ in line.text)
+    body_font = mode(line.font for lines in pages for line in lines for _ in line.text)
+    lines, running = split_margins(pages, body_size)
+    drops = (round(above.drop_to(below), 1) for above, below in pairwise(lines))
+    usual_spacing = mode([drop for drop in drops if 0.8 < drop < 3] or [1.2])
     groups: list[list[Line]] = []
     for index, line in enumerate(lines):
-        if not index or _begins_paragraph(lines, index, usual_spacing) or _ends_with_page(groups[-1], line):
+        if not index or _begins_paragraph(lines, index, groups[-1], usual_spacing) or _ends_with_page(groups[-1], line):
             groups.append([])
         groups[-1].append(line)
-    page_ends = {line.page: line for line in lines}  # A heading has text below it.
-    paragraphs = [
-        _paragraph(group, words, group[0].size > 1.12 * body_size and group[-1] != page_ends.get(group[0].page))
-        for group in sorted([[line] for line in running] + groups, key=lambda group: group[0].page)
-    ]
+    groups = sorted([[line] for line in running] + _resumed(groups, body_size), key=lambda group: group[0].page)
+    unbroken = re.sub(rf"\b\w+[{HYPHENS}]\n\w+", " ", "\n".join(line.text for line in lines))  # No halves of words.
+    words = set(re.findall(r"\w+(?:-\w+)*", unbroken.lower()))
+    page_ends = {line.page: line for line in lines}
+    paragraphs = []
+    for group in groups:
+        has_text_below = group[-1] != page_ends.get(group[0].page)
+        paragraphs.append(_paragraph(group, words, has_text_below and _is_heading(group, body_size, body_font)))
     return list(_with_table_headers([paragraph for paragraph in paragraphs if paragraph.text]))
+
+
+def _resumed(groups: list[list[Line]], body_size: float) -> list[list[Line]]:
+    """Join the halves of each paragraph that footnotes, figures or tables interrupt. Those then follow it."""
+    result: list[list[Line]] = []
+    prose: list[Line] = []  # The last paragraph of the main text.
+    for group in groups:
+        first = group[0]
+        is_body = isclose(first.size, body_size, rel_tol=0.06) and not first.is_row and not CAPTION.match(first.text)
+        if is_body and prose and prose[-1].runs_into(first) and prose[-1].drop_to(first) < 2:
+            prose += group
+            continue
+        result.append(group)
+        if is_body and first.is_wide:
+            prose = group
+    return result
+
+
+def _is_heading(group: list[Line], body_size: float, body_font: bytes) -> bool:
+    """Return whether a paragraph is large, or is a section's name in capitals or in a font of its own."""
+    first = group[0]
+    if sum(len(line.text) for line in group) > MAX_HEADING_CHARS or FIGURE.search(first.text):
+        return False
+    if re.match(r"\d+\s", first.text) and first.size < 0.95 * body_size:
+        return False  # It is a footnote, or a line of a listing.
+    stands_out = first.font not in (b"", body_font) or first.text.isupper() or first.size > 1.06 * body_size
+    is_section = SECTION.match(first.text) and not first.is_row and not group[-1].text.endswith(".")
+    return first.size > 1.12 * body_size or bool(stands_out and is_section)
 
 
 def _with_table_headers(paragraphs: list[Paragraph]) -> Iterator[Paragraph]:
@@ -74,108 +84,48 @@ def _with_table_headers(paragraphs: list[Paragraph]) -> Iterator[Paragraph]:
         yield from (first, *(row._replace(table_header=header) for row in rest))
 
 
-def _drop(above: Line, below: Line) -> float:
-    """Return how far down the second line is, in font sizes. It is negative where a new column or page begins."""
-    return (above.baseline - below.baseline) / below.size if above.page == below.page else -1
-
-
-def _split_margins(pages: list[list[Line]], body_size: float) -> tuple[list[Line], list[Line]]:
-    """Return the lines of the body, and the first of each running header or footer, without its page number."""
-    outer = [line for lines in pages for line in _outer_lines(lines) if line.size < 1.1 * body_size]
-    numbers = [(line, match) for line in outer if not _is_entry(line) for match in PAGE_NUMBER.finditer(line.text)]
-    offsets = Counter(_offset(*each) for each in numbers)
-    margins = {
-        line: (line.text[: match.start()] + line.text[match.end() :]).strip(" \t,|·•-–—")
-        for line, match in numbers
-        if not _offset(line, match) or offsets[_offset(line, match)] >= max(2, min(MIN_REPEATS, len(pages)))
-    }
-    repeats = Counter(line.text for line in outer)
-    texts_at = defaultdict(set)
-    for line in (line for line in outer if line.page > 1):  # The first page often has a header of its own.
-        texts_at[round(line.baseline)].add(line.text)
-    varying = {text for texts in texts_at.values() if len(texts) > 1 for text in texts}
-    for line in outer:
-        if repeats[line.text] >= max(MIN_REPEATS, len(pages) / 3) and line.text not in varying:
-            margins.setdefault(line, line.text)
-    firsts = {margins[line]: line for line in reversed(outer) if margins.get(line)}
-    body = [line for lines in pages for line in lines if line not in margins]
-    return body, [line._replace(text=text) for text, line in reversed(firsts.items())]
-
-
-def _outer_lines(lines: list[Line]) -> Iterator[Line]:
-    """Yield a page's highest and lowest line, if they stand apart from the rest and no colon leads up to them."""
-    ordered = sorted(lines, key=lambda line: -line.baseline)
-    for outer, inner in (ordered[:2], ordered[:-3:-1]) if len(lines) > 1 else ():
-        drop = _drop(inner, outer)
-        is_announced = inner.text.endswith((":", "：")) and 0 < drop < 5 and abs(inner.left - outer.left) < outer.size
-        if abs(drop) > 1.8 and not is_announced:
-            yield outer
-
-
-def _is_entry(line: Line) -> bool:
-    """Return whether a line is a label with its number close by. A page's number is far from the header's start."""
-    return bool(re.fullmatch(r"\D+\t\d+", line.text)) and line.right - line.left < NARROW_COLUMN * line.size
-
-
-def _offset(line: Line, number: re.Match[str]) -> int:
-    """Return how far a number is ahead of its page's place in the file. Page numbers agree in that."""
-    return int(number["named"] or number["last"] or number["first"]) - line.page
-
-
 def _ends_with_page(group: list[Line], following: Line) -> bool:
     """Return whether a paragraph ends where its page does. Only running prose goes on, and not a total or a name."""
     last = group[-1]
     if last.page == following.page or last.text[-1] in HYPHENS:
         return False
-    width = (last.right - last.left) / last.size
     if following.text[0].islower():
-        return len(group) == 1 and width < NARROW_COLUMN
-    is_prose = width >= NARROW_COLUMN if len(group) > 1 else width >= 2 * NARROW_COLUMN and not LABEL.match(last.text)
+        return len(group) == 1 and not last.is_wide
+    is_very_wide = last.right - last.left >= 2 * NARROW_COLUMN * last.size
+    is_prose = last.is_wide if len(group) > 1 else is_very_wide and not LABEL.match(last.text)
     return not is_prose or bool(LABEL.match(following.text))
 
 
-def _begins_paragraph(lines: list[Line], index: int, usual_spacing: float) -> bool:
+def _begins_paragraph(lines: list[Line], index: int, group: list[Line], usual_spacing: float) -> bool:
+    """Return whether a line is set apart from `group`, the paragraph so far, by its size, its place or its start."""
     before, line = lines[index - 1 : index + 1]
-    ends_sentence = bool(SENTENCE_END.search(before.text))
-    drop = _drop(before, line)
+    drop = before.drop_to(line)
     if before.text[-1] in HYPHENS and line.text[0].islower():
         return False
     if abs(line.size / before.size - 1) > 0.12 or drop > 1.2 * usual_spacing:
         return True
     if before.is_row and line.is_row and line.left < before.left + line.size:
         return True
-    if line.text[0].islower() and not ends_sentence:
+    if line.text[0].islower() and not before.ends_sentence:
         return False
-    if before.is_row or line.is_row:
+    if before.is_row or line.is_row or BULLET.match(line.text) or _ends_early(lines, index - 1):
         return True
-    if LIST_ITEM.match(line.text) and (ends_sentence or not line.text[0].isdigit()):
-        return True
-    is_indented = line.left > before.left + 0.7 * line.size
-    return (ends_sentence and (drop < 0 or is_indented)) or _ends_early(lines, index - 1, ends_sentence)
+    is_indented = line.left > before.left + 0.7 * line.size and len(group) > 1  # A second line may hang.
+    return before.ends_sentence and (drop < 0 or is_indented or bool(ITEM_NUMBER.match(line.text)))
 
 
-def _ends_early(lines: list[Line], index: int, ends_sentence: bool) -> bool:
+def _ends_early(lines: list[Line], index: int) -> bool:
     """Return whether the next line's first word would easily have fit on this one."""
     line, following = lines[index : index + 2]
     nearby = lines[max(0, index - NEARBY_LINES) : index + NEARBY_LINES + 1]
-    margin = max(other.right for other in nearby if other.left < line.right or other is line)
+    margin = max((other.right for other in nearby if other.page == line.page and other.left < line.right), default=0)
     word_chars = 1 if NEEDS_NO_SPACE.match(following.text) else len(following.text.split()[0]) + 1
     word_width = word_chars * (following.right - following.left) / len(following.text)
-    raggedness = (0.1 if ends_sentence else 0.2) * (margin - line.left)
+    raggedness = (0.1 if line.ends_sentence else 0.2) * (margin - line.left)
     return margin - line.right > word_width + raggedness
 
 
-def _whole_words(lines: list[Line]) -> Iterator[str]:
-    """Yield each line without the halves of words that are broken across lines."""
-    begins_broken = False
-    for line in lines:
-        ends_broken = line.text[-1] in HYPHENS
-        words = line.text.split()
-        yield " ".join(words[begins_broken : len(words) - ends_broken])
-        begins_broken = ends_broken
-
-
-def _paragraph(lines: list[Line], words: set[str], is_large: bool) -> Paragraph:
+def _paragraph(lines: list[Line], words: set[str], is_heading: bool) -> Paragraph:
     parts = [_with_ending(line.text, following.text, words) for line, following in pairwise(lines)]
     parts = [_clean(part, line.is_row) for part, line in zip((*parts, lines[-1].text), lines, strict=True)]
     page_starts: dict[int, int] = {}
@@ -183,7 +133,6 @@ def _paragraph(lines: list[Line], words: set[str], is_large: bool) -> Paragraph:
     for line, part in zip(lines, parts, strict=True):
         page_starts.setdefault(line.page, offset)
         offset += len(part)
-    is_heading = is_large and offset <= MAX_HEADING_CHARS and not FIGURE.search(parts[0])
     return Paragraph("".join(parts).strip(), is_heading, tuple((start, page) for page, start in page_starts.items()))
 
 

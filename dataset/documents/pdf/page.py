@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from ctypes import c_double
+from ctypes import c_double, create_string_buffer
 from itertools import pairwise
 
 import pypdfium2.raw as pdfium
 from pypdfium2 import PdfPage
 
-from .layout import MIN_GAP, Line
+from .lines import MIN_GAP, Line
 
 # PDFium ends a line with CRLF, or with U+FFFE in place of a hyphen.
 LINE = re.compile(r"\S(?:[^\r\n\ufffe]*[^\s\ufffe])?\ufffe?")
@@ -31,6 +31,8 @@ AS_TYPED = dict(enumerate(RADICALS, start=0x2E80)) | {
 
 
 class PageText:
+    """A point is the complex number x + yj here, so that multiplying it by another one turns it."""
+
     def __init__(self, page: PdfPage, number: int) -> None:
         self._number = number
         self._bounds = page.get_bbox()
@@ -79,36 +81,47 @@ class PageText:
         return [self._measure(first, last) for first, last in spans if last > first] if len(cuts) > 2 else [line]
 
     def _breaks(self, start: int, end: int, size: float) -> Iterator[int]:
-        scale = self._scale(start)
-        turn = abs(scale) / scale
+        """Yield where the baseline moves, and where a wide gap ends."""
+        turn = self._turn(start)
         gap, rise = MIN_GAP * size, 0.1 * size
         last, before = start, self._origin(start) * turn
         for match in NOT_MID_WORD.finditer(self._text, start + 1, end):
             index = match.start()
             after = self._origin(index) * turn
+            is_far = after.real - before.real > 1.2 * gap and not self._text[last + 1 : index].strip()
             if abs(after.imag - before.imag) > rise:
                 skipped = (each for each in range(last + 1, index) if self._text[each] != " ")
                 yield next((each for each in skipped if abs((self._origin(each) * turn - before).imag) > rise), index)
-            elif after.real - before.real > 1.2 * gap and not self._text[last + 1 : index].strip():
-                yield from [index] if after.real - max(self._edges(last, turn)) > gap else []
+            elif is_far and after.real - max(self._edges(last, turn)) > gap:
+                yield index
             last, before = index, after
 
     def _measure(self, start: int, end: int) -> Line:
-        """Return a piece's place, turned so that it runs from left to right. A point is the complex number x + yj."""
+        """Return a piece with its place, turned so that it runs from left to right."""
         typical = self._typical(start, end)
-        scale = self._scale(typical)
-        turn = abs(scale) / scale
+        turn = self._turn(typical)
         edges = self._edges(start, turn) + self._edges(end - 1, turn)
-        size = abs(pdfium.FPDFText_GetFontSize(self._raw, typical) * scale) or 1
         text = self._text[start:end]
         if not text.isascii():  # PDFium may give a character as two halves of UTF-16.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").translate(AS_TYPED)
         baseline = (self._origin(typical) * turn).imag
-        return Line(text, self._number, min(edges), max(edges), baseline, size)
+        font = self._font(start) if self._font(start) == self._font(end - 1) else b""
+        return Line(text, self._number, min(edges), max(edges), baseline, self._size(typical), font)
 
     def _typical(self, start: int, end: int) -> int:
-        """Return a character from the middle, since the first may be a bullet of another size than the rest."""
-        return start + len(self._text[start : (start + end) // 2 + 1].rstrip()) - 1
+        """Return the largest of three inner characters. The first may be a bullet, and some may be small capitals."""
+        inner = (self._text[start : start + (end - start) * quarter // 4 + 1].rstrip() for quarter in (2, 1, 3))
+        return max((start + len(text) - 1 for text in inner), key=self._size)
+
+    def _font(self, index: int) -> bytes:
+        pdfium.FPDFText_GetFontInfo(self._raw, index, name := create_string_buffer(128), len(name), None)
+        return name.value
+
+    def _size(self, index: int) -> float:
+        return float(abs(pdfium.FPDFText_GetFontSize(self._raw, index) * self._scale(index))) or 1
+
+    def _turn(self, index: int) -> complex:
+        return abs(scale := self._scale(index)) / scale
 
     def _scale(self, index: int) -> complex:
         pdfium.FPDFText_GetMatrix(self._raw, index, self._matrix)

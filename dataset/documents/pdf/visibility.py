@@ -1,15 +1,12 @@
 """Leave out the text of a PDF page that a reader does not see."""
 
-from collections.abc import Iterator
-from ctypes import c_float, c_int, c_uint, c_ulong
-from typing import Any
+from ctypes import c_int, c_uint, c_ulong
 
 import numpy as np
 import pypdfium2.raw as pdfium
-from pypdfium2 import PdfMatrix, PdfPage
+from pypdfium2 import PdfObject, PdfPage
 
 Box = tuple[float, float, float, float]  # Its left, bottom, right and top.
-Drawn = tuple[Any, PdfMatrix | None]  # One of PDFium's objects, and what places it on the page if it is nested.
 UNPAINTED = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
 PALE = 240  # Out of 255.
 MIN_COVER_WIDTH, MIN_COVER_HEIGHT = 15, 5  # In points. A smaller shape is a rule or a dot.
@@ -21,70 +18,45 @@ def hide_unseen_text(page: PdfPage) -> None:
     covers: list[Box] = []
     plain, unpainted, doubtful, pictures = [], [], [], []
     red, green, blue, alpha, fill = c_uint(), c_uint(), c_uint(), c_uint(), c_int()
-    for kind, each in _topmost_first(page.raw, None):
-        item = each[0]
-        if kind == pdfium.FPDF_PAGEOBJ_TEXT:
+    for item in reversed(list(page.get_objects())):  # The topmost comes first.
+        if item.type == pdfium.FPDF_PAGEOBJ_TEXT:
             pdfium.FPDFPageObj_GetFillColor(item, red, green, blue, alpha)
             if not alpha.value or pdfium.FPDFTextObj_GetTextRenderMode(item) in UNPAINTED:
-                unpainted.append(each)
-            elif green.value > PALE or _is_in_layer(item) or (covers and _is_within(_box(each), covers)):
-                doubtful.append(each)
+                unpainted.append(item)
+            elif green.value > PALE or _is_in_layer(item) or (covers and _is_within(_box(item), covers)):
+                doubtful.append(item)
             else:
-                plain.append(each)
-        elif kind == pdfium.FPDF_PAGEOBJ_IMAGE:
-            pictures.append(each)
+                plain.append(item)
+        elif item.type == pdfium.FPDF_PAGEOBJ_IMAGE:
+            pictures.append(item)
         elif pdfium.FPDFPath_GetDrawMode(item, fill, c_int()) and fill.value:
-            left, bottom, right, top = box = _box(each)
-            covers += [box] if right - left > MIN_COVER_WIDTH and top - bottom > MIN_COVER_HEIGHT else []
+            left, bottom, right, top = box = _box(item)
+            if right - left > MIN_COVER_WIDTH and top - bottom > MIN_COVER_HEIGHT:
+                covers.append(box)
     if doubtful:
-        boxes = list(map(_box, doubtful))
-        unrelated = plain + [each for each in pictures if not _width_in(_box(each), boxes)]
-        _activate(unrelated, False)  # Drawing these would take most of the time.
         _keep_if_seen(page, doubtful)
-        _activate(unrelated, True)
-    if unpainted:
-        _keep_if_recognized(unpainted, plain, pictures)
+    if unpainted:  # A scan is a picture with more of this text on it than of painted text.
+        boxes, painted = list(map(_box, unpainted)), list(map(_box, plain))
+        scans = [box for box in map(_box, pictures) if _width_in(box, boxes) >= _width_in(box, painted)]
+        for text in unpainted:
+            pdfium.FPDFPageObj_SetIsActive(text, _is_within(_box(text), scans))
 
 
-def _keep_if_recognized(texts: list[Drawn], painted: list[Drawn], pictures: list[Drawn]) -> None:
-    """Keep only the unpainted texts that lie on a scan, which is a picture with more of those than of painted ones."""
-    boxes, others = list(map(_box, texts)), list(map(_box, painted))
-    scans = [picture for picture in map(_box, pictures) if _width_in(picture, boxes) >= _width_in(picture, others)]
-    _activate([each for each, box in zip(texts, boxes, strict=True) if not _is_within(box, scans)], False)
-
-
-def _keep_if_seen(page: PdfPage, texts: list[Drawn]) -> None:
+def _keep_if_seen(page: PdfPage, texts: list[PdfObject]) -> None:
     """Draw the page with and without some texts, and keep only those that make a difference."""
     scale = PIXELS / max(page.get_size())
     before = page.render(scale, draw_annots=False, grayscale=True)
-    _activate(texts, False)
+    for text in texts:
+        pdfium.FPDFPageObj_SetIsActive(text, False)
     changed = before.to_numpy() != page.render(scale, draw_annots=False, grayscale=True).to_numpy()
     to_pixel = before.get_posconv(page).to_bitmap
-    for each in texts:
-        box = _box(each)
+    for text in texts:
+        box = _box(text)
         (left, top), (right, bottom) = np.sort([to_pixel(*box[:2]), to_pixel(*box[2:])], axis=0).clip(0)
-        _activate([each], bool(changed[top : bottom + 1, left : right + 1].any()))
+        pdfium.FPDFPageObj_SetIsActive(text, bool(changed[top : bottom + 1, left : right + 1].any()))
 
 
-def _activate(drawn: list[Drawn], is_active: bool) -> None:
-    for item, _ in drawn:
-        pdfium.FPDFPageObj_SetIsActive(item, is_active)
-
-
-def _topmost_first(parent: Any, matrix: PdfMatrix | None) -> Iterator[tuple[int, Drawn]]:
-    """Yield what a page or a nested group draws, with its kind. `PdfPage.get_objects` is several times slower."""
-    count = pdfium.FPDFFormObj_CountObjects if matrix else pdfium.FPDFPage_CountObjects
-    get = pdfium.FPDFFormObj_GetObject if matrix else pdfium.FPDFPage_GetObject
-    for index in reversed(range(count(parent))):
-        item = get(parent, index)
-        if (kind := pdfium.FPDFPageObj_GetType(item)) == pdfium.FPDF_PAGEOBJ_FORM:
-            pdfium.FPDFPageObj_GetMatrix(item, own := pdfium.FS_MATRIX())
-            yield from _topmost_first(item, PdfMatrix.from_raw(own).multiply(matrix or PdfMatrix()))
-        else:
-            yield kind, (item, matrix)
-
-
-def _is_in_layer(item: Any) -> bool:
+def _is_in_layer(item: PdfObject) -> bool:
     """Return whether an object is marked as optional content, which may be switched off."""
     for index in range(pdfium.FPDFPageObj_CountMarks(item)):
         name = (pdfium.FPDF_WCHAR * 3)()
@@ -94,12 +66,12 @@ def _is_in_layer(item: Any) -> bool:
     return False
 
 
-def _box(drawn: Drawn) -> Box:
-    item, matrix = drawn
-    left, bottom, right, top = c_float(), c_float(), c_float(), c_float()
-    pdfium.FPDFPageObj_GetBounds(item, left, bottom, right, top)
-    box = left.value, bottom.value, right.value, top.value
-    return matrix.on_rect(*box) if matrix else box
+def _box(item: PdfObject) -> Box:
+    """Return an object's place on the page, where each group that holds it has moved it."""
+    box: Box = item.get_bounds()
+    while item := item.container:
+        box = item.get_matrix().on_rect(*box)
+    return box
 
 
 def _is_within(box: Box, others: list[Box]) -> bool:
