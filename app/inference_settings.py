@@ -189,7 +189,7 @@ class DocumentSettings(Settings):
             log.warning(f"The search will match only words, and not meanings. {error}")
             embedder = None
         cache_dir = Path(save_dir).expanduser() / ".cache"
-        index = DocumentIndex(self.documents, cache_dir, embedder and Meanings(embedder), in_background)
+        index = DocumentIndex(self.documents, cache_dir, Meanings(embedder) if embedder else None, in_background)
         return Documents(index, self.passages, self.decline)
 
     def embedder(self, hardware: DeviceSettings) -> Embedder | None:

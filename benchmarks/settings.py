@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..app.inference_settings import EMBEDDING_MODEL
 from ..base.errors import UserError
 from ..base.settings import Settings, setting
 from ..dataset.settings import DataSettings
@@ -22,7 +23,7 @@ BENCHMARK_FLAGS = {
     "turns": (*DEVICE_FLAGS, "load_from"),
     "structured": (*DEVICE_FLAGS, "load_from", "replies"),
     "data": (*DATA_FLAGS, "megabytes"),
-    "documents": ("data_path", "megabytes", "save_documents"),
+    "documents": (*DEVICE_FLAGS, "data_path", "megabytes", "save_documents", "embedding_model"),
 }
 
 
@@ -58,6 +59,7 @@ class BenchSettings(Settings):
         above=0,
     )
     save_documents: str | None = setting(None, "documents: a new folder in which to keep the articles and questions")
+    embedding_model: str = setting(EMBEDDING_MODEL, "documents: the model that finds passages by meaning, or none")
     data: DataSettings = DataSettings()
     hardware: DeviceSettings = DeviceSettings()
 

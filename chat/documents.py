@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..base.errors import UserError
 from ..dataset.documents.search.index import DocumentIndex, Match
 from ..dataset.documents.search.passages import Passage
+from ..dataset.documents.search.terms import looks_up
 from ..model.inference.context import check_length
 from ..model.language_model import LanguageModel
 from ..text.messages import Message, ToolSchema
@@ -99,6 +100,8 @@ class Documents:
         found = self._chosen(matches)
         meanings = self.index.vectors.meanings if self.index.vectors else None
         kinds = ("social", "follow_up") if follows_an_answer else ("social",)
+        if found and looks_up(question, found[0].with_heading):
+            meanings = None  # To an embedding model, any lone name is much like a greeting.
         if max(likeness(question, kind, meanings) for kind in kinds) > (matches[0].score if found else 0):
             return [], None
         is_row = bool(found and found[0].row)

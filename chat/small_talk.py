@@ -6,11 +6,10 @@ from functools import cache
 from importlib.resources import files
 
 from ..dataset.documents.search.meanings import Meanings
-from ..dataset.documents.search.terms import key_words, words
+from ..dataset.documents.search.terms import PRONOUNS, key_words, words
 
 MIN_LIKENESS = 0.45
 MAX_CHARS = 200
-PRONOUNS = frozenset("he she it they him her them his its their that this those these one".split())
 CONTINUATION = re.compile(r"\W*(and|but|also|so|then|or|what about|how about|what if)\b", re.IGNORECASE)
 MAX_FOLLOW_UP_WORDS = 3
 

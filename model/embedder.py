@@ -85,7 +85,7 @@ def _load(saved: SavedEncoder) -> tuple[Any, Any]:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    local = {"trust_remote_code": False, "local_files_only": True}
+    local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(saved.folder, split_special_tokens=True, **local)
         network, report = transformers.AutoModel.from_pretrained(

@@ -5,9 +5,12 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from kindling.app import inference_settings
+from kindling.app.inference_settings import DocumentSettings
 from kindling.app.jobs import list_jobs
 from kindling.device.choice import present_devices
 from kindling.device.proof.fast_path import MODE_VARIABLE, keep_proofs_in
+from kindling.formats.encoder import open_encoder
 from parrot import train_parrot
 from stand_in_hub import StandInHub
 from support import TINY, exchange, kindling, need, stories, tokenizer, write_rows
@@ -33,6 +36,20 @@ def without_needless_waits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr("kindling.trainer.algorithm.SAMPLE_TOKENS", 8)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_the_default_embedding_model():
+    """It is a large download, so a search matches only words unless a test names a model."""
+    embedder = DocumentSettings.embedder
+
+    def only_if_named(settings, hardware):
+        is_mocked = inference_settings.open_encoder is not open_encoder
+        return embedder(settings, hardware) if is_mocked or "embedding_model" in settings.given() else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DocumentSettings, "embedder", only_if_named)
         yield
 
 

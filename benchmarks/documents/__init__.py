@@ -8,26 +8,32 @@ import json
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import count, cycle
 from pathlib import Path
 from random import Random
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from ...app.inference_settings import DocumentSettings
 from ...base.errors import UserError
 from ...base.files import read_json
 from ...dataset.documents.search.index import DocumentIndex
 from ...dataset.documents.search.passages import Passage
 from ...dataset.files.paths import MIN_FILE_AGE
 from ...device.memory import process_peak_memory
+from ...device.settings import DeviceSettings
 from ..report import Report, megabytes
 from ..settings import BenchSettings
 from .files import WRITERS, save_article
 
 DEFAULT_MEGABYTES = 50
 FILLER_PARAGRAPHS = 100
+ASKED_AT_ONCE = 100  # These questions are also asked before the vectors are made.
+
+T = TypeVar("T")
 
 
 class Question(NamedTuple):
@@ -61,40 +67,52 @@ def bench_documents(settings: BenchSettings) -> Report:
             time.sleep(MIN_FILE_AGE)  # Newer files are read again each time.
             # A process of its own has a peak memory of its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-                measured = worker.submit(_measure, folder, Path(temporary, f"cache-{run}"), questions).result()
+                measured = worker.submit(_measure, settings, folder, Path(temporary, f"out-{run}"), questions).result()
             rows.append({"MB_of_text": round(size / 1e6, 1)} | measured)
     figures = {"right_passage_first": rows[0]["right_first"]}
-    figures |= {name: rows[-1][name] for name in ("index_s", "extra_MB", "slowest_search_ms")}
+    figures |= {name: rows[-1][name] for name in ("index_s", "embed_s", "extra_MB", "slowest_search_ms")}
     verdict = "\n".join(f"{name.replace('_', ' ')}: {value}" for name, value in figures.items())
     setup = f"{len(articles)} articles as PDF, DOCX, HTML and Markdown in turn, and {len(questions):,} questions."
     return Report(setup, rows, figures, verdict)
 
 
-def _measure(folder: Path, cache_dir: Path, questions: list[Question]) -> dict[str, Any]:
+def _measure(settings: BenchSettings, folder: Path, save_dir: Path, questions: list[Question]) -> dict[str, Any]:
+    """`index_s` is the wait for the first question, without the loading of the model, and `embed_s` is the rest."""
     memory_before = process_peak_memory()
-    open_seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        index = DocumentIndex([str(folder)], cache_dir)
-        open_seconds.append(time.perf_counter() - start)
-    search_ms = []
-    hits = []
-    for question in questions:
-        start = time.perf_counter()
-        passages = index.search(question.text, 3)
-        search_ms.append(1000 * (time.perf_counter() - start))
-        hits.append([_is_right(passage, question) for passage in passages])
+    search, hardware = settings.convert(DocumentSettings, documents=(str(folder),)), settings.convert(DeviceSettings)
+    search.embedder(hardware)
+
+    def open_index() -> DocumentIndex:
+        documents = search.open(str(save_dir), hardware)
+        assert documents
+        return documents.index
+
+    index, index_seconds = _timed(open_index)
+    sample = Random(0).sample(questions, min(len(questions), ASKED_AT_ONCE))
+    right_at_once = fmean(any(_is_right(each, asked) for each in index.search(asked.text, 1)) for asked in sample)
+    _, embed_seconds = _timed(index.vectors.complete if index.vectors else lambda: None)
+    del index
+    index, cached_seconds = _timed(open_index)
+    found, search_seconds = zip(*(_timed(partial(index.search, each.text, 3)) for each in questions), strict=True)
+    hits = [[_is_right(each, question) for each in best] for best, question in zip(found, questions, strict=True)]
     memory_after = process_peak_memory()
     return {
         "passages": sum(1 for _ in index.passages()),
+        "right_at_once": round(right_at_once, 3),
         "right_first": round(fmean(any(found[:1]) for found in hits), 3),
         "right_in_three": round(fmean(map(any, hits)), 3),
-        "index_s": round(open_seconds[0], 2),
-        "cached_s": round(open_seconds[1], 2),
+        "index_s": round(index_seconds, 2),
+        "embed_s": round(embed_seconds, 2),
+        "cached_s": round(cached_seconds, 2),
         "extra_MB": megabytes(memory_after - memory_before if memory_after and memory_before else None),
-        "median_search_ms": round(median(search_ms), 1),
-        "slowest_search_ms": round(max(search_ms), 1),
+        "median_search_ms": round(1000 * median(search_seconds), 1),
+        "slowest_search_ms": round(1000 * max(search_seconds), 1),
     }
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
 
 
 def _is_right(passage: Passage, question: Question) -> bool:

@@ -15,6 +15,7 @@ from kindling.app.web.chatting.transcript import Turn
 from kindling.base.errors import UserError
 from kindling.chat.conversation import Assistant
 from kindling.chat.documents import passage_prompt
+from kindling.device.settings import DeviceSettings
 from kindling.model import Sampling, load
 from kindling.model.inference.scheduler import Scheduler
 from kindling.text.renderer import Renderer
@@ -31,7 +32,7 @@ def documents():
     save_article(Path("docs/fox.pdf"), "Foxes", [FOX])
     Path("docs/owl&co.md").write_text(OWL)
     Path("docs/hen.txt").write_text("A hen was born in 2001.")
-    return DocumentSettings(documents=("docs",)).open("out")
+    return DocumentSettings(documents=("docs",)).open("out", DeviceSettings())
 
 
 @pytest.fixture
@@ -66,8 +67,10 @@ def test_the_terminal_the_server_and_evaluation_ask_the_same_and_cite_the_page(d
     assert FOX in prompts[0]
 
 
-def test_a_question_that_matches_nothing_is_asked_as_it_is_and_says_so(documents, tuned, prompts):
-    outcome = kindling("chat", load_from=tuned, documents="docs", max_new_tokens=4, prompt="Zebras?")
+def test_a_question_that_matches_nothing_reaches_the_model_only_if_declining_is_off(documents, tuned, prompts):
+    flags = {"load_from": tuned, "documents": "docs", "max_new_tokens": 4, "prompt": "Zebras?"}
+    assert (kindling("chat", **flags).out, prompts) == ("The documents do not say.\n", [])
+    outcome = kindling("chat", **flags, decline="")
     assert ("has no source" in outcome.err, "Question" in prompts[0]) == (True, False)
 
 
@@ -100,12 +103,12 @@ def test_earlier_turns_keep_their_tokens_until_the_context_is_full(documents):
 
 def test_passages_are_dropped_and_then_cut_to_fit_the_context(documents):
     Path("docs/long.txt").write_text("\n\n".join(f"Quokka {' '.join(story.split())}" for story in stories(9)))
-    documents = DocumentSettings(documents=("docs",), passages=5).open("out")
+    documents = DocumentSettings(documents=("docs",), passages=5).open("out", DeviceSettings())
     best = documents.find("Quokka?")[0]
     fitted = {}
     for context in (4096, 110):
         model = random_model(max_position_embeddings=context)
-        messages, fitted[context] = documents.ground(exchange("Quokka?"), model, 4)
+        messages, fitted[context], _ = documents.ground(exchange("Quokka?"), model, 4)
         assert len(Renderer(model.tokenizer).prompt(messages)) <= context - 4
     (cut,) = fitted[110]
     assert (len(fitted[4096]), best.text.startswith(cut.text), cut.text == best.text) == (5, True, False)
@@ -116,6 +119,7 @@ def test_passages_are_dropped_and_then_cut_to_fit_the_context(documents):
 def test_flags_that_cannot_apply_are_refused(documents, tuned, pretrained):
     assert "--documents cannot apply" in refusal("chat", load_from=pretrained, documents="docs", prompt="a")
     assert "--passages applies to --documents" in refusal("chat", load_from=tuned, passages=2, prompt="a")
+    assert "--decline applies to --documents" in refusal("chat", load_from=tuned, decline="No.", prompt="a")
     assert "no file or folder 'absent'" in refusal("chat", load_from=tuned, documents="absent", prompt="a")
     assert "--documents does not apply" in refusal("eval", load_from=tuned, task="bpb", documents="docs")
 

@@ -11,7 +11,7 @@ import pytest
 
 from kindling.app.commands.synthesis import questions
 from kindling.app.commands.synthesis.questions import Pair, read_pairs
-from kindling.app.commands.synthesis.rows import NO_ANSWER, fault
+from kindling.app.commands.synthesis.rows import DECLINE, fault
 from kindling.app.inference_settings import DocumentSettings
 from kindling.app.recipes.reading import BUILT_IN_RECIPES, make_steps, read_recipe
 from kindling.dataset.documents.search.passages import Passage
@@ -78,12 +78,12 @@ def test_rows_have_the_prompt_of_documents_and_their_source_and_drops_are_counte
     assert all(part in said for part in ("20 repeated", "20 not supported by the passage", "20 of 20 passages"))
     assert teacher.requests[0]["response_format"]["json_schema"]["schema"] == questions.pairs_schema(3)
     rows = read_rows(Path("rows.jsonl"))
-    documents = DocumentSettings(documents=("docs",)).open("out")
+    documents = DocumentSettings(documents=("docs",)).open("out", DeviceSettings())
     for row in rows:
         prompt, reply = (message["content"] for message in row["messages"])
         number = row["source"].removesuffix("x.txt, line 1")
         assert (row["generated"], row["teacher"]) == (True, teacher.url)
-        assert (reply, f"keeps {number}" in prompt) == ((number, True) if row["answerable"] else (NO_ANSWER, False))
+        assert (reply, f"keeps {number}" in prompt) == ((number, True) if row["answerable"] else (DECLINE, False))
         assert (documents.ground(exchange(row["asked"]), None, 9).messages == row["messages"][:1]) == row["answerable"]
     assert sum(row["answerable"] for row in rows) == 20 < len(rows) < 40
     assert [record["messages"] for record in records("rows.jsonl", "sft")] == [row["messages"] for row in rows]

@@ -57,8 +57,8 @@ def test_the_right_passage_comes_first_for_nine_in_ten_of_xquads_questions():
     articles = _read_articles((str(real_data("tasks/xquad_en_32_articles.json")),))
     _save_articles(articles, Path("xquad"))
     questions = [question for article in articles for question in article.questions]
-    assert _measure(Path("xquad"), Path("cache"), questions)["right_first"] >= 0.9
+    assert _measure(BenchSettings(), Path("xquad"), Path("out"), questions)["right_first"] >= 0.9
     unrelated = [
         question._replace(text=other.text) for question, other in zip(questions, questions[400:500], strict=False)
     ]
-    assert _measure(Path("xquad"), Path("cache"), unrelated)["right_first"] < 0.05
+    assert _measure(BenchSettings(), Path("xquad"), Path("out"), unrelated)["right_first"] < 0.05

@@ -74,8 +74,10 @@ def test_a_pdf_paragraph_knows_where_each_of_its_pages_begins():
     assert (paragraph.text, paragraph.pages) == (LEFT, ((0, 1), (LEFT.index(lines[2].text), 3)))
 
 
-def test_columns_come_one_after_the_other():
+@pytest.mark.parametrize("row_by_row", [False, True])
+def test_columns_come_in_order_however_they_are_drawn(row_by_row):
     lines = column(LEFT, 70) + column(RIGHT, 230)
+    lines.sort(key=lambda line: -line.y if row_by_row else 0)
     title = "A title that runs across both of the columns"
     assert pdf_texts([PdfText(title, 70, 740, 16), *lines]) == [title, LEFT, RIGHT]
 

@@ -100,7 +100,7 @@ def test_only_changed_files_are_read_again_and_an_open_index_follows_them(monkey
 def test_a_common_word_is_left_out_only_beside_a_rarer_one(monkeypatch):
     index = index_of(a_txt="red fox", b_txt="red hen", c_txt="red ant")
     assert len(sources(index, "red hen")) == 3
-    monkeypatch.setattr(indexing, "MAX_MATCHES", 2)
+    monkeypatch.setattr("kindling.dataset.documents.search.bm25.MAX_MATCHES", 2)
     assert (sources(index, "red hen"), len(sources(index, "red"))) == (["b.txt, line 1"], 3)
 
 

@@ -14,7 +14,7 @@ from kindling.app.web.chatting.controls import Controls
 
 
 @pytest.mark.parametrize("locked", [True, False])
-def test_the_web_page_computes_in_one_thread_at_a_time(locked):
+def test_the_web_page_computes_in_one_thread_at_a_time(locked, monkeypatch):
     """Gradio leaves a closed tab's thread running, and starts the next reply in another."""
     both_inside = threading.Barrier(2)
 
@@ -26,7 +26,7 @@ def test_the_web_page_computes_in_one_thread_at_a_time(locked):
     with gr.Blocks():
         controls = Controls(Mock(chat=AssistantSettings(system="")), DocumentSettings())
     if not locked:
-        controls._device_lock = nullcontext()
+        monkeypatch.setattr("kindling.app.web.chatting.controls.device_turn", nullcontext)
     values = {component: component.value for component in controls.inputs} | {controls._search: False}
     turns = [SimpleNamespace(generate=generate, state="waiting", model="model") for _ in range(2)]
     replies = [controls.answer(turn, values) for turn in turns]

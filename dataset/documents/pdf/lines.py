@@ -1,7 +1,10 @@
 """Join a PDF page's pieces of text into lines, with their superscripts and a table's cells."""
 
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from itertools import pairwise
+from statistics import fmean, median
 from typing import NamedTuple
 
 from ..notation import GAP, script
@@ -10,6 +13,8 @@ from ..notation import GAP, script
 SPACE = 0.12  # The narrowest.
 MIN_GAP = 0.85  # A narrower gap is a space between words.
 NARROW_COLUMN = 15
+MIN_COLUMN_LINES = 4
+MIN_COLUMN_CHARS = 20  # A column with shorter lines belongs to a table.
 SENTENCE_END = re.compile(r"""[.!?:。！？：]["'”’)\]」]*(\^\d+)?$""")
 BULLET = re.compile(r"[•◦▪●■‣\ufffd] ?|[-–*] ")
 ITEM_NUMBER = re.compile(r"\(?\d{1,2}[.)] |\[\d+\] ")
@@ -44,7 +49,7 @@ class Line(NamedTuple):
 
 
 def page_lines(pieces: list[Line]) -> list[Line]:
-    """Return the lines in the order that they are drawn in, which is nearly always the order of reading."""
+    """Return the lines in reading order. A PDF nearly always draws them in that order."""
     rows: list[list[Line]] = []
     for piece in _with_scripts(pieces):
         last = rows[-1][-1] if rows else None
@@ -55,6 +60,8 @@ def page_lines(pieces: list[Line]) -> list[Line]:
         else:
             text = last.text + _space(last, piece) + piece.text
             rows[-1][-1] = _joined([last, piece])._replace(text=text, is_row=last.is_row or piece.is_row)
+    if gutters := _gutters(rows):
+        return _by_column(rows, gutters)
     return [_joined(row) for row in _with_empty_cells(rows)]
 
 
@@ -90,6 +97,42 @@ def _script(base: str, text: str, rise: float) -> str:
     if rise > 0:
         return script("sup", text).removesuffix(GAP)
     return f"_{text}" if (base[-1] + text[0]).isdigit() else text
+
+
+def _gutters(rows: list[list[Line]]) -> list[float]:
+    """Return where the later columns begin, if the page draws its columns of prose across, one row at a time."""
+    neighbors = defaultdict(list)
+    for pieces in rows:
+        for before, after in pairwise(pieces):
+            neighbors[round(after.left / after.size)].append((before, after))
+    gutters = []
+    for pairs in neighbors.values():
+        sides = list(zip(*pairs, strict=True))
+        has_long_lines = all(median(len(line.text) for line in side) >= MIN_COLUMN_CHARS for side in sides)
+        # A table's cells begin with capitals or end with stops. The lines of a paragraph seldom do.
+        runs_on = fmean(not (line.text[0].isupper() or line.ends_sentence) for line in sides[0]) >= 0.4
+        if len(pairs) >= MIN_COLUMN_LINES and has_long_lines and runs_on:
+            gutters.append(min(line.left - line.size for line in sides[1]))
+    return sorted(gutters)
+
+
+def _by_column(rows: list[list[Line]], gutters: list[float]) -> list[Line]:
+    """Return the lines column by column. One that crosses a gutter, such as a title, ends the columns above it."""
+    lines: list[Line] = []
+    band: list[Line] = []
+
+    def end_band() -> None:
+        lines.extend(sorted(band, key=lambda line: bisect_left(gutters, line.left)))
+        band.clear()
+
+    for pieces in rows:
+        if any(piece.left < gutter < piece.right - piece.size for piece in pieces for gutter in gutters):
+            end_band()
+            lines.append(_joined(pieces))
+        else:
+            band.extend(pieces)
+    end_band()
+    return lines
 
 
 def _with_empty_cells(rows: list[list[Line]]) -> list[list[Line]]:

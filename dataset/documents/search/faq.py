@@ -14,7 +14,7 @@ from ...files.json_shapes import unwrap_rows
 from ...layouts.fields import BadField, as_text, normalize_name
 from ...layouts.row import NAME_GROUPS
 from ..paragraph import CELL_SEPARATOR, Paragraph
-from .passages import Passage, _passages, read_passages
+from .passages import Passage, read_passages, split_passages
 
 PREVIEW_ROWS = 50
 QUESTION_MARKS = ("?", "？", "؟")
@@ -36,7 +36,7 @@ def table_passages(path: Path, name: str, note: Callable[[str], None], is_named:
             if first and suffix(path) not in JSON_SUFFIXES:
                 header = CELL_SEPARATOR.join(first[0][2])
                 lines = ((line, CELL_SEPARATOR.join(cells.values())) for line, _, cells in chain(first, rows))
-                yield from _passages(
+                yield from split_passages(
                     (Paragraph(text, line=line, table_header=header) for line, text in lines), name, False
                 )
                 return
@@ -53,7 +53,8 @@ def _numbered_cells(table: RowStream, path: Path, note: Callable[[str], None]) -
             elif isinstance(row, dict):
                 flat = {str(key): value for key, value in row.items() if not isinstance(value, list | dict | bytes)}
                 cells = {column: as_text(value, column) for column, value in flat.items()}
-                yield line, count if table.format == "JSON" else line - inner_lines, cells
+                is_json = table.format == "JSON" or isinstance(line, str)
+                yield (count, count, cells) if is_json else (int(line), int(line) - inner_lines, cells)
                 inner_lines += sum(cell.count("\n") for cell in cells.values()) if table.unit == "line" else 0
     except (BadJson, BadField) as error:
         raise UserError(f"{path}, {error}") from None

@@ -25,6 +25,7 @@ from .database import COLUMNS, Database
 from .faq import table_passages
 from .meanings import Meanings
 from .passages import Passage, read_passages
+from .terms import looks_up
 from .vectors import VectorStore, content_hash
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ EMBEDDED_FOR_A_QUESTION = 6  # While vectors are lacking, this many of the best 
 class Match(NamedTuple):
     passage: Passage
     score: float
-    fits: bool  # Whether the score is high enough to answer from.
+    fits: bool  # Whether it is good enough to answer from.
 
 
 class DocumentIndex:
@@ -110,7 +111,8 @@ class DocumentIndex:
             ranked, least = heapq.nlargest(limit, by_words.items(), key=itemgetter(1)), MIN_SCORE_BY_WORDS_ALONE
         best |= {id_: score for id_, score in ranked if id_ not in best}
         passages = self._database.passages(best)
-        return [Match(passages[id_], score, score >= least) for id_, score in best.items() if id_ in passages][:limit]
+        scored = [(passages[id_], score) for id_, score in best.items() if id_ in passages][:limit]
+        return [Match(each, score, score >= least or looks_up(question, each.with_heading)) for each, score in scored]
 
     def _is_current(self, name: str) -> bool:
         with self._database.use() as connection:

@@ -36,7 +36,8 @@ class Meanings:
     @cached_property
     def _center(self) -> Vectors:
         texts = files(__package__).joinpath("unrelated.txt").read_text(encoding="utf-8").splitlines()
-        return self.embedder.queries(texts).mean(axis=0, keepdims=True)
+        center: Vectors = self.embedder.queries(texts).mean(axis=0)
+        return center
 
 
 def _unit(vectors: Vectors) -> Vectors:

@@ -59,18 +59,20 @@ def read_passages(path: Path, name: str, note: Callable[[str], None]) -> Iterato
             paragraphs = read_document(file, path, None, note)
             if suffix(path) == ".pptx":  # A slide's title is no heading for the next.
                 for _, slide in groupby(paragraphs, lambda paragraph: paragraph.pages):
-                    yield from _passages(slide, name, is_code=False)
+                    yield from split_passages(slide, name, is_code=False)
             else:
-                yield from _passages(paragraphs, name, is_code=False)
+                yield from split_passages(paragraphs, name, is_code=False)
             return
         refuse_unsupported(path, start)
         with as_text_stream(file, path, None) as stream:
             if not is_unicode(stream.encoding):
                 note(f"read as {stream.encoding}; if that is wrong, save it as UTF-8")
-            yield from _passages(text_paragraphs(stream, suffix(path)), name, is_code=suffix(path) in CODE_SUFFIXES)
+            yield from split_passages(
+                text_paragraphs(stream, suffix(path)), name, is_code=suffix(path) in CODE_SUFFIXES
+            )
 
 
-def _passages(paragraphs: Iterable[Paragraph], name: str, is_code: bool) -> Iterator[Passage]:
+def split_passages(paragraphs: Iterable[Paragraph], name: str, is_code: bool) -> Iterator[Passage]:
     """Split each section's long paragraphs and join its short ones. One that begins in a table is given its header."""
     for heading, section in _sections(paragraphs):
         current: Passage | None = None

@@ -46,6 +46,8 @@ class Matrix(NamedTuple):
 
 
 class VectorStore:
+    matrix: Matrix
+
     def __init__(self, database: Database, meanings: Meanings, in_background: bool) -> None:
         self.meanings = meanings
         self._database = database
