@@ -99,13 +99,15 @@ class Documents:
         matches = self._matches(question)
         found = self._chosen(matches)
         meanings = self.index.vectors.meanings if self.index.vectors else None
-        kinds = ("social", "follow_up") if follows_an_answer else ("social",)
         if found and looks_up(question, found[0].with_heading):
             meanings = None  # To an embedding model, any lone name is much like a greeting.
-        if max(likeness(question, kind, meanings) for kind in kinds) > (matches[0].score if found else 0):
+        score = matches[0].score if found else 0
+        if likeness(question, "social", meanings) > score:
             return [], None
+        if likeness(question, "follow_up", meanings) > score:
+            return [], None if follows_an_answer else self.decline or None
         is_row = bool(found and found[0].row)
-        if follows_an_answer and lacks_its_subject(question) and not (is_row and matches[0].score >= SURE_SCORE):
+        if follows_an_answer and lacks_its_subject(question) and not (is_row and score >= SURE_SCORE):
             return self.find(f"{_subject(messages[:-1])} {question}"), None
         if is_row:
             return found[:1], found[0].text

@@ -70,9 +70,13 @@ def match(evaluation: Evaluation, is_qa: bool = False) -> Score:
     questions, expected = zip(*rows, strict=True)
     is_right = (lambda answer, reply: holds_answer(reply, answer)) if is_qa else is_match
     trivial = by_answers(evaluation.training_rows(keys), rows, is_right)
-    replies, extras = _answer(evaluation, problems, all_answers, QA_SENTENCE_TOKENS if is_qa else 0)
+    replies, quoted, extras = _answer(evaluation, problems, all_answers, QA_SENTENCE_TOKENS if is_qa else 0)
     if is_qa:
-        correct = list(map(holds_answer, replies, expected, questions))
+        # A stored answer is the user's own text, so its length, or an "or" in it, is no hedging by the model.
+        correct = [
+            contains_answer(reply, answer) if reply in quoted else holds_answer(reply, answer, question)
+            for reply, answer, question in zip(replies, expected, questions, strict=True)
+        ]
         score = proportion(
             "holds_answer",
             correct,
@@ -105,8 +109,8 @@ def _sample_problems(evaluation: Evaluation) -> tuple[Sequence[Problem], list[st
 
 def _answer(
     evaluation: Evaluation, problems: Sequence[Problem], all_answers: Sequence[str], extra_tokens: int
-) -> tuple[list[str], dict[str, float]]:
-    """Return the reply to each problem. With --documents, also return how often the search found it, or declined."""
+) -> tuple[list[str], set[str], dict[str, float]]:
+    """Return each problem's reply. With --documents, also return the stored answers among those, and some figures."""
     settings, sampling, documents = evaluation.settings, evaluation.sampling, evaluation.documents
     if evaluation.saved and settings.hardware.dtype == "auto":
         # A large batch computes as training does, so training's precision suits it.
@@ -133,8 +137,13 @@ def _answer(
     written = iter(client.ask(chats, sampling, needed) if chats else ())
     replies = [reply or next(written)["content"] for reply in given]
     if not documents:
-        return replies, {}
-    return replies, {"answer_in_passages": fmean(found), "declined": given.count(documents.decline) / len(given)}
+        return replies, set(), {}
+    quoted = {reply for reply in given if reply and reply != documents.decline}
+    return (
+        replies,
+        quoted,
+        {"answer_in_passages": fmean(found), "declined": given.count(documents.decline) / len(given)},
+    )
 
 
 def math_problems(evaluation: Evaluation) -> Score:

@@ -106,6 +106,13 @@ def test_a_stored_answer_is_the_same_word_for_word_everywhere(search, embedding_
     assert (first["choices"][0]["delta"]["content"], first["sources"]) == (DECLINE, [])
 
 
+def test_a_stored_answer_is_not_scored_as_hedging(search, parrot):
+    Path("a.csv").write_text("question,answer\nWho is the doctor?,Call 555 or 556 by day or night.\n")
+    rows = write_rows(Path("q.jsonl"), [{"question": "doctor?", "answer": answer} for answer in ("555", "557")])
+    said = kindling("eval --json", load_from=parrot, documents="a.csv", task="qa", data_path=rows)
+    assert json.loads(said.out)["score"] == 0.5
+
+
 def test_a_row_has_its_number_in_a_spreadsheet_and_its_own_question_always_finds_it(search):
     for documents in (search(), search(embedding_model="none")):
         assert sources(documents, "can i see a doctor?")[0] == "faq.csv, row 3"
@@ -154,6 +161,11 @@ def test_only_a_question_that_nothing_fits_is_declined(search, model):
 def test_a_follow_up_does_not_get_the_stored_answer_again(search):
     _, passages, reply = search().ground(exchange("Can I see a doctor?", "Call 555.", "Is he nice?"), None, 9)
     assert ([passage.row for passage in passages], reply) == ([3], None)
+
+
+def test_a_follow_up_to_a_refusal_is_no_question_though_a_row_has_its_words(search):
+    Path("docs/more.csv").write_text("question,answer\nHow do I order more checks?,At a branch.\n")
+    assert reply_to(search(), "Zebras?", DECLINE, "tell me more") == DECLINE
 
 
 def test_a_tool_may_answer_what_the_documents_cannot_but_a_guess_is_never_shown(search, parrot):
