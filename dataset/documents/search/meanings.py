@@ -5,7 +5,7 @@ vectors are centered (Mu and Viswanath 2018), on the mean of some generated text
 """
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from importlib.resources import files
 
 import numpy as np
@@ -21,6 +21,8 @@ class Meanings:
 
     def __init__(self, embedder: Embedder) -> None:
         self.embedder = embedder
+        unrelated = files(__package__).joinpath("unrelated.txt").read_text(encoding="utf-8").splitlines()
+        self._center = embedder.queries(unrelated).mean(axis=0)
         self.of_questions = lru_cache(maxsize=256)(self._of_questions)  # A conversation's are searched at each turn.
 
     def of_passages(self, passages: Sequence[Passage]) -> Vectors:
@@ -32,12 +34,6 @@ class Meanings:
 
     def _of_questions(self, *questions: str) -> Vectors:
         return _unit(self.embedder.queries([text[-MAX_QUESTION_CHARS:] for text in questions]) - self._center)
-
-    @cached_property
-    def _center(self) -> Vectors:
-        texts = files(__package__).joinpath("unrelated.txt").read_text(encoding="utf-8").splitlines()
-        center: Vectors = self.embedder.queries(texts).mean(axis=0)
-        return center
 
 
 def _unit(vectors: Vectors) -> Vectors:
