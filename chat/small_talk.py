@@ -5,7 +5,7 @@ import tomllib
 from functools import cache
 from importlib.resources import files
 
-from ..dataset.documents.search.meanings import Meanings
+from ..dataset.documents.search.meanings import Meanings, dot_products
 from ..dataset.documents.search.terms import PRONOUNS, key_words, words
 
 MIN_LIKENESS = 0.45
@@ -20,7 +20,9 @@ def likeness(text: str, kind: str, meanings: Meanings | None) -> float:
         return 0
     if _vocabulary(kind).issuperset(words(text)):
         return 1
-    nearest = float((meanings.of_questions(*_examples(kind)) @ meanings.of_questions(text).T).max()) if meanings else 0
+    if meanings is None:
+        return 0
+    nearest = float(dot_products(meanings.of_questions(*_examples(kind)), meanings.of_questions(text)[0]).max())
     return nearest if nearest >= MIN_LIKENESS else 0
 
 

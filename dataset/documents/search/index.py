@@ -23,7 +23,7 @@ from ...files.paths import MIN_FILE_AGE, format_paths, local_files
 from .bm25 import word_scores
 from .database import COLUMNS, Database
 from .faq import table_passages
-from .meanings import Meanings
+from .meanings import Meanings, dot_products
 from .passages import Passage, read_passages
 from .terms import looks_up
 from .vectors import VectorStore, content_hash
@@ -170,10 +170,11 @@ def _with_meaning(store: VectorStore, question: str, by_words: dict[int, float],
     words[places] = np.array(list(by_words.values()))[found]
     store.make(matrix, places[np.argsort(-words[places])[:EMBEDDED_FOR_A_QUESTION]])
     (asked,) = store.meanings.of_questions(question)
-    scores = matrix.vectors @ asked + np.where(matrix.is_row, WORD_WEIGHT_IN_ROWS, WORD_WEIGHT) * words
-    hubness = matrix.vectors @ matrix.vectors.sum(axis=0) / max(1, len(matrix.ids))
-    best = np.argsort(HUB_WEIGHT * hubness - scores)[:limit]
-    return list(zip(matrix.ids[best].tolist(), scores[best].tolist(), strict=True))
+    words *= np.where(matrix.is_row, WORD_WEIGHT_IN_ROWS, WORD_WEIGHT)
+    mean = matrix.vector_sum / max(1, len(matrix.ids))
+    best = np.argsort(-dot_products(matrix.vectors, asked - HUB_WEIGHT * mean) - words)[:limit]
+    scores = dot_products(matrix.vectors[best], asked) + words[best]
+    return list(zip(matrix.ids[best].tolist(), scores.tolist(), strict=True))
 
 
 def _remove(connection: sqlite3.Connection, name: str) -> None:

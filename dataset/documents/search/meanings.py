@@ -9,6 +9,7 @@ from functools import lru_cache
 from importlib.resources import files
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....model.embedder import Embedder, Vectors
 from .passages import Passage
@@ -34,6 +35,12 @@ class Meanings:
 
     def _of_questions(self, *questions: str) -> Vectors:
         return _unit(self.embedder.queries([text[-MAX_QUESTION_CHARS:] for text in questions]) - self._center)
+
+
+def dot_products(vectors: Vectors, vector: Vectors) -> NDArray[np.float32]:
+    """Unlike `@`, this wakes none of BLAS's threads, which would go on spinning and slow torch down."""
+    products: NDArray[np.float32] = np.einsum("ij,j->i", vectors, vector)
+    return products
 
 
 def _unit(vectors: Vectors) -> Vectors:

@@ -38,11 +38,16 @@ class Matrix(NamedTuple):
     is_row: NDArray[np.bool_]  # Whether it is a row of questions and answers.
     chars_left: NDArray[np.int64]  # Its length while it has no vector, and then 0.
     vectors: Vectors  # Zero while it has none.
+    vector_sum: Vectors
     total_chars: int
 
     @property
     def share_done(self) -> float:
         return 1 - int(self.chars_left.sum()) / max(1, self.total_chars)
+
+    def put(self, place: int, vector: NDArray[np.float16]) -> None:
+        self.vector_sum[:] += vector - self.vectors[place]
+        self.vectors[place], self.chars_left[place] = vector, 0
 
 
 class VectorStore:
@@ -106,8 +111,8 @@ class VectorStore:
             with self._database.use() as connection:
                 insert = "INSERT OR IGNORE INTO vectors SELECT content, ?, ? FROM passages WHERE id = ?"
                 connection.executemany(insert, rows)
-            matrix.vectors[[place_of[id_] for id_ in passages]] = vectors
-        matrix.chars_left[list(place_of.values())] = 0
+                for id_, vector in zip(passages, vectors, strict=True):
+                    matrix.put(place_of[id_], vector)
 
     def _complete_quietly(self, stop: Event) -> None:
         try:
@@ -116,15 +121,15 @@ class VectorStore:
             log.warning(f"The rest of the documents are found only by their words. Embedding them failed: {error}")
 
     def _read(self) -> Matrix:
-        query = """SELECT id, row IS NOT NULL, length(heading) + length(text), vector FROM passages
-            LEFT JOIN vectors ON vectors.content = passages.content AND model = ? ORDER BY id"""
+        lengths = "SELECT id, row IS NOT NULL, length(heading) + length(text) FROM passages ORDER BY id"
+        stored = "SELECT id, vector FROM passages JOIN vectors USING (content) WHERE model = ?"
         with self._database.use() as connection:
-            rows = connection.execute(query, (self._model,)).fetchall()
-        ids, is_row, chars = np.array([row[:3] for row in rows], np.int64).reshape(-1, 3).T.copy()
-        matrix = Matrix(
-            ids, is_row > 0, chars, np.zeros((len(rows), self.meanings.embedder.width), np.float32), chars.sum()
-        )
-        for place, (*_, stored) in enumerate(rows):
-            if stored:
-                matrix.vectors[place], matrix.chars_left[place] = np.frombuffer(stored, np.float16), 0
+            ids, is_row, chars = np.array(connection.execute(lengths).fetchall(), np.int64).reshape(-1, 3).T.copy()
+            width = self.meanings.embedder.width
+            vectors, vector_sum = np.zeros((len(ids), width), np.float32), np.zeros(width, np.float32)
+            matrix = Matrix(ids, is_row > 0, chars, vectors, vector_sum, int(chars.sum()))
+            place_of = {id_: place for place, id_ in enumerate(ids.tolist())}
+            for id_, vector in connection.execute(stored, (self._model,)):
+                if id_ in place_of:  # Another process may have added it since.
+                    matrix.put(place_of[id_], np.frombuffer(vector, np.float16))
         return matrix
