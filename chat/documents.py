@@ -10,11 +10,11 @@ from typing import NamedTuple
 from ..base.errors import UserError
 from ..dataset.documents.search.index import DocumentIndex, Match
 from ..dataset.documents.search.passages import Passage
-from ..dataset.documents.search.terms import looks_up
+from ..dataset.documents.search.terms import is_bare_name
 from ..model.inference.context import check_length
 from ..model.language_model import LanguageModel
 from ..text.messages import Message, ToolSchema
-from .small_talk import lacks_its_subject, likeness
+from .small_talk import goes_on_about, lacks_its_subject, likeness
 from .window import ContextWindow
 
 INSTRUCTION = "Answer the question from the text above. If the answer is not there, say so."
@@ -94,24 +94,26 @@ class Documents:
 
     def _consult(self, messages: Sequence[Message]) -> tuple[list[Passage], str | None]:
         """Return the passages for the last message, and its reply if that is not for the model to write."""
-        *history, question = (message["content"] for message in messages if message["role"] in ("user", "assistant"))
-        follows_an_answer = bool(history) and history[-1] != self.decline
+        question, refusal = messages[-1]["content"], self.decline or None
+        subject = "" if len(messages) < 2 or messages[-2]["content"] == refusal else _subject(messages[:-1])
         matches = self._matches(question)
         found = self._chosen(matches)
-        meanings = self.index.vectors.meanings if self.index.vectors else None
-        if found and looks_up(question, found[0].with_heading):
-            meanings = None  # To an embedding model, any lone name is much like a greeting.
         score = matches[0].score if found else 0
+        meanings = self.index.vectors.meanings if self.index.vectors else None
+        if found and is_bare_name(question, found[0].with_heading):
+            meanings = None  # To an embedding model, any lone name is much like a greeting.
         if likeness(question, "social", meanings) > score:
             return [], None
         if likeness(question, "follow_up", meanings) > score:
-            return [], None if follows_an_answer else self.decline or None
+            return [], None if subject else refusal
         is_row = bool(found and found[0].row)
-        if follows_an_answer and lacks_its_subject(question) and not (is_row and score >= SURE_SCORE):
-            return self.find(f"{_subject(messages[:-1])} {question}"), None
+        if subject and lacks_its_subject(question) and not (is_row and score >= SURE_SCORE):
+            together = self.find(f"{subject} {question}")
+            if together and goes_on_about(question, " ".join(each.with_heading for each in together)):
+                return together, None
         if is_row:
             return found[:1], found[0].text
-        return found, None if found else self.decline or None
+        return found, None if found else refusal
 
     def _matches(self, question: str) -> list[Match]:
         return self.index.matches(question, self.count or MAX_PASSAGES)
@@ -123,10 +125,10 @@ class Documents:
 
 
 def _subject(messages: Sequence[Message]) -> str:
-    """Return the last question that says what it is about."""
-    questions = [message["content"] for message in messages if message["role"] == "user"][::-1]
-    whole = (text for text in questions if not lacks_its_subject(text) and not likeness(text, "follow_up", None))
-    return next(whole, questions[0] if questions else "")
+    """Return the last question that says what it is about, or else the last of any kind, or nothing."""
+    asked = [message["content"] for message in messages if message["role"] == "user"][::-1]
+    questions = [text for text in asked if not any(likeness(text, kind, None) for kind in ("social", "follow_up"))]
+    return next((text for text in questions if not lacks_its_subject(text)), questions[0] if questions else "")
 
 
 def _fitted(window: ContextWindow, opening: Sequence[Message], question: str, passages: list[Passage]) -> list[Passage]:

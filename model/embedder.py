@@ -1,6 +1,7 @@
 """An embedding model turns a text into a unit vector, so that texts of like meaning have a high dot product."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,20 +55,28 @@ class Embedder:
         return self.embed(self.tokenize([self.saved.document_prompt + text for text in texts]))
 
     def embed(self, rows: Sequence[list[int]]) -> Vectors:
-        """Return the vector of each row of tokens. Rows of like length share a batch, so that little is padding."""
+        """Return the vector of each row of tokens."""
         vectors = np.empty((len(rows), self.width), np.float32)
-        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        while waiting:
-            multiple = self.runtime.row_multiple
-            length = min(-(-len(rows[waiting[0]]) // multiple) * multiple, self.max_tokens)
-            size = max(1, self.batch_tokens // length)
-            batch, waiting = waiting[:size], waiting[size:]
-            vectors[batch] = self._pooled([rows[index] for index in batch], length)
+        for batch in self.batches(rows):
+            vectors[batch] = self._pooled([rows[index] for index in batch])
         if not np.isfinite(vectors).all():
             raise UserError(f"{self.saved.name} gave vectors that are not numbers. Try --dtype float32.")
         return vectors
 
-    def _pooled(self, rows: list[list[int]], length: int) -> Vectors:
+    def batches(self, rows: Sequence[list[int]]) -> Iterator[list[int]]:
+        """Yield the indices of each batch's rows. Rows of like length go together, so that little is padding."""
+        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        while waiting:
+            size = max(1, self.batch_tokens // self._padded(len(rows[waiting[0]])))
+            yield waiting[:size]
+            del waiting[:size]
+
+    def _padded(self, length: int) -> int:
+        multiple = self.runtime.row_multiple
+        return min(math.ceil(max(1, length) / multiple) * multiple, self.max_tokens)
+
+    def _pooled(self, rows: list[list[int]]) -> Vectors:
+        length = self._padded(max(map(len, rows)))
         ids = np.array([row + [self._tokenizer.pad_token_id or 0] * (length - len(row)) for row in rows])
         positions, ends = np.arange(length), np.array([[len(row)] for row in rows])
         is_token = positions < ends

@@ -1,11 +1,15 @@
 """The request and the response of /v1/embeddings."""
 
 import base64
+from threading import Event
 from typing import Annotated, Any, Literal
 
+import numpy as np
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ...base.errors import UserError
+from ...device.turns import give_way
 from ...model.embedder import MAX_CHARS, Embedder
 
 MAX_INPUTS = 2048
@@ -28,7 +32,7 @@ class EmbeddingRequest(BaseModel):
             raise ValueError("Send text. Token ids would be those of another model's tokenizer")
         return [value] if isinstance(value, str) else value
 
-    def respond(self, embedder: Embedder | None) -> dict[str, Any]:
+    async def respond(self, embedder: Embedder | None) -> dict[str, Any]:
         """Return a unit vector for each text. No text is cut short, or given the model's prompt for queries."""
         if embedder is None:
             raise UserError("This server has no embedding model. Start it without --embedding_model none.")
@@ -36,12 +40,16 @@ class EmbeddingRequest(BaseModel):
             raise UserError(f"dimensions: this model's vectors have {embedder.width}. Leave it out.")
         if sum(map(len, self.input)) > MAX_TOTAL_CHARS:
             raise UserError(f"input has more than {MAX_TOTAL_CHARS:,} characters in all. Split the request.")
-        rows = embedder.tokenize(self.input, cut=False)
+        rows = await run_in_threadpool(embedder.tokenize, self.input, cut=False)
         for index, row in enumerate(rows):
             if len(row) > embedder.max_tokens:
                 raise UserError(f"input {index} has {len(row):,} tokens, and the limit is {embedder.max_tokens:,}.")
         as_base64 = self.encoding_format == "base64"
-        vectors = embedder.embed(rows)
+        vectors = np.empty((len(rows), embedder.width), np.float32)
+        for number, batch in enumerate(embedder.batches(rows)):  # The request can be canceled between batches.
+            if number:
+                await run_in_threadpool(give_way, Event())
+            vectors[batch] = await run_in_threadpool(embedder.embed, [rows[index] for index in batch])
         written = (base64.b64encode(each.tobytes()).decode() if as_base64 else each.tolist() for each in vectors)
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(written)]
         tokens = sum(map(len, rows))

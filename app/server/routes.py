@@ -80,7 +80,7 @@ def make_app(
     async def embeddings(http_request: Request) -> Response:
         request = EmbeddingRequest.model_validate_json(await http_request.body())
         async with embedding:  # Waiting here takes none of the threads that chat requests need.
-            return JSONResponse(await run_in_threadpool(lambda: request.respond(embedder())))
+            return JSONResponse(await request.respond(await run_in_threadpool(embedder)))
 
     @app.get("/v1/models")
     async def models() -> Json:

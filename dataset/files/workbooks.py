@@ -50,6 +50,12 @@ class Tab(NamedTuple):
     read: Callable[[], Sheet]
 
 
+class SeveralSheets(UserError):
+    def __init__(self, path: Path, names: list[str]) -> None:
+        super().__init__(f"{path} has several sheets: {', '.join(names)}. Choose one, as in --sheet {names[0]!r}.")
+        self.names = names
+
+
 def workbook_rows(
     file: BinaryIO, path: Path, sheet_name: str | None, given: Collection[str], note: Callable[[str], None]
 ) -> Iterator[tuple[int, Any]]:
@@ -81,9 +87,7 @@ def _read_sheet(file: BinaryIO, path: Path, sheet_name: str | None) -> Sheet:
         listed = ", ".join(tab.name for tab in tabs)
         raise UserError(f"{path} has no sheet {sheet_name!r}. Give --sheet one of: {listed}.")
     if len(sheets) > 1:
-        raise UserError(
-            f"{path} has several sheets: {', '.join(sheets)}. Choose one, as in --sheet {next(iter(sheets))!r}."
-        )
+        raise SeveralSheets(path, list(sheets))
     return next(iter(sheets.values()), Sheet())
 
 

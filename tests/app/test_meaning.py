@@ -132,6 +132,44 @@ def test_a_table_is_read_however_it_was_saved(search, name, content):
     assert reply_to(search(documents=(name,)), "cost") == "Nine, or so"
 
 
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("FAQ,Our reply,Internal notes\nprice?,Nine,Never give a discount to anybody\n", "Nine"),
+        ("Question Text,Answer ID,Answer Text,URL\nprice?,7,Nine,http://example.com/a/long/path\n", "Nine"),
+        ("Q,A\nprice,Nine\n", "Nine"),
+        ("Kysymys,Vastaus\nprice?,Nine\n", "Nine"),
+        ("What is the price?,Nine\nA doctor?,Call us\n", "Nine"),
+        ("Product,Question,Answer\ndoctor,price?,One\nautomobile,price?,Nine\n", "Nine"),
+        ("Question,A,B,Correct\nprice?,One,Nine,B\n", None),
+        ("message,target,notes\nprice,One,Two\n", None),
+    ],
+    ids=range(8),
+)
+def test_only_a_column_of_answers_is_ever_quoted(search, table, expected):
+    Path("a.csv").write_text(table)
+    assert reply_to(search(documents=("a.csv",), decline=""), "the price of a car") == expected
+
+
+@pytest.mark.parametrize("model", ["tiny", "none"])
+def test_a_clause_is_found_by_its_number_and_one_that_is_not_there_is_declined(search, model):
+    clauses = {"1.2": "A clause on what to say.", "2.1": "Repairs.", "12.1": "Pets.", "2.1.3": "Keys."}
+    for number, text in clauses.items():
+        Path("docs", f"{text}txt").write_text(f"{number} {text}")
+    documents = search(**({"embedding_model": "none"} if model == "none" else {}))
+    assert sources(documents, "What does clause 2.1 say?") == ["Repairs.txt, line 1"]
+    assert reply_to(documents, "What does clause 4.7 say?") == DECLINE
+    assert model == "none" or reply_to(documents, "What is the price of order 1009?") == STORED
+
+
+def test_a_new_question_that_begins_like_a_follow_up_is_declined(search):
+    documents = search()
+    for question in ("And do you offer mortgages?", "What about overdrafts?", "Is this bank insured?"):
+        assert reply_to(documents, "Can I see a doctor?", "Call 555.", question) == DECLINE
+    assert reply_to(documents, "Hi", "Hello!", "Who owns it?") == DECLINE
+    assert reply_to(documents, "Where is the automobile?", "In bay 4.", "And which bay?") is None
+
+
 def test_rows_and_tables_that_are_left_out_are_named(search, monkeypatch):
     warnings = []
     monkeypatch.setattr(indexing.log, "warning", warnings.append)
@@ -139,7 +177,7 @@ def test_rows_and_tables_that_are_left_out_are_named(search, monkeypatch):
     Path("docs/stock.csv").write_text("item,count\n" + "".join(f"bolt {n},{n}\n" for n in range(400)))
     assert {passage.file for passage in search().index.passages()} == {"faq.csv", "garage.txt"}
     said = " ".join(warnings)
-    assert ["line 4 is not read" in said, "from row 3" in said, "stock.csv has no columns" in said] == [True] * 3
+    assert ["line 4 is not read" in said, "from row 3" in said, "stock.csv: not read" in said] == [True] * 3
     named = list(search(documents=("docs/stock.csv",)).index.passages())
     assert len(named) > 1
     assert all(passage.text.startswith("item | count\n") and not passage.row for passage in named)

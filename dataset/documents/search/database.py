@@ -17,7 +17,7 @@ SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, stamp TEXT, warnings TEXT);
     CREATE TABLE IF NOT EXISTS passages (
         id INTEGER PRIMARY KEY AUTOINCREMENT, content BLOB,
-        file TEXT, heading TEXT, text TEXT, page INT, last_page INT, line INT, row INT
+        file TEXT, heading TEXT, text TEXT, page INT, last_page INT, line INT, row INT, sheet TEXT
     );
     CREATE INDEX IF NOT EXISTS passages_by_file ON passages (file);
     CREATE INDEX IF NOT EXISTS stored_questions ON passages (heading COLLATE NOCASE) WHERE row IS NOT NULL;

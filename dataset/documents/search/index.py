@@ -20,12 +20,12 @@ from ....base.errors import UserError
 from ....base.wording import plural
 from ...files.file_types import PROSE_SUFFIXES, ROW_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, suffix
 from ...files.paths import MIN_FILE_AGE, format_paths, local_files
-from .bm25 import word_scores
+from .bm25 import with_reference, word_scores
 from .database import COLUMNS, Database
 from .faq import table_passages
 from .meanings import Meanings, dot_products
 from .passages import Passage, read_passages
-from .terms import looks_up
+from .terms import is_bare_name
 from .vectors import VectorStore, content_hash
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ WORD_WEIGHT_IN_ROWS = 0.1  # A stored question is short, so the words that it sh
 HUB_WEIGHT = 0.5
 MIN_SCORE = 0.44
 MIN_SCORE_BY_WORDS_ALONE = 0.25
+REFERENCE_BONUS = 2.0  # For the words of a passage that has the very number which is asked about.
 SAME_QUESTION_SCORE = 2.0  # A stored question that is typed as it stands always comes first.
 EMBEDDED_FOR_A_QUESTION = 6  # While vectors are lacking, this many of the best passages by words get theirs at once.
 
@@ -102,17 +103,25 @@ class DocumentIndex:
     def _rank(self, question: str, limit: int) -> list[Match]:
         with self._database.use() as connection:
             by_words = word_scores(connection, question)
+            referred_to = with_reference(connection, question)
             same = "SELECT id FROM passages WHERE row IS NOT NULL AND heading = ? COLLATE NOCASE"
             typed = question.strip().encode(errors="replace").decode()
             best = {id_: SAME_QUESTION_SCORE for (id_,) in connection.execute(same, (typed,))}
+        by_words |= {id_: by_words.get(id_, 0) + REFERENCE_BONUS for id_ in referred_to or ()}
         if self.vectors:
             ranked, least = _with_meaning(self.vectors, question, by_words, limit), MIN_SCORE
         else:
             ranked, least = heapq.nlargest(limit, by_words.items(), key=itemgetter(1)), MIN_SCORE_BY_WORDS_ALONE
         best |= {id_: score for id_, score in ranked if id_ not in best}
+
+        def fits(passage: Passage, score: float) -> bool:
+            if passage.row:  # A stored answer is a general one, which holds whatever number is asked about.
+                return score >= least or is_bare_name(question, passage.heading)
+            return referred_to != [] and (score >= least or is_bare_name(question, passage.with_heading))
+
         passages = self._database.passages(best)
         scored = [(passages[id_], score) for id_, score in best.items() if id_ in passages][:limit]
-        return [Match(each, score, score >= least or looks_up(question, each.with_heading)) for each, score in scored]
+        return [Match(passage, score, fits(passage, score)) for passage, score in scored]
 
     def _is_current(self, name: str) -> bool:
         with self._database.use() as connection:

@@ -32,6 +32,7 @@ class Passage(NamedTuple):
     last_page: int | None = None
     line: int | None = None  # In a text file.
     row: int | None = None  # In a table of questions and answers, whose question is `heading` and answer `text`.
+    sheet: str | None = None  # In a workbook that has several.
 
     @property
     def source(self) -> str:
@@ -40,6 +41,8 @@ class Passage(NamedTuple):
             unit = "slide" if suffix(Path(self.file)) == ".pptx" else "page"
             pages = f"{unit} {self.page}" if self.page == self.last_page else f"{unit}s {self.page}-{self.last_page}"
             return f"{self.file}, {pages}"
+        if self.sheet:
+            return f'{self.file}, sheet "{self.sheet}", row {self.row or self.line}'
         if self.row:
             return f"{self.file}, row {self.row}"
         if self.line:

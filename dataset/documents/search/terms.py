@@ -13,8 +13,7 @@ UNSPACED_RUN = re.compile(f"[{UNSPACED}\uac00-\ud7af]+")
 CAMEL_CASE = re.compile(r"\b[A-Za-z][a-z0-9]+(?:[A-Z]+[a-z0-9]*)++")
 SUBSCRIPT = re.compile(r"(?<=[A-Z])_(?=\d)")  # Documents are read with CO_2, and people type CO2.
 MAX_QUERY_TERMS = 64
-MAX_LOOKUP_WORDS = 2
-PRONOUNS = frozenset("he she it they him her them his its their that this those these one".split())
+MAX_NAME_WORDS = 2
 # These are rare in documents and common in questions, so BM25 would take them for the most telling words.
 QUESTION_WORDS = frozenset(
     """a an the of in on at to for by with from as and or is are was were be been do does did has have had can could
@@ -40,10 +39,11 @@ def key_words(text: str) -> list[str]:
     return [word for word in dict.fromkeys(words(text)) if word not in QUESTION_WORDS]
 
 
-def looks_up(question: str, text: str) -> bool:
-    """Return whether a question is only a name or a number, such as "INV-2291", which the text has."""
-    asked = key_words(question[:1000])
-    return 0 < len(asked) <= MAX_LOOKUP_WORDS and PRONOUNS.isdisjoint(asked) and set(asked) <= set(words(text))
+def is_bare_name(question: str, text: str) -> bool:
+    """Return whether a question is nothing but a name or a number, such as "INV-2291", which the text has."""
+    asked = words(question[:1000])
+    is_bare = 0 < len(asked) <= MAX_NAME_WORDS and QUESTION_WORDS.isdisjoint(asked)
+    return is_bare and set(asked) <= set(words(text))
 
 
 def query_terms(question: str) -> list[str]:
