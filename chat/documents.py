@@ -21,8 +21,9 @@ INSTRUCTION = "Answer the question from the text above. If the answer is not the
 DECLINE = "The documents do not say."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.
 MAX_PASSAGES = 3
-MIN_SCORE_RATIO = 0.85
-SURE_SCORE = 0.65  # With this, "And when is my bill due?" is a stored question, though it looks like a follow-up.
+RIVAL_RATIO = 0.85
+TIE_RATIO = 0.97
+SURE_SCORE = 0.7  # Such a passage has no rivals but its ties, and such a row answers even what looks like a follow-up.
 MIN_PASSAGE_CHARS = 40
 MAX_EARLIER_QUESTIONS = 20  # Only this many are searched for again, which bounds the time that a request takes.
 
@@ -121,7 +122,9 @@ class Documents:
     def _chosen(self, matches: list[Match]) -> list[Passage]:
         if not (matches and matches[0].fits):
             return []
-        return [each.passage for each in matches if self.count or each.score >= MIN_SCORE_RATIO * matches[0].score]
+        best = matches[0].score
+        least = best * (TIE_RATIO if best >= SURE_SCORE else RIVAL_RATIO)
+        return [each.passage for each in matches if self.count or each.score >= least]
 
 
 def _subject(messages: Sequence[Message]) -> str:
