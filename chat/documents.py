@@ -21,7 +21,7 @@ INSTRUCTION = "Answer the question from the text above. If the answer is not the
 DECLINE = "The documents do not say."
 # A small model is misled by a passage that is beside the point, so by default a second one has to be a close rival.
 MAX_PASSAGES = 3
-RIVAL_RATIO = 0.85
+RIVAL_RATIO = 0.9
 TIE_RATIO = 0.97
 SURE_SCORE = 0.7  # Such a passage has no rivals but its ties, and such a row answers even what looks like a follow-up.
 MIN_PASSAGE_CHARS = 40
