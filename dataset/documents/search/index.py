@@ -114,14 +114,17 @@ class DocumentIndex:
             ranked, least = heapq.nlargest(limit, by_words.items(), key=itemgetter(1)), MIN_SCORE_BY_WORDS_ALONE
         best |= {id_: score for id_, score in ranked if id_ not in best}
 
-        def fits(passage: Passage, score: float) -> bool:
+        def match(id_: int, passage: Passage) -> Match:
             if passage.row:  # A stored answer is a general one, which holds whatever number is asked about.
-                return score >= least or is_bare_name(question, passage.heading)
-            return referred_to != [] and (score >= least or is_bare_name(question, passage.with_heading))
+                fits = best[id_] >= least or is_bare_name(question, passage.heading)
+            elif referred_to is not None:
+                fits = id_ in referred_to
+            else:
+                fits = best[id_] >= least or is_bare_name(question, passage.with_heading)
+            return Match(passage, best[id_], fits)
 
         passages = self._database.passages(best)
-        scored = [(passages[id_], score) for id_, score in best.items() if id_ in passages][:limit]
-        return [Match(passage, score, fits(passage, score)) for passage, score in scored]
+        return [match(id_, passages[id_]) for id_ in best if id_ in passages][:limit]
 
     def _is_current(self, name: str) -> bool:
         with self._database.use() as connection:
