@@ -476,7 +476,7 @@ def test_what_is_not_a_request_is_refused_too(client):
     assert raw(client, route, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
     assert raw(client, route, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
     assert raw(client, "/v1/models", headers={"Host": "elsewhere.invalid"})[0] == 403
-    assert raw(client, "/v1/embeddings")[1]["error"]["message"] == "Not Found"
+    assert raw(client, "/v1/images")[1]["error"]["message"] == "Not Found"
 
 
 @pytest.mark.parametrize(
