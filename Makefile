@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := base device text formats model dataset chat eval trainer app benchmarks
 
-.PHONY: quickstart install test test-slow test-families test-gpu test-lowest lint check docs
+.PHONY: quickstart install test test-slow test-all test-families test-gpu test-lowest lint check docs
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
@@ -13,7 +13,7 @@ install: $(VENV)/installed
 
 # The tests' models are too small to gain from threads, so each core runs tests of its own.
 ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
-test test-slow test-families test-lowest: export OMP_NUM_THREADS = 1
+test test-slow test-all test-families test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu and not slow" $(ON_CORES) $(FLAGS)
@@ -21,9 +21,13 @@ test: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu and slow" $(ON_CORES) $(FLAGS)
 
-# Every family with every algorithm, and on every simulated device. `make check` tries a sample of those pairs.
+# Both in one run, which trains the tests' shared models only once.
+test-all: $(VENV)/installed-dev
+	$(BIN)/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
+
+# Every family with every algorithm, and every run on every simulated device. `make check` tries a sample of those pairs.
 test-families: $(VENV)/installed-dev
-	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest tests/trainer/test_other_families.py tests/device/test_families_on_gpus.py $(ON_CORES) $(FLAGS)
+	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest -m "not gpu" tests/trainer/test_other_families.py tests/device $(ON_CORES) $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)
@@ -42,7 +46,7 @@ lint: $(VENV)/installed-dev
 	mkdir -p build/types && ln -sfn ../.. build/types/kindling
 	MYPYPATH=build/types $(BIN)/mypy $(addprefix -p kindling.,$(PACKAGES) scripts) -m kindling.web_demo
 
-check: lint test test-slow
+check: lint test-all
 
 docs: $(VENV)/installed
 	$(BIN)/python -m kindling.app.cli.flag_page > docs/flags.md

@@ -67,6 +67,11 @@ def program(name):
     return need(shutil.which(name), f"{name} on PATH")
 
 
+def sampled(pairs, is_in_sample):
+    """`make test-families` runs every pair, and the other targets only a sample."""
+    return [pair for pair in pairs if os.environ.get("KINDLING_EVERY_FAMILY") or is_in_sample(*pair)]
+
+
 def real_data(name):
     need((DATA / name).exists(), f"{name} in the folder that KINDLING_TEST_DATA names")
     return DATA / name

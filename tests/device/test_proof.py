@@ -5,7 +5,7 @@ import subprocess
 import sys
 from functools import cache
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, product
 
 import pytest
 import torch
@@ -24,7 +24,19 @@ from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from plants import OTHER_PLANTS, PLANTS, planted, train
 from simulated import simulate
-from support import CPU, MOE, ROOT, kindling, need, random_ids, random_model, read_run, refusal, with_capabilities
+from support import (
+    CPU,
+    MOE,
+    ROOT,
+    kindling,
+    need,
+    random_ids,
+    random_model,
+    read_run,
+    refusal,
+    sampled,
+    with_capabilities,
+)
 
 pytestmark = pytest.mark.plants
 FAULTS = pytest.mark.parametrize("fault", ["error", "wrong"])
@@ -46,8 +58,13 @@ def plain_run(lora):
     return cache(lambda *flags: train("lora", "none", **lora | dict(flags)))
 
 
-@FAULTS
-@pytest.mark.parametrize("name", PLANTS)
+PLANTS_THAT_RAISE = list(PLANTS)[::3]  # Every path's error is caught by the same code.
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    sampled(product(PLANTS, ("error", "wrong")), lambda name, fault: fault == "wrong" or name in PLANTS_THAT_RAISE),
+)
 def test_a_run_with_a_planted_fault_names_the_path_and_follows_the_plain_run(name, fault, lora, plain_run):
     plant, runs = PLANTS[name], {}
     need("nf4" not in name or find_spec("bitsandbytes"), "bitsandbytes")

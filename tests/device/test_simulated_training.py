@@ -1,6 +1,7 @@
 """Training on each simulated device follows the plain float32 path."""
 
 import math
+from itertools import product
 from random import Random
 
 import pytest
@@ -16,7 +17,7 @@ from kindling.model import Sampling, generate
 from kindling.model.inference.scheduler import Scheduler
 from kindling.trainer.loop import Loop
 from simulated import DEVICES, Graph, simulate
-from support import CPU, kindling, random_model, read_run, write_rows
+from support import CPU, kindling, random_model, read_run, sampled, write_rows
 
 STAGES = ["pretrain", "lora", "dpo", "grpo"]
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 1e-2}
@@ -47,8 +48,10 @@ def plain(flags_of, tmp_path_factory):
     return runs
 
 
-@pytest.mark.parametrize("name", [name for name in DEVICES if name != "h100"])  # For a dense model, it is an RTX 4090.
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "name"),
+    sampled(product(STAGES, DEVICES), lambda stage, name: stage == "lora" or name in ("m4", "t4", "rtx4090")),
+)
 def test_the_loss_follows_the_plain_one_and_the_model_chats(stage, name, flags_of, plain, tmp_path):
     expected, tape = plain[stage]
     losses = train_on(name, stage, tmp_path / "run", tape, **flags_of[stage])
