@@ -25,8 +25,12 @@ def test_the_notebook_installs_checks_tunes_and_exports(tuned, tmp_path, monkeyp
         "MODEL": str(tuned),
         "DOCTOR_FLAGS": "--dtype float32 --compile 0",
         "TRAINING_FLAGS": "--max_steps 3",
+        "QUESTION": "What's $HOME (in \"quotes\")?",
     }
     parameters.source += "".join(f"\n{name} = {value!r}" for name, value in tiny.items())
+    for cell in notebook.cells:
+        if cell.source.startswith("!"):  # A command that fails does not stop a notebook.
+            cell.source += "\nassert _exit_code == 0"
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
