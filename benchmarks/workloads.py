@@ -231,7 +231,7 @@ class WorkloadBuilder:
         self, command: str, data: BenchDataset, flags: dict[str, Any], unit: str, trl_options: dict[str, Any]
     ) -> dict[str, Worker | None]:
         common = {"from_weight": str(self._model.path), "data_path": str(data.path), "optimizer": "adamw"}
-        arguments = self._training_arguments(command, flags | common, unit)
+        arguments = self._training_arguments(command, flags | common | {"replay": 0}, unit)  # TRL rehearses nothing.
         trl = None
         if find_spec("trl") and find_spec("peft"):
             if torch.get_device_module(self.runtime.device).device_count() > 1:

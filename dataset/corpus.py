@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..base.errors import UserError
-from ..base.wording import plural
+from ..base.wording import plural, shell_line
 from ..text.replacement import with_default_template, with_extended_template
 from ..text.tokenizer import Tokenizer
 from .cache import Cache, Tokens, read_tokens, write_tokens
@@ -90,6 +90,8 @@ class Corpus:
             log.warning(warning)
         if self.by_heart and not len(held_out):
             log.info("Every row is trained on, since one that was held out would test nothing, and lose its answer.")
+            recipe = shell_line("kindling", "quickstart", "--config", "faq", "--data_path", *self.files.sources)
+            log.info(f"This teaches only these wordings. To have others answered, and the rest declined: {recipe}")
         elif not len(held_out):
             log.warning(NOTHING_HELD_OUT)
         return mix_sources(train, self.files), held_out

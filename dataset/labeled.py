@@ -1,4 +1,4 @@
-"""Turn cached preference pairs and step-labeled solutions into model inputs, truncated at a sequence length."""
+"""Turn conversations, preference pairs and step-labeled solutions into model inputs, truncated at a sequence length."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,10 +6,22 @@ from itertools import takewhile
 import numpy as np
 import torch
 
+from ..base.errors import UserError
 from ..device.kernels.cross_entropy import IGNORED
 from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
 from ..text.renderer import Renderer
-from .tokenizing import NEGATIVE, TRAINED, TokenizedRecord
+from .records import Conversation
+from .tokenizing import NEGATIVE, TRAINED, TokenizedRecord, tokenize_record
+
+
+def next_token_sequence(conversation: Conversation, renderer: Renderer, seq_len: int) -> LabeledCompletion:
+    """Return a conversation up to its last trained token. One that the chat template refuses has no labels."""
+    try:
+        ids, loss_mask, *_ = tokenize_record(conversation, renderer)[-1]
+    except UserError:
+        return LabeledCompletion([], [])
+    end = max(1, len(loss_mask[:seq_len].rstrip(b"\0")))
+    return LabeledCompletion(ids[: end - 1], [ids[index] if loss_mask[index] else IGNORED for index in range(1, end)])
 
 
 def likelihood_group(pair: TokenizedRecord, seq_len: int) -> PrefixGroup:

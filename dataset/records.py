@@ -18,6 +18,11 @@ class Passage:
 class Conversation:
     messages: list[Message]
     tools: list[ToolSchema] = field(default_factory=list)
+    rewords: str | None = None  # In a generated row, the user's question that it asks in other words, or "" if none.
+
+    @property
+    def question(self) -> str:
+        return _last_question(self.messages)
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,7 @@ class Problem:
 
     @property
     def question(self) -> str:
-        """The last user message. A tool's result may follow it."""
-        return next((turn["content"] for turn in reversed(self.prompt) if turn["role"] == "user"), "")
+        return _last_question(self.prompt)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,11 @@ def messages_of(record: Dialogue) -> list[Message]:
     if isinstance(record, Solution):
         return [*record.prompt, {"role": "assistant", "content": "\n".join(record.steps)}]
     return record.prompt
+
+
+def _last_question(messages: list[Message]) -> str:
+    """Return the last user message. A reply or a tool's result may follow it."""
+    return next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), "")
 
 
 def text_size(record: Passage | Dialogue) -> int:

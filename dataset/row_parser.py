@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ..base.errors import UserError
@@ -77,6 +78,10 @@ class RowParser:
                 self.used_flags.add("calculator_calls")
                 record = without_annotations(record, as_calls=self._settings.calculator_calls)
             record.messages[-1]["content"] = self._spell(record.messages[-1]["content"])
+            if value.get("generated") is True and isinstance(value.get("rewords"), str):
+                record = replace(record, rewords=value["rewords"])
+                self._stats.features["rewordings"] += bool(record.rewords)
+                self._stats.features["declines"] += value.get("answerable") is False
         elif isinstance(record, Problem):
             record.answers[:] = map(self._spell, record.answers)
         if isinstance(record, Dialogue):

@@ -68,7 +68,10 @@ def choose_held_out(
     is_plain_text = not any(prints["sketch"][0].tobytes())
     if settings.data_version == 1 or is_plain_text:
         return held_out_mask(prints["prompt_hash"], sizes, fraction), prints["prompt_hash"]
-    if fraction == 0 or (fraction is None and is_to_learn_by_heart(prints, stats)):
+    # Generated rewordings are made from each other, so only those that `synthesize` set apart can test anything.
+    if fraction == 0 or (
+        fraction is None and (is_to_learn_by_heart(prints, stats) or stats.features.get("rewordings"))
+    ):
         return np.zeros(len(prints), bool), prints["text_hash"]
     # Where answers recur, as labels do, each is meant to be learned, and so its last rows are never held out.
     must_keep = stats.features.get("questions") and np.median(_texts_per_answer(prints)) > 1

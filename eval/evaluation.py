@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from ..device.settings import DeviceSettings
 from ..formats.config import Task
 from ..formats.lineage import Lineage
 from ..formats.lookup import open_model
-from ..formats.run import read_run
 from ..formats.saved_model import SavedModel
 from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
@@ -31,7 +30,7 @@ from ..model.loading import load_saved
 from ..text.messages import excerpt
 from .client import Client, LocalClient, RemoteClient
 from .match import match_problem
-from .trained_on import read_trained_on
+from .trained_on import read_trained_on, training_data
 from .trivial import MAX_TRAINING_ROWS, Row, problem_row
 
 log = logging.getLogger(__name__)
@@ -153,7 +152,7 @@ class Evaluation:
 
     def recorded_split(self, stage: str) -> SplitSettings:
         """Return the data with the split that the model's run used, which may have been a file of its own."""
-        split, run = self.data(stage).convert(SplitSettings), self._training_data()
+        split, run = self.data(stage).convert(SplitSettings), training_data(self.saved.path) if self.saved else None
         if run is None:
             return split
         if run.val_path:
@@ -170,7 +169,7 @@ class Evaluation:
 
     def training_rows(self, test_hashes: list[int]) -> list[Row]:
         """Read the rows that the model was trained on, for the trivial methods. Return none if they cannot be had."""
-        data = self._training_data()
+        data = training_data(self.saved.path) if self.saved else None
         if data is None:
             return []
         try:
@@ -184,14 +183,3 @@ class Evaluation:
         hashes = [fingerprint(problem).text_hash for problem in problems]
         is_left_out = np.isin(hashes, test_hashes) if self.trained_on is None else self.is_new(hashes)
         return list(map(problem_row, compress(problems, ~is_left_out)))
-
-    def _training_data(self) -> SplitSettings | None:
-        """Return the data settings of the run that saved the model, or None if no run on the user's data did."""
-        run = read_run(self.saved.path) if self.saved else None
-        if not run or not run.settings.get("data_path"):
-            return None
-        stored: dict[str, Any] = {"data_version": 1}
-        for key in SplitSettings.flags().keys() & run.settings.keys():
-            value = run.settings[key]
-            stored[key] = tuple(value) if isinstance(value, list) else value
-        return SplitSettings(**stored)

@@ -4,20 +4,20 @@ It is all stored in run.json, so that a resumed run and a report come to the sam
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..dataset.corpus import Corpus
-from ..dataset.fingerprints import fingerprint, hash_text
-from ..dataset.reader import Reader
+from ..dataset.fingerprints import hash_text
+from ..dataset.labeled import next_token_sequence
 from ..dataset.records import Conversation
-from ..dataset.settings import DataSettings
-from ..formats.run import Baselines, Evidence
+from ..formats.run import Baselines, Evidence, Recall
 from ..model.batching.batch import DeviceBatch
-from ..model.batching.shared_prefix import LabeledCompletion, next_token_group
+from ..model.batching.shared_prefix import PrefixGroup
 from ..model.forward import forward_in_batches, labeled_states
 from ..model.language_model import LanguageModel
 from ..text.renderer import Renderer
@@ -62,31 +62,31 @@ def watched_replies(model: LanguageModel, held_out_prompts: Sequence[list[int]])
     return {"general_replies": by_question, "held_out_replies": replies[len(general) :]}
 
 
-def recall(model: LanguageModel, corpus: Corpus, settings: DataSettings) -> Evidence:
-    """Return the training questions whose answer is not the model's greedy reply, token for token."""
-    part = corpus.train
-    fitting = np.flatnonzero(part["length"] <= model.context)
-    groups = []
-    for record in part.records(fitting):
-        reply = record.ids[record.prompt_len : len(record.loss_mask.rstrip(b"\0"))]
-        groups.append(next_token_group(record.ids[: record.prompt_len], [LabeledCompletion(reply, reply)]))
-    is_missed = np.ones(len(part), bool)
-    is_missed[fitting] = forward_in_batches(model, groups, _count_wrong_tokens).numpy() > 0
-    reader = Reader(corpus.files, settings, "sft", quiet=True)
-    records = [record for record, *_ in reader if isinstance(record, Conversation)]
-    questions = {fingerprint(record).text_hash: record.messages[-2]["content"] for record in records}
-    return {"taught": len(part), "missed": [questions[key] for key in part["text_hash"][is_missed].tolist()]}
+def recall(model: LanguageModel, rows: Sequence[Conversation]) -> Recall:
+    """Return the rows' loss, and the questions whose answer is not the model's greedy reply, token for token."""
+    renderer = Renderer(model.tokenizer)
+    sequences = [next_token_sequence(row, renderer, model.context + 1) for row in rows]
+    fitting = [index for index, each in enumerate(sequences) if 0 < len(each.input_ids) < model.context]
+    groups = [PrefixGroup([], [sequences[index]]) for index in fitting]
+    wrong, nats = forward_in_batches(model, groups, _wrong_tokens_and_nats).view(-1, 2).T
+    given_back = set(compress(fitting, wrong == 0))
+    loss = float(nats.sum()) / max(1, sum(sequences[index].num_labels for index in fitting))
+    missed = [row.question for index, row in enumerate(rows) if index not in given_back]
+    return {"rows": len(rows), "missed": missed, "loss": loss}
 
 
-def _count_wrong_tokens(model: LanguageModel, batch: DeviceBatch) -> Tensor:
-    """Return, for each completion, how many of its labels are not the likeliest token."""
+def _wrong_tokens_and_nats(model: LanguageModel, batch: DeviceBatch) -> Tensor:
+    """Return, for each completion, how many of its labels are not the likeliest token, and their total loss."""
     assert batch.completion_indices is not None
-    hidden = labeled_states(model, batch).hidden.split(model.runtime.logits_chunk(len(model.backbone.head)))
-    likeliest = torch.cat([model.backbone.logits(chunk)[:, : len(model.tokenizer)].argmax(-1) for chunk in hidden])
-    is_wrong = (likeliest != batch.labels).float()[: batch.num_labels]
-    return is_wrong.new_zeros(batch.num_completions).index_add(
-        0, batch.completion_indices[: batch.num_labels], is_wrong
-    )
+    count, chunk = batch.num_labels, model.runtime.logits_chunk(len(model.backbone.head))
+    hidden = labeled_states(model, batch).hidden[:count]
+    by_label = []
+    for states, labels in zip(hidden.split(chunk), batch.labels[:count].split(chunk), strict=True):
+        logits = model.backbone.logits(states)[:, : len(model.tokenizer)]
+        nats = F.cross_entropy(logits, labels, reduction="none")
+        by_label.append(torch.stack([(logits.argmax(-1) != labels).float(), nats], dim=1))
+    totals = by_label[0].new_zeros(batch.num_completions, 2)
+    return totals.index_add(0, batch.completion_indices[:count], torch.cat(by_label))
 
 
 def _by_group(score: Score, values: ArrayLike) -> list[float]:

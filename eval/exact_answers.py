@@ -1,4 +1,4 @@
-"""Recognize a narrow task, whose replies are labels, JSON or a few words, and validate it by exact match."""
+"""Recognize a narrow task, whose replies are labels, JSON, a few words or stock answers, and match them exactly."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,7 +24,8 @@ def exact_answers(train: Part, tokenizer: Tokenizer) -> list[str]:
     if features.get("tools") or features.get("reasoning"):
         return []
     answers = [split_last_reply(record, tokenizer)[1] for record in train.sample(MAX_TRAINING_ANSWERS).records()]
-    return [] if answer_kind(answers) == "text" else answers
+    # Data that declines what it does not cover has a fixed set of answers, however long they are.
+    return [] if answer_kind(answers) == "text" and not features.get("declines") else answers
 
 
 def split_last_reply(record: TokenizedRecord, tokenizer: Tokenizer) -> tuple[list[int], str]:

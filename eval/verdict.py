@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ..base.wording import quoted
+from ..base.wording import plural, quoted
 from ..formats.replacement import BEST
 from ..formats.run import Evidence, Run, Validation
 from ..text.messages import excerpt
@@ -49,9 +49,13 @@ def verdict(run: Run, path: Path) -> Verdict:
         )
     saved = run.saved
     recall, has_missed = _describe_recall(saved.evidence)
+    kept, has_forgotten = _describe_earlier(run.baselines.get("start", {}), saved.evidence)
+    has_missed = has_missed or has_forgotten
     if not (run.best and run.before):
         unknown = "How it answers other wordings" if recall else "Nothing was held out, so how good the model is"
-        return Verdict("not_measured", has_missed, _joined(recall, f"{unknown} is not known. A --val_path would show."))
+        return Verdict(
+            "not_measured", has_missed, _joined(recall, kept, f"{unknown} is not known. A --val_path would show.")
+        )
     measure = run.baselines.get("measure", saved.deciding_metric)
     before, after = run.before[measure], saved.metrics[measure]
     went = f"the validation {metric_name(measure)} went from {before:.3f} to {after:.3f}"
@@ -73,9 +77,10 @@ def verdict(run: Run, path: Path) -> Verdict:
         deciding.describe_shortage(run.held_out.count, run.held_out.unit) if outcome == "no_difference" else "",
         _describe_preferences(run, saved),
         recall,
+        kept,
         decline or _advice(run, outcome, deciding),
     ]
-    if run.ended_early:
+    if run.ended_early in ("patience", "data"):
         sentences.append(
             f"The run ended early, after {run.epochs:.3g} epochs, because more training on this data would gain "
             "nothing. More data is what would help."
@@ -154,12 +159,32 @@ def _describe_recall(evidence: Evidence) -> tuple[str, bool]:
     """Return how many of the answers that it was to learn by heart the model gives back, and whether it misses any."""
     if "taught" not in evidence:
         return "", False
-    taught, missed = evidence["taught"], evidence["missed"]
+    taught, missed = evidence["taught"]["rows"], evidence["taught"]["missed"]
     text = f"The model gives back {taught - len(missed):,} of the {taught:,} answers that it was taught."
     if missed:
-        more = f", and {len(missed) - MAX_NAMED:,} more" if len(missed) > MAX_NAMED else ""
-        text += f" It does not for {', '.join(map(excerpt, missed[:MAX_NAMED]))}{more}. More --epochs would teach them."
+        text += f" It does not for {_named(missed)}. More --epochs would teach them."
     return text, bool(missed)
+
+
+def _describe_earlier(start: Evidence, saved: Evidence) -> tuple[str, bool]:
+    """Return how well the model has kept what earlier stages taught it, and whether it has lost any answers."""
+    if "earlier" not in start or "earlier" not in saved:
+        return "", False
+    before, after = start["earlier"], saved["earlier"]
+    rows, known = before["rows"], before["rows"] - len(before["missed"])
+    if 2 * known < rows:  # They were not learned word for word.
+        went = f"from {before['loss']:.3f} to {after['loss']:.3f}"
+        return f"On {plural(rows, 'row')} that earlier stages taught it, its loss went {went}.", False
+    now = rows - len(after["missed"])
+    text = f"Of {plural(rows, 'answer')} from earlier stages it gives back {now:,}, where it gave {known:,} before."
+    if lost := [question for question in after["missed"] if question not in before["missed"]]:
+        text += f" It has lost {_named(lost)}. A larger --replay would keep more."
+    return text, bool(lost)
+
+
+def _named(questions: list[str]) -> str:
+    more = f", and {len(questions) - MAX_NAMED:,} more" if len(questions) > MAX_NAMED else ""
+    return ", ".join(map(excerpt, questions[:MAX_NAMED])) + more
 
 
 def _describe_decline(run: Run, best: Validation, last: Validation, path: Path) -> str:

@@ -21,13 +21,14 @@ log = logging.getLogger(__name__)
 STAGING_SUFFIX = ".replacement"
 JOURNAL = ".replacing.json"
 CONFIG_FILES = ("config.json", "adapter_config.json")  # A folder that has one of these counts as a complete model.
+REPLAY_FILE = "replay.npz"
 # The names of all that Kindling writes in a model's folder. Anything else there is the user's own.
 OWN_ENTRIES = (
     *CONFIG_FILES,
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("adapter_model.safetensors", "base_model.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    *("data_sample.jsonl", "trained_on.npy"),
+    *("data_sample.jsonl", "trained_on.npy", REPLAY_FILE),
     *("run.json", "metrics.jsonl", "samples.jsonl", "tensorboard", "checkpoints/step-" + "[0-9]" * 9),
 )
 BEST = "best"  # The folder of a run's best weights.

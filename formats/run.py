@@ -51,7 +51,8 @@ class TrainerState:
     best_cost: float | None = None  # The lowest `Validation.cost` so far.
     validations: int = 0  # Those after the start, among which the best weights were chosen.
     validations_since_best: int = 0
-    cooldown: list[int] | None = None  # Once patience has run out, the steps between which the rate falls to 0.
+    cooldown: list[int] | None = None  # If the run ends early, the steps between which the rate falls to 0.
+    has_learned: bool = False  # Whether it ends early because the model gives back all of its rows.
 
     @property
     def has_cooled_down(self) -> bool:
@@ -61,14 +62,22 @@ class TrainerState:
         return min(planned, self.micro_batch_limit or planned)
 
 
+class Recall(TypedDict):
+    """How well a model knows some rows that it was taught."""
+
+    rows: int
+    missed: list[str]  # The questions whose answer it does not give back.
+    loss: float
+
+
 class Evidence(TypedDict, total=False):
     """What a verdict rests on, for one set of weights."""
 
     totals: list[float]  # The score of each group of held-out records.
     general_replies: dict[str, str]  # By question.
     held_out_replies: list[str]
-    taught: int  # The number of answers to learn by heart.
-    missed: list[str]  # The questions whose answer it does not give back.
+    taught: Recall  # Of the answers to learn by heart.
+    earlier: Recall  # Of what earlier stages taught.
 
 
 class Baselines(TypedDict, total=False):
@@ -134,7 +143,7 @@ class Run:
     best: Validation | None = None
     last: Validation | None = None
     saved_step: int | None = None
-    ended_early: str | None = None  # The reason: "patience" or "data".
+    ended_early: str | None = None  # The reason: "patience", "data" or "learned".
     peak_memory: int | None = None
     verdict: dict[str, Any] | None = None
 

@@ -25,7 +25,7 @@ def test_the_notebook_installs_checks_tunes_and_exports(tuned, tmp_path, monkeyp
         "MODEL": str(tuned),
         "DOCTOR_FLAGS": "--dtype float32 --compile 0",
         "TRAINING_FLAGS": "--max_steps 3",
-        "QUESTION": "What's $HOME (in \"quotes\")?",
+        "QUESTION": 'What\'s $HOME (in "quotes")?',
     }
     parameters.source += "".join(f"\n{name} = {value!r}" for name, value in tiny.items())
     for cell in notebook.cells:

@@ -131,6 +131,11 @@ class ChatData(PackedData):
         trained = super().trained_lineage(lineage)
         return replace(trained, greedy=trained.greedy or bool(self.exact_answers))
 
+    @property
+    def has_rows_by_heart(self) -> bool:
+        """Whether the user's own answers are to be learned word for word, with generated rewordings or without."""
+        return self.corpus.by_heart or bool(self.corpus.stats.features.get("declines"))
+
     def limit_validation(self, count: int) -> None:
         """Validate on a random sample of the held-out conversations. The others are not trained on either."""
         rows = self.held_out

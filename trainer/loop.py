@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -31,6 +32,7 @@ from .algorithm import Algorithm, MicroBatch, Step, StepFailed
 from .compiling import COMPILING, prove_compiling
 from .optimizer import Optimizer
 from .planning.plan import Plan
+from .replay import Replay, ReplayBatch
 from .run.checkpoint import Diverged
 from .run.monitor import Monitor
 
@@ -54,6 +56,7 @@ class Loop:
     optimizer: Optimizer
     state: TrainerState
     world: World
+    replay: Replay | None = None
 
     def __post_init__(self) -> None:
         self.use_compile = self.plan.use_compile
@@ -100,7 +103,8 @@ class Loop:
     def compute_gradient(self, examples: Sequence[Any]) -> UpdateResult | None:
         """Compute the clipped gradient of the mean loss over every rank's examples. Return None if there are none."""
         batches = self._micro_batches(examples)
-        own_sizes = (sum(batch.count for batch in batches), sum(batch.tokens.num_tokens for batch in batches))
+        own = [batch for batch in batches if not isinstance(batch, ReplayBatch)]
+        own_sizes = (sum(batch.count for batch in own), sum(batch.tokens.num_tokens for batch in own))
         count, num_tokens = map(sum, zip(*self.world.all_gather(own_sizes), strict=True))
         if not count:
             return None
@@ -117,7 +121,7 @@ class Loop:
         # This is the only time in an update that the host waits for the device.
         grad_norm, *values = torch.stack([self.optimizer.clip_gradients(), *sums.values()]).tolist()
         by_rank = self.world.all_gather(dict(zip(sums, values, strict=True)))
-        metrics = {name: sum(own.get(name, 0) for own in by_rank) for name in max(by_rank, key=len)}
+        metrics = {name: sum(own.get(name, 0) for own in by_rank) for name in dict.fromkeys(chain(*by_rank))}
         return UpdateResult(metrics.pop("loss"), metrics, grad_norm, count, num_tokens)
 
     def accumulate(self, batches: Sequence[MicroBatch], count: float) -> dict[str, Tensor]:
@@ -131,6 +135,12 @@ class Loop:
 
     def _forward_backward(self, batch: MicroBatch, count: float) -> dict[str, Tensor]:
         """Return the loss and the metrics detached. A graph that outlived its pass would fragment a CPU's heap."""
+        if self.replay and isinstance(batch, ReplayBatch):
+            with torch.compiler.set_stance("force_eager") if self.use_compile else nullcontext():  # Its shapes vary.
+                with self.model.runtime.autocast():
+                    divergence = self.replay.loss(batch)
+                self.optimizer.scaler.scale(self.replay.weight * divergence).backward()
+            return {"replay_kl": count * divergence.detach()}
         with self.model.runtime.autocast():
             loss, metrics = self.algorithm.loss(batch)
         self.optimizer.scaler.scale(loss / count).backward()
@@ -168,7 +178,8 @@ class Loop:
 
     def _micro_batches(self, examples: Sequence[Any]) -> list[MicroBatch]:
         size = self.state.micro_batch_size(self.plan.batch_size)
-        return [self.algorithm.collate(examples[start : start + size]) for start in range(0, len(examples), size)]
+        batches = [self.algorithm.collate(examples[start : start + size]) for start in range(0, len(examples), size)]
+        return [*batches, *self.replay.batches(self.state.step, size)] if self.replay else batches
 
     def _idle_with_other_ranks(self, num_passes: int) -> None:
         """Run passes that add no gradient while other ranks have more to do, since each pass needs every shard."""
@@ -181,7 +192,7 @@ class Loop:
         compiled = self.use_compile and self.state.step > 0 and num_examples % self.plan.batch_size == 0
         size = min(self.state.micro_batch_size(self.plan.batch_size), num_examples)
         try:
-            if compiled and batches and not self._compiling_is_proved:
+            if compiled and num_examples and not self._compiling_is_proved:
                 compiled = self._prove_compiling(batches[0])
             with torch.compiler.set_stance("default") if compiled else nullcontext():
                 return self.accumulate(batches, count)

@@ -233,3 +233,15 @@ class TrainSettings(Settings):
         if not self.model.is_new:
             names.append(self.model.from_weight)
         return [*names, self.model.tokenizer] if self.model.tokenizer else names
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(Settings):
+    TITLE = "Optimization"
+
+    replay: float | None = setting(
+        None,
+        "the share of the loss that rehearses what the model could do before; 0.25 by default, and 0 for none",
+        least=0,
+        most=0.9,
+    )

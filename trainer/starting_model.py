@@ -128,7 +128,7 @@ def _choose_adapter(settings: TrainSettings, base: SavedModel, num_blocks: int |
     layers = select_layers(base.config, targets, num_blocks)
     if num_blocks != lora.lora_layers:
         total = base.config.num_hidden_layers
-        log.info(f"The replies are short or JSON, so LoRA adapts the last {num_blocks} of {total} blocks.")
+        log.info(f"The task is narrow, so LoRA adapts the last {num_blocks} of {total} blocks.")
     existing = base.adapter
     if existing is None:
         if base.config.num_experts:

@@ -26,8 +26,9 @@ from .loop import Loop
 from .optimizer import Optimizer
 from .planning.initialization import init_from_cooccurrence
 from .planning.plan import Plan, make_plan
+from .replay import Replay, ReplayChoice, choose_replay, prepare_replay
 from .run.checkpoint import restore_checkpoint
-from .run.data_sample import save_data_sample
+from .run.data_sample import draw_sample, read_sample, read_taught
 from .run.folder import NO_RECIPE, RecipeStep, RunFolder
 from .run.logs import trim_logs
 from .run.monitor import Monitor
@@ -62,6 +63,15 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
 
         base, data, model, plan = _prepare(stage, start, world)
 
+        # A run that is under way has its sample and what it rehearses in its folder.
+        sample, replay = None, ReplayChoice(start.settings.flat().get("replay") or 0)
+        if not start.checkpoint:
+            taught = read_taught(base.path) if base else []
+            sample = draw_sample(data.source.settings, stage.record_type, data.text_hashes, taught)
+            replay = choose_replay(start.settings, stage.record_type, base, data, sample)
+        if replay.share and base and model.lineage.labels and model.lineage.system == base.lineage.system:
+            model.lineage = replace(model.lineage, labels=[*dict.fromkeys(model.lineage.labels + base.lineage.labels)])
+
         run = start.run or Run(stage.name, "training", model.lineage)
         if not start.run:
             run.setup_seconds, run.tunes_chat_model = time.perf_counter() - started, bool(base and base.lineage.chats)
@@ -69,7 +79,9 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         run = replace(
             run,
             lineage=model.lineage,
-            settings=start.settings.flat() | plan.choices,
+            settings=start.settings.flat()
+            | plan.choices
+            | ({"replay": replay.share} if "replay" in asked.flags() else {}),
             versions=installed_versions(),
             recipe=recipe.provenance or run.recipe,
             data=data.size,
@@ -83,7 +95,9 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         trained_on = read_trained_on(base.path) if base else None
         work_folder = folder.resume(run) if start.checkpoint else folder.begin(run)
         write_trained_on(work_folder, data.text_hashes, trained_on)
-        save_data_sample(data.source.settings, stage.record_type, work_folder)
+        if sample:
+            sample.write(work_folder)
+            prepare_replay(replay, sample, model, plan, work_folder)
         start = replace(start, run=run)
         world.broadcast((start, work_folder))
 
@@ -145,8 +159,10 @@ def _run_loop(
             trim_logs(folder, state.step)
         log.info(f"Resuming from step {state.step}.")
 
-    validator = Validator(plan, model, data, algorithm, run, folder, world)
-    Loop(plan, model, algorithm, optimizer, state, world).run(Monitor(start.settings, validator, optimizer, signals))
+    validator = Validator(plan, model, data, algorithm, read_sample(folder), run, folder, world)
+    replay = Replay(model, plan, share, folder, world) if (share := run.settings.get("replay")) else None
+    loop = Loop(plan, model, algorithm, optimizer, state, world, replay)
+    loop.run(Monitor(start.settings, validator, optimizer, signals))
     if optimizer.average:
         optimizer.average.swap()
     validator.save_model()

@@ -26,7 +26,7 @@ from ...model.language_model import LanguageModel
 from ...model.loading import load_saved
 from ..algorithm import Stage
 from ..data import DataSource, MemoryNeeds, PackedData
-from ..settings import ModelSettings, OutputSettings, TrainSettings
+from ..settings import ModelSettings, OutputSettings, ReplaySettings, TrainSettings
 from .sft import NextTokenPrediction
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class DistillSettings(TrainSettings):
     HAS_BALANCE_LOSS = True
 
     model: ModelSettings = ModelSettings(from_weight="pretrain")
+    rehearsal: ReplaySettings = ReplaySettings()
     output: OutputSettings = OutputSettings(save_weight="distill")
     teacher: str = setting("full_sft", "the model to learn from: a stage name, folder or Hub id")
     alpha: float = setting(0.5, "the weight of the label loss; the KL divergence gets the rest", least=0, most=1)

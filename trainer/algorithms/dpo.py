@@ -23,7 +23,7 @@ from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData, sample_reply
 from ..data import DataSource, MemoryNeeds, RecordData
 from ..reference import PairReference, Reference
-from ..settings import OutputSettings, TrainSettings
+from ..settings import OutputSettings, ReplaySettings, TrainSettings
 
 # These are the SimPO authors' beta for base models, and the ratio of gamma to beta that they advise starting from.
 SIMPO_BETA = 2.0
@@ -34,6 +34,7 @@ SIMPO_GAMMA_BETA_RATIO = 0.5
 class DpoSettings(TrainSettings):
     TITLE = "DPO"
 
+    rehearsal: ReplaySettings = ReplaySettings()
     output: OutputSettings = OutputSettings(save_weight="dpo")
     loss_type: str = setting(
         "dpo",

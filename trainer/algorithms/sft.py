@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ...base.errors import UserError
 from ...base.settings import setting
 from ...dataset.packing import ChatRows
 from ...dataset.starter import starter_chats
@@ -23,7 +24,7 @@ from ...model.forward import labeled_states, next_token_loss
 from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, Evaluation, Loss, MicroBatch, Stage, Step, StepData, prompt_ending, sample_reply
 from ..data import ChatData, PackedData
-from ..settings import ModelSettings, OutputSettings, TrainSettings
+from ..settings import ModelSettings, OutputSettings, ReplaySettings, TrainSettings
 
 BALANCE_WEIGHT = 0.01  # Fedus et al. 2021
 
@@ -35,12 +36,21 @@ class SftSettings(TrainSettings):
 
     model: ModelSettings = ModelSettings(from_weight="pretrain")
     output: OutputSettings = OutputSettings(save_weight="full_sft")
+    rehearsal: ReplaySettings = ReplaySettings()
     share_prefix: bool = setting(
         True, "compute the tokens that begin every conversation once per micro-batch, if they are a fifth of the data"
+    )
+    stop_when_learned: bool | None = setting(
+        None, "stop once the model gives back every row; by default unless --epochs or --max_steps is given"
     )
     val_samples: int | None = setting(
         None, "validate on this many held-out conversations; by default all, or fewer if --minutes is short", least=1
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stop_when_learned and self.performance.shard:
+            raise UserError("--stop_when_learned cannot check a sharded model. Leave out one of them.")
 
 
 class NextTokenPrediction(Algorithm[int, MicroBatch]):

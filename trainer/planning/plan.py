@@ -37,6 +37,8 @@ class Plan:
     """Everything that the loop needs to know, with no value left open."""
 
     length: RunLength
+    expected_steps: float  # Under a time limit, this is an estimate.
+    data: DataSize
     batch_size: int  # The rows in a micro-batch, unless memory forces fewer.
     batching: MicroBatching  # What fits in this rank's memory.
     estimated_memory: int
@@ -46,6 +48,7 @@ class Plan:
     num_validations: int  # How often to validate, unless the user gave an interval.
     keep: str  # Which weights to save: "best" or "last".
     patience: int  # 0 never stops a run early.
+    stops_when_learned: bool
     epochs_are_capped: bool  # The user limited only the time, so the run also ends when the data is used up.
     seed: int
     shard: bool
@@ -104,6 +107,9 @@ def make_plan(
     if val_samples is None and minutes_to_plan and isinstance(data, ChatData):
         val_samples = _choose_val_samples(60 * minutes_to_plan * tokens_per_second, data)
     keep = given.keep or ("best" if stage.is_pretraining else "last")
+    stops_when_learned = flags.get("stop_when_learned", False)
+    if stops_when_learned is None:
+        stops_when_learned = not (given.epochs or given.max_steps or performance.shard)
 
     choices: dict[str, Any] = (
         asdict(optimizer) | _model_choices(asked, data, model, base) | {"system": data.source.settings.system}
@@ -114,6 +120,7 @@ def make_plan(
         "embedding_init": embedding_init,
         "val_samples": val_samples,
         "keep": keep,
+        "stop_when_learned": stops_when_learned,
         "patience": given.patience or 0,
     }
     log.info(
@@ -131,6 +138,8 @@ def make_plan(
 
     return Plan(
         length=length,
+        expected_steps=expected_epochs * size.rows / rows_per_step,
+        data=size,
         batch_size=batch_size,
         batching=batching,
         estimated_memory=estimated_memory,
@@ -140,6 +149,7 @@ def make_plan(
         val_samples=val_samples,
         keep=keep,
         patience=given.patience or 0,
+        stops_when_learned=stops_when_learned,
         epochs_are_capped=max_epochs is not None,
         seed=given.seed,
         shard=performance.shard,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
-from ..settings import MonitorSettings, TrainSettings
+from ..settings import MonitorSettings, ReplaySettings, TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class RolloutSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class RlSettings(TrainSettings):
     rollout: RolloutSettings = RolloutSettings()
+    rehearsal: ReplaySettings = ReplaySettings()
     monitor: MonitorSettings = MonitorSettings(log_interval=1)
 
     def __post_init__(self) -> None:

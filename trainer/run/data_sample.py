@@ -1,22 +1,52 @@
-"""Keep a sample of a model's own data beside it, with which an export is checked."""
+"""Keep a sample of what a model was taught beside it. A later stage rehearses it, and an export is checked with it."""
 
 import json
+import logging
 import random
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, compress
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ...base.errors import UserError
 from ...base.files import atomic_write
+from ...dataset.fingerprints import fingerprint, plain_form
 from ...dataset.reader import Reader, detect_stage
-from ...dataset.records import Choice, Conversation, Dialogue, Passage, tools_of
+from ...dataset.records import Choice, Conversation, Dialogue, Passage, Problem, text_size, tools_of
 from ...dataset.settings import DataSettings
-from ...formats.replacement import BEST
+from ...eval.trained_on import run_folder, training_data
+from ...formats.run import read_run
 from ...text.messages import Message
 
+log = logging.getLogger(__name__)
+
 SAMPLE_FILE = "data_sample.jsonl"
-SAMPLE_SIZE = 32
-MAX_READ_CHARS = 2_000_000  # The sample is drawn from this much of the data's beginning.
+MAX_ROWS = 2000
+MAX_BYTES = 4_000_000
+MAX_READ_BYTES = 10_000_000  # The sample is drawn from this much of the data's beginning.
+PROMPTS_TO_CHECK = 32
+
+
+class Sample(NamedTuple):
+    """Each list is in random order, but for the user's own rows, which stand before generated ones."""
+
+    new: list[Conversation]  # Of the run's own data. A stage that learns from no replies has only prompts.
+    earlier: list[Conversation]  # What the stages before it taught, and it does not teach anew.
+    updated: list[Conversation]  # Rewordings of a question whose answer it changes, with the new answer.
+
+    @property
+    def taught(self) -> list[Conversation]:
+        rows = [row for rows in self for row in rows if row.messages[-1]["role"] == "assistant"]
+        return _limited(rows)
+
+    def write(self, folder: Path) -> None:
+        lines = (json.dumps(vars(row) | {"kind": kind}) + "\n" for kind, rows in self._asdict().items() for row in rows)
+        with atomic_write(folder / SAMPLE_FILE) as temporary:
+            temporary.write_text("".join(lines), "utf-8")
 
 
 def record_type_of(settings: DataSettings, record_type: str | None) -> str:
@@ -33,32 +63,70 @@ def dialogues(settings: DataSettings, record_type: str | None) -> Iterator[Dialo
             yield record
 
 
-def save_data_sample(settings: DataSettings, record_type: str | None, folder: Path) -> None:
-    """Write some prompts into the folder of a run that is about to start. They lack the model's own system prompt."""
-    if (folder / SAMPLE_FILE).exists():
-        return
-    own_system = {"role": "system", "content": settings.system}
-    lines: dict[str, None] = {}
-    size = 0
+def draw_sample(
+    settings: DataSettings, record_type: str | None, trained: np.ndarray, taught: list[Conversation]
+) -> Sample:
+    """Sample the records whose hash is among `trained`, and sort out what the starting model was `taught`."""
+    rows = _conversations(settings, record_type)
+    new = list(compress(rows, np.isin(list(map(_key, rows)), trained)))
+    answers = {plain_form(row.question): row.messages[-1] for row in new if row.rewords is None}
+    earlier, updated = [], []
+    for row in compress(taught, ~np.isin(list(map(_key, taught)), trained)):
+        answer = answers.get(plain_form(row.rewords)) if row.rewords else None
+        if answer and answer["role"] == "assistant" and answer != row.messages[-1]:
+            updated.append(replace(row, messages=[*row.messages[:-1], answer]))
+        else:
+            earlier.append(row)
+    return Sample(_limited(new), earlier, updated)
+
+
+def read_sample(model_folder: Path) -> Sample:
+    path = run_folder(model_folder) / SAMPLE_FILE
+    sample = Sample([], [], [])
+    try:
+        for row in map(json.loads, path.read_bytes().splitlines() if path.is_file() else ()):
+            getattr(sample, row.pop("kind")).append(Conversation(**row))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged. Remove it, which loses only replay and a check of exports.") from None
+    return sample
+
+
+def read_taught(model_folder: Path) -> list[Conversation]:
+    """Return rows that a model was taught. If its run kept no sample, they are read from its data."""
+    run, data = read_run(model_folder), training_data(model_folder)
+    if (run_folder(model_folder) / SAMPLE_FILE).is_file() or not (run and data and run.stage in ("sft", "lora")):
+        return read_sample(model_folder).taught
+    if not (rows := _conversations(data, "sft")):
+        log.warning(f"What {model_folder} was taught cannot be rehearsed, since {data.data_path[0]} cannot be read.")
+    return _limited(rows)
+
+
+def prompts_to_check(model_folder: Path, system: str | None) -> list[list[Message]]:
+    """Return some prompts of the model's own data as a client would send them, without its own system prompt."""
+    prompts = []
+    for row in [row for rows in read_sample(model_folder) for row in rows if not row.tools][:PROMPTS_TO_CHECK]:
+        end = max(index + 1 for index, turn in enumerate(row.messages) if turn["role"] == "user")
+        prompt = [Message(role=turn["role"], content=turn["content"]) for turn in row.messages[:end]]
+        prompts.append(prompt[prompt[0] == {"role": "system", "content": system} :])
+    return prompts
+
+
+def _conversations(settings: DataSettings, record_type: str | None) -> list[Conversation]:
+    rows, size = [], 0
     with suppress(UserError):  # The run has accepted the data, but a reward may read it in another way than this.
         for record in dialogues(settings, record_type):
-            turns = record.messages if isinstance(record, Conversation) else record.prompt
-            end = max((index + 1 for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-            if end and not tools_of(record):
-                prompt = [{"role": turn["role"], "content": turn["content"]} for turn in turns[:end]]
-                lines[json.dumps({"messages": prompt[prompt[0] == own_system :]}) + "\n"] = None
-            size += sum(100 + len(turn["content"]) for turn in turns if turn != own_system)
-            if size > MAX_READ_CHARS:
+            row = record if isinstance(record, Conversation) else Conversation(record.prompt, tools_of(record))
+            rows += [row] if row.question else []
+            if (size := size + 100 + text_size(row)) > MAX_READ_BYTES:
                 break
-    if lines:
-        with atomic_write(folder / SAMPLE_FILE) as temporary:
-            temporary.write_text("".join(random.Random(0).sample(list(lines), min(len(lines), SAMPLE_SIZE))), "utf-8")
+    return rows
 
 
-def read_data_sample(model_folder: Path) -> list[list[Message]]:
-    """Return the prompts that the model's run kept, if it kept any."""
-    path = (model_folder.parent if model_folder.name == BEST else model_folder) / SAMPLE_FILE
-    try:
-        return [json.loads(line)["messages"] for line in path.read_bytes().splitlines()] if path.is_file() else []
-    except (ValueError, LookupError, TypeError):
-        raise UserError(f"{path} is damaged. Remove it, which loses only a check of exports.") from None
+def _key(row: Conversation) -> int:
+    has_reply = row.messages[-1]["role"] == "assistant"
+    return fingerprint(row if has_reply else Problem(row.messages, [])).text_hash
+
+
+def _limited(rows: list[Conversation]) -> list[Conversation]:
+    rows = sorted(random.Random(0).sample(rows, len(rows)), key=lambda row: row.rewords is not None)[:MAX_ROWS]
+    return [row for row, total in zip(rows, accumulate(map(text_size, rows)), strict=True) if total <= MAX_BYTES]

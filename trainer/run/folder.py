@@ -17,6 +17,7 @@ from ...base.files import RUN_FILE, TEMP_PREFIX, atomic_write, remove
 from ...formats.replacement import (
     BEST,
     CONFIG_FILES,
+    REPLAY_FILE,
     commit_replacement,
     is_being_replaced,
     own_entries,
@@ -24,6 +25,7 @@ from ...formats.replacement import (
 )
 from ...formats.run import Run, read_run
 from ..settings import OutputSettings
+from .data_sample import SAMPLE_FILE
 from .dependents import dependents, describe_dependent, is_replaced_with, note_sources
 from .locks import exclusive
 from .logs import METRICS, SAMPLES
@@ -153,7 +155,7 @@ class RunFolder:
                 copy = temporary / entry.relative_to(self.path)
                 if entry.is_dir():
                     shutil.copytree(entry, copy)
-                elif entry.name in (METRICS, SAMPLES):
+                elif entry.name in (METRICS, SAMPLES, SAMPLE_FILE, REPLAY_FILE):
                     shutil.copy(entry, copy)
         self._has_begun = True
         self._discard_staging_without_progress()

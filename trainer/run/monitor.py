@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 # A checkpoint follows each sixth of a run, so that a crash loses less than a fifth, but within these seconds.
 CHECKPOINTS_PER_RUN = 6
 SECONDS_BETWEEN_CHECKPOINTS = (5, 300)
+LEARNED_LOSS = 0.1
+STEPS_BETWEEN_CHECKS = 5
 SAMPLE_SECONDS = 0.2  # A tiny model takes about this long to write the sample that each validation shows.
 
 
@@ -103,6 +105,7 @@ class Monitor:
         shown_progress = max(progress, state.step / state.cooldown[1]) if state.cooldown else progress
         self._display.update(state, shown_progress, metrics)
 
+        self._cool_down_if_learned()
         validation: dict[str, float] = {}
         is_last = self.is_finished
         if is_last or self._is_validation_due(previous_progress, progress):
@@ -145,11 +148,22 @@ class Monitor:
         state = self.state
         patience = self.plan.patience
         if patience and state.validations_since_best >= patience and not (state.cooldown or self.is_finished):
-            state.cooldown = [state.step, state.step + math.ceil(COOLDOWN * state.step)]
-            log.info(
-                f"Validation has not improved {patience} times in a row, so the learning rate now decays to 0 "
-                f"and the run ends by step {state.cooldown[1]}."
-            )
+            self._cool_down(f"Validation has not improved {patience} times in a row")
+
+    def _cool_down_if_learned(self) -> None:
+        """A low mean loss can hide a wrong token, so it only says when to look: after an epoch, or a few steps."""
+        state, length = self.state, self.plan.length
+        if not self.plan.stops_when_learned or state.cooldown or self.is_finished:
+            return
+        is_due = state.step % max(STEPS_BETWEEN_CHECKS, math.ceil(length.rows_per_epoch / length.rows_per_step)) == 0
+        if is_due and (state.recent_loss or 0) < LEARNED_LOSS and self.validator.has_learned():
+            state.has_learned = True
+            self._cool_down("The model gives back every row")
+
+    def _cool_down(self, reason: str) -> None:
+        step = self.state.step
+        self.state.cooldown = [step, step + math.ceil(COOLDOWN * step)]
+        log.info(f"{reason}, so the learning rate now decays to 0 and the run ends by step {self.state.cooldown[1]}.")
 
     def _is_checkpoint_due(self) -> bool:
         if interval := self.settings.monitor.save_interval:

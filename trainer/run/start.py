@@ -32,10 +32,20 @@ NEUTRAL = (
     *("use_compile", "gradient_checkpointing"),
 )
 # A resumed run may change these. Its data may have moved, since that is recognized by its content.
-MAY_CHANGE = (*RUN_LIMITS, *NEUTRAL, "keep", "patience", "batch_size", "accumulation_steps", "data_path", "val_path")
+MAY_CHANGE = (
+    *RUN_LIMITS,
+    *NEUTRAL,
+    "keep",
+    "patience",
+    "stop_when_learned",
+    "batch_size",
+    "accumulation_steps",
+    "data_path",
+    "val_path",
+)
 # A run that was stored before these settings existed goes on as it began.
-BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_version": 1} | dict.fromkeys(
-    ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix"), False
+BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_version": 1, "replay": 0} | dict.fromkeys(
+    ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix", "stop_when_learned"), False
 )
 
 
@@ -120,7 +130,7 @@ def _resume(settings: S, folder: RunFolder, run: Run, world_size: int) -> Start[
     if run.status == "finished":
         folder.commit()
         folder.check_not_needed()
-        position = replace(position, cooldown=None, validations_since_best=0)
+        position = replace(position, cooldown=None, has_learned=False, validations_since_best=0)
     unfinished = replace(run, after=None, best=None, last=None, saved_step=None, ended_early=None, verdict=None)
     return Start(settings, replace(unfinished, status="training", position=position), folder.checkpoint)
 
@@ -162,7 +172,9 @@ def _resumed_settings(settings: S, run: Run, shape: dict[str, int], world_size: 
                 "Leave it out to resume, or start a new run with another --save_weight."
             )
     if any(name in given and given[name] != stored[name] for name in RUN_LIMITS):
-        stored |= dict.fromkeys(RUN_LIMITS)  # A new limit replaces all the old ones.
+        stored |= dict.fromkeys(
+            stored.keys() & {*RUN_LIMITS, "stop_when_learned"}
+        )  # A new limit replaces all the old ones.
     given |= _resumed_batch(given, stored["batch_size"], run.rows_per_step, world_size)
     return settings.updated(**stored | given)
 

@@ -22,10 +22,13 @@ from ..algorithm import Algorithm, Evaluation
 from ..data import ChatData, TrainingData
 from ..planning.plan import Plan
 from .checkpoint import Diverged
+from .data_sample import Sample
 from .logs import SAMPLES, append_to_log
 from .progress import format_metrics
 
 log = logging.getLogger(__name__)
+
+MAX_EARLIER_ROWS = 100
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Validator:
     model: LanguageModel
     data: TrainingData
     algorithm: Algorithm[Any, Any]
+    sample: Sample
     run: Run
     folder: Path
     world: World
@@ -43,6 +47,7 @@ class Validator:
     def __post_init__(self) -> None:
         self.state = self.run.position
         self._can_generate = self.world.is_main and not self.plan.shard  # One rank cannot run a sharded model alone.
+        self._earlier_rows = self.sample.earlier[:MAX_EARLIER_ROWS] if self.model.backbone.config.task == "text" else []
         # After a crash, this may be from a step past the checkpoint. It is a model with its own metrics all the same.
         saved = read_run(self.folder / BEST) if self.world.is_main else None
         best = (saved.best or Validation(saved.position.step, saved.after or {})) if saved else None
@@ -78,6 +83,8 @@ class Validator:
         evidence = record_scores(evaluation.score)
         if self._can_generate and self.run.tunes_chat_model and self.model.backbone.config.task == "text":
             evidence |= watched_replies(self.model, self.data.prompts_to_watch)
+        if self._can_generate and self._earlier_rows:
+            evidence["earlier"] = recall(self.model, self._earlier_rows)
         self.run.before = evaluation.metrics
         self.run.baselines = baselines(evaluation.score, evidence)
         self.run.validation_seconds = self.world.broadcast(time.perf_counter() - started)
@@ -91,12 +98,23 @@ class Validator:
         if self._can_generate and (is_last or self.plan.keep == "best"):  # These weights may be the saved ones.
             if "general_replies" in self.run.baselines.get("start", {}):
                 evidence |= watched_replies(self.model, self.data.prompts_to_watch)
-            if isinstance(self.data, ChatData) and self.data.corpus.by_heart:
-                evidence |= recall(self.model, self.data.corpus, self.data.source.settings)
+            if isinstance(self.data, ChatData) and self.data.has_rows_by_heart:
+                evidence["taught"] = recall(self.model, [row for row in self.sample.new if row.rewords is None])
+            if self._earlier_rows:
+                evidence["earlier"] = recall(self.model, self._earlier_rows)
         validation = Validation(self.state.step, evaluation.metrics, evidence)
         if is_last:
             self.run.after, self.run.last = evaluation.metrics, validation
         self._keep_if_best(validation, is_last)
+
+    def has_learned(self) -> bool:
+        """Return whether the model gives back all of its rows, and with replay every answer that it gave before."""
+        self.model.backbone.eval()
+        before = self.run.baselines.get("start", {}).get("earlier")
+        is_learned = self.world.is_main and bool(self.sample.new) and not recall(self.model, self.sample.new)["missed"]
+        if is_learned and before and self.run.settings["replay"] and 2 * len(before["missed"]) <= before["rows"]:
+            is_learned = set(before["missed"]).issuperset(recall(self.model, self._earlier_rows)["missed"])
+        return self.world.broadcast(is_learned)
 
     def save_model(self) -> None:
         """Save the weights that the plan keeps, and complete the run's record with its verdict."""
@@ -115,7 +133,7 @@ class Validator:
                     shutil.copyfile(source, temporary)
             run.after, saved = best.metrics, read_training_run(folder / BEST).position
         if state.has_cooled_down:
-            run.ended_early = "patience"
+            run.ended_early = "learned" if state.has_learned else "patience"
         elif self.plan.epochs_are_capped and state.step == self.plan.length.steps:
             run.ended_early = "data"
         run.status, run.best, run.saved_step = "finished", best, saved.step

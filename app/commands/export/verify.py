@@ -22,7 +22,7 @@ from ....model.loading import load_saved
 from ....text.messages import Message, excerpt, with_default_system
 from ....text.renderer import Renderer
 from ....text.tokenizer import Tokenizer
-from ....trainer.run.data_sample import read_data_sample
+from ....trainer.run.data_sample import prompts_to_check
 from .llama_cpp import LlamaServer, llama_server
 
 log = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ def _top_probs(server: LlamaServer, input_ids: list[int], forced_token: int) -> 
 def _check_answers(saved: SavedModel, server: LlamaServer) -> None:
     """Put the model's own data to the server as a chat client would, and log the answers that differ from ours."""
     lineage = saved.lineage
-    if not (lineage.chats and (sample := read_data_sample(saved.path))):
+    if not (lineage.chats and (sample := prompts_to_check(saved.path, lineage.system))):
         return
     renderer = Renderer(saved.tokenizer)
     room = _server_context(saved) - MAX_TOKENS

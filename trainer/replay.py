@@ -1,0 +1,205 @@
+"""Replay: while a model learns its new data, it rehearses what it could do before (Robins 1995; Li and Hoiem 2016).
+
+It rehearses rows that earlier stages taught it, and its own replies to general prompts. The target at each token is the
+starting model's whole distribution, so replay pulls only once the model has moved. The likeliest tokens stand for that
+distribution. They are stored in the run's folder, so the starting model takes no memory and a resumed run needs none.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.errors import UserError
+from ..base.files import atomic_write
+from ..base.wording import plural
+from ..dataset.labeled import next_token_sequence
+from ..dataset.order import shuffled
+from ..dataset.records import Conversation
+from ..dataset.starter import general_prompts
+from ..device.distributed.world import World
+from ..device.kernels.cross_entropy import IGNORED, in_chunks
+from ..eval.trivial import nearest_texts
+from ..formats.lineage import Lineage
+from ..formats.replacement import REPLAY_FILE
+from ..formats.saved_model import SavedModel
+from ..model.batching.batch import DeviceBatch
+from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, collate_groups
+from ..model.forward import forward_in_batches, labeled_states
+from ..model.inference.sampling import Sampling
+from ..model.inference.scheduler import generate
+from ..model.language_model import LanguageModel
+from ..text.messages import with_default_system
+from ..text.renderer import Renderer
+from .algorithm import MicroBatch
+from .data import TrainingData
+from .planning.plan import Plan
+from .run.data_sample import Sample
+from .settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SHARE = 0.25
+TOP_K = 20
+REPLY_TOKENS = 32
+MIN_ROWS = 3  # Of each kind, in each step.
+REPEATS = 2  # A row takes about as long to prepare as to rehearse, so only enough are prepared to be seen this often.
+GENERAL_NEIGHBORS = 0.2  # If more of the data's prompts are most like a general one, the data is general itself.
+
+
+def replay_loss(logits: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
+    """Return KL(start || model) at each position, over the start's likeliest `tokens` and one class for all others."""
+    log_q = logits.log_softmax(dim=-1).gather(-1, tokens)  # [positions, TOP_K]
+    log_q = torch.cat([log_q, (1 - log_q.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()], dim=-1)
+    p = torch.cat([probabilities, (1 - probabilities.sum(-1, keepdim=True)).clamp(min=0)], dim=-1)
+    return (torch.xlogy(p, p) - p * log_q).sum(dim=-1)
+
+
+class ReplayChoice(NamedTuple):
+    share: float = 0.0
+    general: bool = False  # Whether it rehearses general prompts, besides what it was taught.
+    system: str | None = None  # The starting model's system prompt.
+
+
+def choose_replay(
+    settings: TrainSettings, record_type: str | None, base: SavedModel | None, data: TrainingData, sample: Sample
+) -> ReplayChoice:
+    """Decide what to rehearse. A toy from the starter data has nothing worth keeping, unless the user says so."""
+    asked, start = settings.flat().get("replay", 0), base.lineage if base else Lineage()
+    was_taught = bool(sample.earlier or sample.updated)
+    is_narrow = data.exact_answers or start.labels
+    # Preferences and rewards hold the model to its start by a KL term of their own.
+    suits = record_type == "sft" and start.origin and not is_narrow and not _is_general(sample.new)
+    general = start.chats and bool(suits or (asked and not was_taught))
+    if asked and not (was_taught or general):
+        raise UserError("--replay has nothing to rehearse, since the model has not been tuned to chat. Leave it out.")
+    default = DEFAULT_SHARE if (was_taught or general) and not start.starter else 0.0
+    return ReplayChoice(default if asked is None else asked, general, start.system)
+
+
+def _is_general(rows: list[Conversation]) -> bool:
+    """Return whether these prompts mingle with general ones. Such data is meant to change the replies to those."""
+    own = [row.question for row in rows[: 2 * len(general_prompts())]]
+    known, asked = own[::2], own[1::2]
+    nearest = nearest_texts([*known, *general_prompts()[: len(known)]], asked) if asked else [0]
+    return len(own) >= 20 and fmean(index >= len(known) for index in nearest) > GENERAL_NEIGHBORS
+
+
+def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, plan: Plan, folder: Path) -> None:
+    """Write the rows to rehearse, and the starting model's predictions in them, into the run's folder."""
+    if not choice.share:
+        return
+    num_kinds = bool(sample.earlier or sample.updated) + choice.general
+    length = min(plan.data.row_length, model.context)
+    tokens_per_step = plan.data.tokens / plan.data.rows * plan.length.rows_per_step
+    tokens_of_each = choice.share / (1 - choice.share) * tokens_per_step / num_kinds
+
+    def sizes(row_tokens: float) -> tuple[int, int]:
+        """Return how many such rows to rehearse in a step, and how many to prepare."""
+        per_step = max(MIN_ROWS, round(tokens_of_each / row_tokens))
+        return per_step, max(per_step, math.ceil(per_step * plan.expected_steps / REPEATS))
+
+    renderer = Renderer(model.tokenizer)
+    updated, earlier = (
+        [sequence for row in rows if (sequence := next_token_sequence(row, renderer, length)).num_labels]
+        for rows in (sample.updated, sample.earlier)
+    )
+    taught, general, per_step = updated + earlier, [], [0, 0]
+    if taught:
+        per_step[0], count = sizes(fmean(len(row.input_ids) for row in taught))
+        taught = taught[: len(updated) + count]
+    if choice.general:
+        per_step[1], count = sizes(1.5 * REPLY_TOKENS)
+        chats = [with_default_system([{"role": "user", "content": text}], choice.system) for text in general_prompts()]
+        prompts = [prompt for prompt in map(renderer.prompt, chats[:count]) if len(prompt) < length]
+        sampling = Sampling(temperature=1, top_p=0.95, max_new_tokens=REPLY_TOKENS, seed=plan.seed)
+        for prompt, reply in zip(prompts, generate(model, prompts, sampling), strict=True):
+            general.append(LabeledCompletion(prompt + reply.ids[:-1], [IGNORED] * (len(prompt) - 1) + reply.ids))
+    kinds = ((taught, "row", " that it was taught"), (general, "general prompt", ", with its own replies"))
+    what = " and ".join(plural(len(rows), noun) + rest for rows, noun, rest in kinds if rows) or "no row that fits"
+    log.info(f"Replay: {choice.share:.0%} of the loss rehearses {what}")
+
+    rows = taught + general
+    ids, labels = (np.array([token for row in rows for token in row[column]], np.int64) for column in (0, 1))
+    targets = forward_in_batches(model, [PrefixGroup([], [row]) for row in rows], _likeliest).view(-1, 2, TOP_K).numpy()
+    # Where an answer has changed, all of the probability goes to the new one.
+    changed = labels[labels != IGNORED][: sum(row.num_labels for row in updated), None]
+    targets[: len(changed), 0] = (changed + np.arange(TOP_K)) % len(model.tokenizer)
+    targets[: len(changed), 1] = np.arange(TOP_K) == 0
+    lengths, counts = [len(row.input_ids) for row in rows], [len(taught), len(general)]
+    with atomic_write(folder / REPLAY_FILE) as temporary, temporary.open("wb") as file:
+        np.savez(file, ids=ids, labels=labels, lengths=lengths, targets=targets, counts=counts, per_step=per_step)
+
+
+def _likeliest(model: LanguageModel, batch: DeviceBatch) -> Tensor:
+    """Return the likeliest tokens at each labeled position and their probabilities, as [labels, 2, TOP_K]."""
+    hidden = labeled_states(model, batch).hidden[: batch.num_labels]
+    chunks = hidden.split(model.runtime.logits_chunk(len(model.backbone.head)))
+    tops = [model.backbone.logits(chunk).softmax(dim=-1).topk(TOP_K) for chunk in chunks]
+    return torch.cat([torch.stack([top.indices.float(), top.values], dim=1) for top in tops])
+
+
+@dataclass(frozen=True)
+class ReplayBatch(MicroBatch):
+    targets: Tensor  # [labels, 2, TOP_K]
+    labels_in_step: int  # Over all ranks.
+
+
+class Replay:
+    """The loop adds `weight` times the mean of this loss to the algorithm's own."""
+
+    def __init__(self, model: LanguageModel, plan: Plan, share: float, folder: Path, world: World) -> None:
+        self.weight = share / (1 - share)
+        self._model, self._plan, self._world = model, plan, world
+        try:
+            with np.load(folder / REPLAY_FILE) as stored:
+                self._counts, self._per_step = stored["counts"].tolist(), stored["per_step"].tolist()
+                ends = stored["lengths"].cumsum(dtype=np.int64)
+                self._ids, self._labels = np.split(stored["ids"], ends), np.split(stored["labels"], ends)
+                self._targets = np.split(stored["targets"], np.cumsum([(row != IGNORED).sum() for row in self._labels]))
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+            raise UserError(f"{folder / REPLAY_FILE} is missing or damaged. Restore it, or start a new run.") from None
+
+    def batches(self, step: int, micro_batch_size: int) -> list[ReplayBatch]:
+        """Return this rank's share of a step's rows. They follow from the seed and the step alone."""
+        rows = []
+        for first, count, per_step in zip((0, self._counts[0]), self._counts, self._per_step, strict=True):
+            size = min(count, per_step)
+            rows += [first + row for row in shuffled(count, self._plan.seed, step * size, (step + 1) * size)]
+        labels_in_step = sum(len(self._targets[row]) for row in rows)
+        own = rows[self._world.rank :: self._world.size]
+        longest = max((len(self._ids[row]) for row in rows), default=1)
+        size = max(1, micro_batch_size * self._plan.data.row_length // longest)
+        return [self._collate(own[start : start + size], labels_in_step) for start in range(0, len(own), size)]
+
+    def loss(self, batch: ReplayBatch) -> Tensor:
+        """Return the batch's part of the step's mean KL divergence."""
+        backbone = self._model.backbone
+
+        def divergence(hidden: Tensor, targets: Tensor) -> Tensor:
+            return replay_loss(backbone.logits(hidden), targets[:, 0].long(), targets[:, 1])
+
+        hidden = labeled_states(self._model, batch.tokens).hidden
+        targets = F.pad(batch.targets, (0, 0, 0, 0, 0, len(hidden) - batch.count))
+        losses = in_chunks(divergence, self._model.runtime.logits_chunk(len(backbone.head)), hidden, targets)
+        return losses[: batch.count].sum() / batch.labels_in_step
+
+    def _collate(self, rows: Sequence[int], labels_in_step: int) -> ReplayBatch:
+        """What the rows all begin with, such as a system prompt, is computed once."""
+        ids, labels = ([column[row].tolist() for row in rows] for column in (self._ids, self._labels))
+        first_label = min(int((self._labels[row] != IGNORED).argmax()) for row in rows)
+        shared = next((index for index in range(first_label) if len({row[index] for row in ids}) > 1), first_label)
+        completions = [LabeledCompletion(*(each[shared:] for each in row)) for row in zip(ids, labels, strict=True)]
+        runtime = self._model.runtime
+        tokens = collate_groups([PrefixGroup(ids[0][:shared], completions)], runtime)
+        targets = runtime.put(np.concatenate([self._targets[row] for row in rows]))
+        return ReplayBatch(tokens, tokens.num_labels, targets, labels_in_step)
