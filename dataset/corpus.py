@@ -91,7 +91,8 @@ class Corpus:
         if self.by_heart and not len(held_out):
             log.info("Every row is trained on, since one that was held out would test nothing, and lose its answer.")
             recipe = shell_line("kindling", "quickstart", "--config", "faq", "--data_path", *self.files.sources)
-            log.info(f"This teaches only these wordings. To have others answered, and the rest declined: {recipe}")
+            if self.stats.fields.get("question") or any("CSV" in layout for layout in self.stats.layouts):
+                log.info(f"This teaches only these wordings. To have others answered, and the rest declined: {recipe}")
         elif not len(held_out):
             log.warning(NOTHING_HELD_OUT)
         return mix_sources(train, self.files), held_out

@@ -10,11 +10,13 @@ import re
 import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -54,6 +56,7 @@ class Response(NamedTuple):
 class Client(ABC):
     model: LanguageModel | None = None  # A served model's tokenizer and context are unknown.
     batch_size: int  # This many conversations keep it busy.
+    is_teacher = False  # A teacher is to answer without reasoning first, or else to be given room for that.
 
     @abstractmethod
     def respond(
@@ -85,11 +88,15 @@ def is_url(reference: str) -> bool:
 def open_teacher(name: str, save_dir: Path, hardware: DeviceSettings, api_key: str | None, timeout: float) -> Client:
     """Return a client for an address, or for a stage name, folder, Hub id or .gguf file."""
     if is_url(name):
-        return RemoteClient(name, api_key, timeout)
-    saved = open_model(name, save_dir).require("text")
-    if not saved.lineage.chats:
-        raise UserError(f"{name} has not been tuned to chat, so it cannot be the teacher. Name an instruct model.")
-    return LocalClient(load_saved(saved, hardware.runtime()))
+        client: Client = RemoteClient(name, api_key, timeout)
+    else:
+        saved = open_model(name, save_dir).require("text")
+        if not saved.lineage.chats:
+            raise UserError(f"{name} has not been tuned to chat, so it cannot be the teacher. Name an instruct model.")
+        # A large batch computes as training does, so training's precision suits it.
+        client = LocalClient(load_saved(saved, hardware.runtime(training_width=saved.config.hidden_size)))
+    client.is_teacher = True
+    return client
 
 
 class LocalClient(Client):
@@ -103,7 +110,8 @@ class LocalClient(Client):
         self, chats: Sequence[Conversation], sampling: Sampling, schema: Schema | None = None
     ) -> Iterator[Response]:
         """Tool calls are read and not run. A prompt that is too long for the model gets an empty reply."""
-        assistant = Assistant(self.model, sampling, thinking=False if schema else None, max_turns=1, schema=schema)
+        thinking = False if schema or self.is_teacher else None
+        assistant = Assistant(self.model, sampling, thinking=thinking, max_turns=1, schema=schema)
         if any(chat.tools for chat in chats):
             assistant.renderer.require_tools()
         prompts = {}
@@ -147,8 +155,12 @@ class RemoteClient(Client):
     ) -> Iterator[Response]:
         self._abandoned.clear()
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
+        copies: dict[str, Iterator[int]] = defaultdict(count)  # With one seed, they would all get the same reply.
+        seeds = [None if sampling.seed is None else sampling.seed + 1009 * next(copies[repr(chat)]) for chat in chats]
         try:
-            yield from pool.map(lambda chat: self._complete(chat, sampling, schema), chats)
+            yield from pool.map(
+                lambda chat, seed: self._complete(chat, replace(sampling, seed=seed), schema), chats, seeds
+            )
         except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{self.url} does not respond like OpenAI's API ({error!r}). Check the URL.") from None
         finally:
@@ -161,7 +173,7 @@ class RemoteClient(Client):
             "messages": _to_openai(chat.messages),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "max_tokens": sampling.max_new_tokens + (THINKING_TOKENS if schema else 0),
+            "max_tokens": sampling.max_new_tokens + (THINKING_TOKENS if schema or self.is_teacher else 0),
             "seed": sampling.seed,
         }
         # Not every server has these, so they are sent only if the user sets them.

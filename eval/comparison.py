@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..base.wording import plural
 from .evaluation import Evaluation
+from .search import which_to_use
 from .significance import LOWER_IS_BETTER, Difference, compare
 from .statistics import Score
 
@@ -31,7 +32,7 @@ def put_in_context(
         on_rest = f"On the other {rest.n:,}, {score.name} is {rest.score:.3f}." if rest else "Give rows that are new."
         log.warning(f"{name} was trained on {trained_on:,} of these {plural(len(is_new), 'row')}. {on_rest}")
 
-    if score.trivial:
+    if score.trivial and not evaluation.search:
         sign = -1 if score.name in LOWER_IS_BETTER else 1
         method = max(score.trivial, key=lambda each: sign * sum(score.trivial[each]))
         difference, sentence = _compare(name, score, "that", score.trivial[method], is_new)
@@ -48,6 +49,8 @@ def put_in_context(
             )
             difference, sentence = _compare(name, score, other.name, totals, is_new & other.is_new(score.keys))
             fields["compared"] = {"model": other.name, **difference._asdict()}
+            if other.search:
+                sentence += f" {which_to_use(difference.outcome, name, other.search, other.name)}"
         else:
             sentence = f"{name} and {other.name} have no scores on the same records, so they are not compared."
         sentences.append(sentence)

@@ -72,10 +72,12 @@ class Evaluation:
 
     settings: TaskSettings
     name: str
-    saved: SavedModel | None  # It is None for a model at a URL.
+    saved: SavedModel | None  # It is None for a model at a URL, and for a table.
     save_dir: Path  # Where the names of other models are looked up.
     cache_dir: Path
     documents: Documents | None = None  # They are searched for each question.
+    search: Client | None = None  # It answers if `name` is a table, and not a model.
+    decline: str | None = None  # The expected reply to a question that is not covered.
 
     @property
     def sampling(self) -> Sampling:
@@ -101,6 +103,8 @@ class Evaluation:
         return model
 
     def client(self) -> Client:
+        if self.search:
+            return self.search
         return LocalClient(self.load_chat_model()) if self.saved else RemoteClient(self.name, self.settings.api_key)
 
     def data(self, stage: str) -> DataSettings:

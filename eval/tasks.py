@@ -64,15 +64,18 @@ def choice(evaluation: Evaluation) -> Score:
 def match(evaluation: Evaluation, is_qa: bool = False) -> Score:
     """Ask for each conversation's last reply. It has to equal the one in the data, or for `qa` only to hold it."""
     problems, all_answers = _sample_problems(evaluation)
-    if answer_kind(all_answers) == "text" and not is_qa:
+    if answer_kind(all_answers) == "text" and not (is_qa or (evaluation.saved and evaluation.saved.lineage.is_greedy)):
         log.warning("The expected replies are free text, which a good reply seldom equals. --task bpb suits them.")
     rows, keys = list(map(problem_row, problems)), _keys(problems)
     questions, expected = zip(*rows, strict=True)
     is_right = (lambda answer, reply: holds_answer(reply, answer)) if is_qa else is_match
-    trivial = by_answers(evaluation.training_rows(keys), rows, is_right)
+    taught = evaluation.training_rows(keys)
+    trivial = by_answers(taught, rows, is_right)
     replies, quoted, extras = _answer(evaluation, problems, all_answers, QA_SENTENCE_TOKENS if is_qa else 0)
     if is_qa:
         # A stored answer is the user's own text, so its length, or an "or" in it, is no hedging by the model.
+        if evaluation.search or (evaluation.saved and evaluation.saved.lineage.is_greedy):
+            quoted |= set(replies) if evaluation.search else {row.answer for row in taught}
         correct = [
             contains_answer(reply, answer) if reply in quoted else holds_answer(reply, answer, question)
             for reply, answer, question in zip(replies, expected, questions, strict=True)
@@ -87,6 +90,10 @@ def match(evaluation: Evaluation, is_qa: bool = False) -> Score:
         score.details["kind"] = "short"
     else:
         score = measure_match(expected, replies, all_answers)
+    is_uncovered = [answer == evaluation.decline for answer in expected]
+    if any(is_uncovered) and not all(is_uncovered):
+        extras["of_covered"] = fmean(compress(score.totals, (not each for each in is_uncovered)))
+        extras["of_uncovered"] = fmean(compress(score.totals, is_uncovered))
     score.extras.update(extras)
     score.replies.extend(map(ScoredReply, questions, expected, replies, map(bool, score.totals)))
     return score.beside(keys, trivial)

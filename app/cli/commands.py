@@ -29,9 +29,9 @@ GET_STARTED = {
         "--data_path chats.jsonl", "data_path columns stage load_from",
     ),
     "synthesize": Command(
-        "app.commands.synthesis", "synthesize", "have a teacher model write questions and answers about your documents",
-        "--data_path my_notes/ --teacher ibm-granite/granite-4.0-350m --output pairs.jsonl",
-        "data_path teacher output test_output minutes",
+        "app.commands.synthesis", "synthesize", "have a teacher write rows from a table, documents or a description",
+        "--data_path faq.csv --output rows.jsonl",
+        "data_path system teacher decline output test_output minutes",
     ),
     "doctor": Command(
         "app.commands.doctor", "doctor", "check that this device computes correctly, and see what fits on it",

@@ -5,18 +5,25 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...base.errors import UserError
 from ...base.files import atomic_write, temporary_path
 from ...base.settings import Settings, setting
-from ...dataset.files.paths import split_weight
-from ...dataset.settings import DataSettings
+from ...dataset.documents.search.meanings import Meanings
+from ...dataset.files.file_types import is_table
+from ...dataset.files.paths import find_files, split_weight
+from ...dataset.layouts.labels import LABEL_LAYOUT
+from ...dataset.reader import Reader
+from ...dataset.records import Conversation
+from ...dataset.settings import DataSettings, SplitSettings
 from ...dataset.starter import starter_eval_set
-from ...eval.client import is_url
+from ...eval.client import Client, is_url
 from ...eval.comparison import put_in_context
 from ...eval.evaluation import Evaluation, TaskSettings
+from ...eval.search import FaqSearch, NearestRow
 from ...eval.statistics import Score, ScoredReply
 from ...eval.tasks import TASKS
 from ...formats.saved_model import SavedModel
@@ -60,7 +67,9 @@ class EvalSettings(Settings):
     ALIASES = {"load_from": "weight"}
 
     load_from: tuple[str, ...] = setting(
-        ("full_sft",), "one or more models to evaluate; --task match, qa and toolcall also take http://HOST/v1#NAME"
+        ("full_sft",),
+        "one or more models to evaluate; --task match, qa and toolcall also take http://HOST/v1#NAME, "
+        "and match and qa a table, which is searched",
     )
     task: str | None = setting(
         None, "what to evaluate; without it, show replies to a few sample prompts", choices=tuple(TASKS)
@@ -79,7 +88,7 @@ class EvalSettings(Settings):
         if ignored := self.given().keys() & inapplicable:
             where = f"to --task {self.task}" if self.task else "without a --task"
             raise UserError(f"--{min(ignored)} does not apply {where}. Leave it out.")
-        self.search.check_flags()
+        self.search.check_flags(("decline", "embedding_model") if any(map(is_table, self.load_from)) else ())
         if any(split_weight(path)[1] for path in self.measuring.data.data_path):
             raise UserError("A weight in --data_path is for training; evaluation uses all of the data. Leave it out.")
         if self.overwrite and self.output is None:
@@ -88,7 +97,12 @@ class EvalSettings(Settings):
             raise UserError("--prm picks the best of several replies. Add --samples 8.")
 
     def open(self, name: str) -> SavedModel | None:
-        """Find and check a model. Return None for one at a URL."""
+        """Find and check a model. Return None for one at a URL, and for a table."""
+        if is_table(name):
+            if self.task not in ("match", "qa") or self.search.documents:
+                raise UserError(f"Only --task match and qa, with no --documents, can score a search of {name}.")
+            find_files([name])
+            return None
         if not is_url(name):
             return self.convert(SourceSettings, load_from=name).open()
         if self.task not in REMOTE_TASKS:
@@ -138,7 +152,9 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
     scores, remarks, first = {}, [], None
     for name in settings.load_from:
         log.info(f"Evaluating {name}")
-        evaluation = Evaluation(measuring, name, settings.open(name), save_dir, cache_dir, documents)
+        search = _open_table(settings, name) if is_table(name) else None
+        saved, decline = settings.open(name), settings.search.decline
+        evaluation = Evaluation(measuring, name, saved, save_dir, cache_dir, documents, search, decline)
         scores[name] = score = TASKS[task].measure(evaluation)
         context, remark = put_in_context(evaluation, score, first)
         first = first or (evaluation, score)
@@ -147,6 +163,26 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
             fields = {"task": task, "model": name, "measure": score.name, **score.estimate()}
             print(json.dumps(fields | context | score.extras | score.details), flush=True)
     return scores, remarks
+
+
+def _open_table(settings: EvalSettings, name: str) -> Client:
+    """An FAQ is searched as --documents does it. In a file from `synthesize`, the user's own rows are searched."""
+    data, hardware = SplitSettings(data_path=(name,)), settings.measuring.hardware
+    reader, rows = Reader(data.files(), data, "sft", quiet=True), []
+    with suppress(UserError):  # A search finds the questions and answers under more names than training does.
+        rows = [record for record, *_ in reader if isinstance(record, Conversation)]
+    if "generated" not in reader.stats.fields and not any(LABEL_LAYOUT in layout for layout in reader.stats.layouts):
+        documents = settings.search.updated(documents=(name,)).open(settings.lookup.save_dir, hardware)
+        assert documents
+        if not any(passage.row for passage in documents.index.passages()):
+            raise UserError(f"{name} has no columns of questions and answers, or of texts and labels. Name them so.")
+        if documents.index.vectors:
+            documents.index.vectors.complete()
+        return FaqSearch(documents)
+    if not rows:
+        raise UserError(f"{name} cannot be read. `kindling inspect --data_path {name}` says why.")
+    embedder = settings.search.embedder(hardware)
+    return NearestRow([row for row in rows if row.rewords is None] or rows, Meanings(embedder) if embedder else None)
 
 
 def _print_tables(scores: dict[str, Score], remarks: list[str]) -> None:

@@ -46,6 +46,10 @@ class QuickstartSettings(Settings):
     minutes: float = setting(4.0, "the time limit for all training; with --data_path it is 1.7 times this", above=0)
     from_weight: str | None = setting(None, "the model that a recipe's first training step starts from")
     teacher: str | None = setting(None, "the teacher of a recipe's synthesize or distill step")
+    decline: str | None = setting(None, "a recipe's reply to what its data does not cover")
+    labels: str | None = setting(None, "the labels that a recipe's teacher chooses from, such as spam,ham")
+    embedding_model: str | None = setting(None, "the model with which a recipe searches and checks rewordings, or none")
+    test_path: tuple[str, ...] = setting((), "your own test questions and answers, on which a recipe is also scored")
     seed: int = setting(0, "the random seed for weight initialization and data order", least=0)
     data: DataSettings = DataSettings()
     hardware: DeviceSettings = DeviceSettings()
@@ -72,7 +76,14 @@ def quickstart(settings: QuickstartSettings) -> None:
     if recipe_steps:
         run_steps(recipe_steps, settings.root)
         return
-    if for_recipes := settings.given().keys() & {"from_weight", "teacher"}:
+    if for_recipes := settings.given().keys() & {
+        "from_weight",
+        "teacher",
+        "decline",
+        "labels",
+        "embedding_model",
+        "test_path",
+    }:
         raise UserError(f"--{min(for_recipes)} applies to a recipe's steps. Name one, as in --config notes.")
     run_steps(_default_steps(settings), settings.root)
     accuracy = _print_demo(load("full_sft", settings.hardware.device, settings.hardware.dtype, settings.root))

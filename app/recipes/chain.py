@@ -8,6 +8,7 @@ from pathlib import Path
 from ...base.errors import UserError
 from ...base.interrupt import Interrupted
 from ...dataset.documents.search.index import find_documents
+from ...dataset.files.file_types import is_table
 from ...dataset.files.paths import find_files
 from ...device.training import awake
 from ...eval.client import is_url
@@ -23,6 +24,11 @@ from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_h
 log = logging.getLogger(__name__)
 
 MODEL_FLAGS = ("from_weight", "teacher", "reward_model_path", "load_from", "prm", "reference")
+FOLLOWED = {
+    "the data",
+    "decline",
+    "minutes",
+}  # Rows that were made from a table follow these, and keep any corrections.
 
 
 def run_steps(steps: Sequence[Step], root: Path) -> None:
@@ -85,7 +91,9 @@ def _write_file(step: Step, provenance: Provenance, status: Status, manifest: Ex
     settings = step.settings
     if step.command == "synthesize":
         # The step's record has to stand before its first row does, so any old rows are moved aside now.
-        for path in filter(Path.exists, settings.files) if status.state == "new" and settings.overwrite else ():
+        follows = status.changed and status.changed <= FOLLOWED and not settings.reads_documents
+        begins_again = status.state == "new" and settings.overwrite and not follows
+        for path in filter(Path.exists, settings.files) if begins_again else ():
             names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
             path.replace(next(name for name in names if not name.exists()))
         settings = settings.updated(overwrite=False)
@@ -117,7 +125,7 @@ def _check_inputs(steps: Sequence[Step]) -> None:
                 if flag in made_on_demand:
                     created |= {(root / name).resolve(), (root / "pretrain").resolve()}
                 will_exist = (root / name).resolve() in created or Path(name).resolve() in created
-                if will_exist or is_url(name) or name.lower() == "none":
+                if will_exist or is_url(name) or is_table(name) or name.lower() == "none":
                     continue
                 try:
                     locate_config(name, root)

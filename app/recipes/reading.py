@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import UserError
+from ...dataset.files.file_types import is_table
 from ...eval.client import is_url
 from ...trainer.algorithm import Stage
 from ..cli.commands import find_command
@@ -18,7 +19,7 @@ DATA_SETTINGS = {"data_path", "columns", "split", "sheet", "encoding", "calculat
 # A step that does not train inherits only these.
 GENERAL_SETTINGS = {"save_dir", "device", "dtype", "overwrite"}
 # In a step's own values, this stands for the recipe's setting of that name.
-PLACEHOLDER = re.compile(r"\{(save_dir|data_path|from_weight)\}")
+PLACEHOLDER = re.compile(r"\{(save_dir|data_path|from_weight|test_path)\}")
 
 
 class Step(NamedTuple):
@@ -76,6 +77,8 @@ def make_steps(recipe: Recipe, shared: Mapping[str, Any], flags: Mapping[str, An
     unused = {*shared, *flags} - {"minutes", "overwrite"}
     placeholders = {"save_dir": "out", **shared, **flags}
     for name, table in recipe.tables.items():
+        if "{test_path}" in table.values() and not placeholders.get("test_path"):
+            continue
         try:
             step, used = _make_step(name, _fill_in(table, placeholders), shared, flags)
         except UserError as error:
@@ -101,8 +104,8 @@ def _fill_in(table: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, A
             return item
         if missing := set(PLACEHOLDER.findall(item)) - values.keys():
             raise UserError(f"{{{min(missing)}}} has no value. Give it above the first table, or as a flag.")
-        if item == "{data_path}":
-            return list(values["data_path"])
+        if item in ("{data_path}", "{test_path}"):
+            return list(values[item[1:-1]])
         return PLACEHOLDER.sub(lambda match: str(values[match[1]]), item)
 
     return {key: filled(item) for key, item in table.items()}
@@ -131,9 +134,15 @@ def _make_step(
     if own.get("held_out") and "data_path" not in own:  # It has to find the same split as the steps that train.
         inheritable &= GENERAL_SETTINGS | DATA_SETTINGS | {"skip_bad_rows"}
     elif command == "synthesize":
-        inheritable &= GENERAL_SETTINGS | {"data_path", "teacher", "seed"}
+        for_rows = {*DATA_SETTINGS, "skip_bad_rows", "system", "decline", "labels"}
+        reads_rows = own.get("write") in ("rewordings", "examples")
+        inheritable &= (
+            GENERAL_SETTINGS | {"data_path", "teacher", "seed", "embedding_model"} | (for_rows if reads_rows else set())
+        )
         if is_url(str({**shared, **own, **flags}.get("teacher"))):
             inheritable -= {"device", "dtype"}
+    elif command == "eval" and (own.get("documents") or any(map(is_table, own.get("load_from", ())))):
+        inheritable &= GENERAL_SETTINGS | {"embedding_model", "decline"}
     elif not trains:
         inheritable &= GENERAL_SETTINGS
     elif name != command:

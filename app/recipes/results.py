@@ -31,13 +31,16 @@ Provenance = dict[str, Any]
 class Status(NamedTuple):
     state: Literal["done", "interrupted", "new"]
     reason: str = "it was not made by a recipe"  # For a new step, why an existing output cannot be reused.
+    changed: frozenset[str] = frozenset()  # The keys of a file's provenance that have changed.
 
 
 def step_provenance(step: Step, previous_hash: str) -> Provenance:
     """Return a step's command and settings, a hash of its data's content, and the previous run's `output_hash`."""
     provenance = {name: value for name, value in step.settings.changed().items() if name not in WITHOUT_EFFECT}
     if step.command == "synthesize":
-        documents, _ = find_documents(provenance.pop("data_path"))
+        if step.settings.reads_documents:  # It need not be said, and the first release could not say it.
+            provenance.pop("write", None)
+        documents, _ = find_documents(provenance.pop("data_path", ()))
         files = Files([File(path, 0, explicit=True) for path in documents.values()])
         provenance["the data"] = Cache(Path(step.settings.save_dir).expanduser() / ".cache").fingerprint(files)
     elif step.trains:
@@ -108,7 +111,7 @@ class ExportManifest:
         if not may_be_edited and entry["stamp"] not in (None, output_hash(output)):
             return Status("new")
         if changed := _changed_keys(entry["source"], provenance):
-            return Status("new", f"{' and '.join(changed)} changed")
+            return Status("new", f"{' and '.join(changed)} changed", frozenset(changed))
         return Status("done" if entry["stamp"] else "interrupted")
 
     def record(self, output: Path, provenance: Provenance, done: bool) -> None:

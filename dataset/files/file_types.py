@@ -53,6 +53,11 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_table(name: str) -> bool:
+    """Return whether a name is that of a file of rows, and not of a model, a folder or an address."""
+    return suffix(Path(name)) in ROW_SUFFIXES and "://" not in name and not Path(name).expanduser().is_dir()
+
+
 def data_files(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     """Divide what a folder holds into the files to read and the rest.
 

@@ -23,7 +23,8 @@ from kindling.formats.lineage import Lineage
 from kindling.model import load
 from kindling.text.dialect import dialect_of
 from kindling.text.template import ChatTemplate, without_defaults
-from support import exchange, kindling, program, read_rows, read_run, refusal, write_rows
+from kindling.trainer.run.data_sample import prompts_to_check
+from support import exchange, kindling, program, read_run, refusal, write_rows
 
 SYSTEM = "Say 'é' or \"龍\".\r\n{{ x }} {% generation %} {# \\n \\ <think> [THINK]\t🦉"
 TURNS = exchange("Q1", "One.", "Q2")
@@ -138,14 +139,12 @@ def test_the_check_counts_the_answers_that_change(parrot, monkeypatch):
     assert "6 answers changed" in said and "gets 'pong', where Kindling gives" in said
 
 
-def test_the_sample_is_small_and_lacks_the_replies_and_the_models_own_prompt(parrot, monkeypatch):
-    monkeypatch.setattr("kindling.trainer.run.data_sample.MAX_READ_CHARS", 10_000)
+def test_the_prompts_to_check_are_few_and_lack_the_replies_and_the_models_own_prompt(parrot, monkeypatch):
+    monkeypatch.setattr("kindling.trainer.run.data_sample.MAX_READ_BYTES", 7000)
     rows = write_rows(Path("rows.jsonl"), [{"prompt": str(number), "response": "Yes."} for number in range(200)])
     kindling("lora", from_weight=parrot, data_path=rows, system="Agree.", max_steps=1, val_fraction=0)
-    numbers = {
-        int(turn["content"]) for row in read_rows(Path("out/lora/data_sample.jsonl")) for turn in row["messages"]
-    }
-    assert len(numbers) == 32 and 32 <= max(numbers) < 60
+    numbers = {int(turn["content"]) for prompt in prompts_to_check(Path("out/lora"), "Agree.") for turn in prompt}
+    assert len(numbers) == 32 and 32 <= max(numbers) < 62
 
 
 def test_a_damaged_sample_is_named(parrot):

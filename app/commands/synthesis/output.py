@@ -9,25 +9,25 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ....base.errors import UserError
 from ....base.files import atomic_write
 from ....base.wording import plural
-from ....chat.documents import Documents
 from ....formats.replacement import staging_folder
 from ....formats.run import FORMAT_VERSION
-from .rows import Row, fault, pair_of, passage_key, stale_rows
 
 log = logging.getLogger(__name__)
 
-OWN_LINE = re.compile(rb'.*"generated": ?true.*\n?|\s*|\{".*[^}\s]')  # The last is a row that a kill cut off.
+OWN_LINE = re.compile(rb'.*"generated": ?(true|false).*\n?|\s*|\{".*[^}\s]')  # The last is a row that a kill cut off.
+
+Row = dict[str, Any]
 
 
 class Output:
-    """The journal's first line has the settings. Each later one names a passage whose rows have been written.
+    """The journal's first line has the settings. Each later one names a passage or a request that is done.
 
     A run that replaces older files writes beside them, until `commit`.
     """
@@ -38,7 +38,7 @@ class Output:
         self._is_staged = staged[0].exists() or (overwrite and any(path.exists() for path in files))
         *self.files, self._journal = staged if self._is_staged else self._targets
         self._header = {"format_version": FORMAT_VERSION, **settings}
-        self.done: dict[str, Counter[str]] = {}  # Each passage that was asked about, with its dropped pairs by reason.
+        self.done: dict[str, Counter[str]] = {}  # What was asked about, with what was dropped of it, by reason.
         self.rows: list[list[Row]] = [[] for _ in files]
         if self._is_staged:
             _check_own(files, self._targets[-1])
@@ -68,42 +68,36 @@ class Output:
         self.done = {entry["passage"]: Counter(entry["dropped"]) for entry in entries}
         self.rows = [_read_lines(path) for path in self.files]
 
-    def follow(self, documents: Documents, keys: Collection[str]) -> None:
-        """Set aside the rows whose passages have changed, and forget the passages that have to be asked about again.
+    def forget(self, keys: Collection[str]) -> None:
+        """Note that these have to be asked about again."""
+        if keys:
+            self.done = {key: dropped for key, dropped in self.done.items() if key not in keys}
+            _rewrite(self._journal, [self._header, *_entries(self.done)])
 
-        `keys` names the passages that there are now. The rows go last, so that a crash in between loses nothing.
-        """
-        again = self.done.keys() - keys
-        stale = [stale_rows(rows, documents, has_lost_passages=bool(again)) for rows in self.rows if self.done]
-        for pair in (pair_of(row) for rows in stale for row in rows if row.get("answerable", True)):
-            for passage in documents.find(pair.question):
-                # The row was this passage's, or may have made a question of this passage count as repeated.
-                if not fault(pair, passage) or "repeated" in self.done.get(passage_key(passage), ()):
-                    again.add(passage_key(passage))
-        if again:
-            self.done = {key: dropped for key, dropped in self.done.items() if key not in again}
-            entries = ({"passage": key, "dropped": dropped} for key, dropped in self.done.items())
-            _rewrite(self._journal, [self._header, *entries])
-        for path, target, rows, removed in zip(self.files, self._targets, self.rows, stale, strict=False):
-            if removed:
+    def revise(self, revised: Callable[[Row], Row | None], why_stale: str) -> None:
+        """Replace each row by what `revised` makes of it. A row that it drops is set aside, and never lost."""
+        for path, target, rows in zip(self.files, self._targets, self.rows, strict=False):
+            results = list(map(revised, rows))
+            if removed := [row for row, result in zip(rows, results, strict=True) if result is None]:
                 aside = target.with_name(f"{target.name}.stale")
                 _append(aside, removed)
-                gone = set(map(id, removed))
-                rows[:] = [row for row in rows if id(row) not in gone]
+                log.warning(f"Moved to {aside}: {plural(len(removed), 'row')} {why_stale}.")
+            if results != rows:
+                rows[:] = filter(None, results)
                 _rewrite(path, rows)
-                log.warning(f"Moved to {aside}: {plural(len(removed), 'row')} whose passages are changed or gone.")
 
-    def add(self, key: str, rows: list[Row], dropped: Counter[str], is_held_out: bool) -> None:
-        """Write a passage's rows, and then note it as done. If only the rows get written, they are not repeated."""
+    def add(self, done: Mapping[str, Counter[str]], *rows_by_file: list[Row]) -> None:
+        """Write some rows, and then note what is done. If only the rows get written, they are not repeated."""
         if not self._is_started:
             _rewrite(self._journal, [self._header])
             for path in self.files:
                 _rewrite(path, [])
             self._is_started = True
-        _append(self.files[is_held_out], rows)
-        _append(self._journal, [{"passage": key, "dropped": dropped}])
-        self.done[key] = dropped
-        self.rows[is_held_out] += rows
+        for path, rows, added in zip(self.files, self.rows, rows_by_file, strict=False):
+            _append(path, added)
+            rows += added
+        _append(self._journal, _entries(done))
+        self.done |= done
 
     def commit(self) -> None:
         """Put the new files in place of the old ones. They are copied, so that after a crash it can be done again."""
@@ -126,6 +120,10 @@ def _check_own(files: Sequence[Path], journal: Path) -> None:
                 f"{path} already exists, and has rows that `kindling synthesize` did not write there, so it is never "
                 "replaced. Move it, or choose another file."
             )
+
+
+def _entries(done: Mapping[str, Counter[str]]) -> list[Row]:
+    return [{"passage": key, "dropped": dropped} for key, dropped in done.items()]
 
 
 def _append(path: Path, rows: list[Row]) -> None:

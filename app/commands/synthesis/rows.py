@@ -5,19 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from random import Random
-from typing import Any
 
 from ....chat.documents import DECLINE, Documents, passage_prompt
 from ....dataset.documents.search.passages import Passage
 from ....dataset.documents.search.terms import key_words, words
 from ....eval.answers import contains_answer
+from .output import Row
 from .questions import MAX_ANSWER_CHARS, Pair
 
 STEM_CHARS = 5  # Words that begin with this many of the same letters count as one, in any language.
 MIN_SUPPORT = 0.5
 SENTENCE_BREAK = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?![a-z])|(?<=[。！？])")
-
-Row = dict[str, Any]
 
 
 def passage_key(passage: Passage) -> str:

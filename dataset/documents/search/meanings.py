@@ -31,10 +31,10 @@ class Meanings:
         vectors = self.embedder.documents([passage.with_heading for passage in passages])
         rows = [index for index, passage in enumerate(passages) if passage.row]
         vectors[rows] += self.embedder.queries([passages[index].heading for index in rows])
-        return _unit(_unit(vectors) - self._center)
+        return unit(unit(vectors) - self._center)
 
     def _of_questions(self, *questions: str) -> Vectors:
-        return _unit(self.embedder.queries([text[-MAX_QUESTION_CHARS:] for text in questions]) - self._center)
+        return unit(self.embedder.queries([text[-MAX_QUESTION_CHARS:] for text in questions]) - self._center)
 
 
 def dot_products(vectors: Vectors, vector: Vectors) -> NDArray[np.float32]:
@@ -43,6 +43,6 @@ def dot_products(vectors: Vectors, vector: Vectors) -> NDArray[np.float32]:
     return products
 
 
-def _unit(vectors: Vectors) -> Vectors:
-    unit: Vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-6)
-    return unit
+def unit(vectors: Vectors) -> Vectors:
+    scaled: Vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-6)
+    return scaled
