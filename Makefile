@@ -12,7 +12,7 @@ quickstart: $(VENV)/installed
 install: $(VENV)/installed
 
 # The tests' models are too small to gain from threads, so each core runs tests of its own.
-ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile
+ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 test test-slow test-all test-families test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev

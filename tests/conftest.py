@@ -25,6 +25,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that have slow tests, so that no core is left alone with one at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 def pytest_itemcollected(item):
     if "browser" in item.fixturenames:
         item.add_marker("slow")

@@ -28,7 +28,7 @@ from .planning.initialization import init_from_cooccurrence
 from .planning.plan import Plan, make_plan
 from .replay import Replay, ReplayChoice, choose_replay, prepare_replay
 from .run.checkpoint import restore_checkpoint
-from .run.data_sample import draw_sample, read_sample, read_taught
+from .run.data_sample import draw_sample, read_sample, read_taught, warn_of_conflicts
 from .run.folder import NO_RECIPE, RecipeStep, RunFolder
 from .run.logs import trim_logs
 from .run.monitor import Monitor
@@ -68,6 +68,8 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         if not start.checkpoint:
             taught = read_taught(base.path) if base else []
             sample = draw_sample(data.source.settings, stage.record_type, data.text_hashes, taught)
+            if isinstance(data, ChatData) and data.corpus.by_heart:
+                warn_of_conflicts(sample.new)
             replay = choose_replay(start.settings, stage.record_type, base, data, sample)
         if replay.share and base and model.lineage.labels and model.lineage.system == base.lineage.system:
             model.lineage = replace(model.lineage, labels=[*dict.fromkeys(model.lineage.labels + base.lineage.labels)])

@@ -169,11 +169,11 @@ class Row:
         return all(map(self.names, parts))
 
     def refuse_unused_text(self) -> None:
-        """Raise if a field besides the prompt and the reply holds text, unless --columns has settled what to read."""
+        """Raise if an unused field holds text, unless --columns has settled what to read or `synthesize` wrote it."""
         if self.columns:
             return
         for name, value in self.fields.items():
-            if name not in self.used and isinstance(value, str) and RUNNING_TEXT.search(value):
+            if name not in (*self.used, "rewords") and isinstance(value, str) and RUNNING_TEXT.search(value):
                 prompt = self._read_as["prompt"]
                 response = self._read_as.get("response") or self._read_as.get("answer")
                 read, flag = f"{prompt} as the prompt", f"--columns prompt={prompt}"

@@ -12,6 +12,8 @@ from ..precision import compute_dtype
 from ..proof.fast_path import FastPath
 
 FEW_ROWS = 24
+FEW_ROWS_IF_LARGE = 128
+LARGE_WEIGHT = 1 << 22  # Such a weight is copied through main memory, so strips pay for more rows.
 STRIP_HEIGHT = 32
 CPU_STRIP_SIZE = 1 << 19  # This many float32 numbers stay in a CPU's cache.
 
@@ -23,9 +25,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     as reading it. Thin strips of the weight are multiplied where they lie. In half precision, that is no faster.
     """
     rows = inputs.shape[0]
-    if rows > FEW_ROWS or torch.is_grad_enabled() or not isinstance(weight, Tensor):  # An 8-bit one has a kernel.
+    if torch.is_grad_enabled() or not isinstance(weight, Tensor):  # An 8-bit one has a kernel.
         return F.linear(inputs, weight, bias)
-    if compute_dtype(inputs) != torch.float32:
+    few = FEW_ROWS_IF_LARGE if weight.numel() >= LARGE_WEIGHT else FEW_ROWS
+    if rows > few or compute_dtype(inputs) != torch.float32:
         return F.linear(inputs, weight, bias)
     if inputs.dim() != 2:
         return linear(inputs.reshape(-1, inputs.size(-1)), weight, bias).view(*inputs.shape[:-1], -1)

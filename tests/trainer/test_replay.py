@@ -26,7 +26,9 @@ def table(name, rows, *more):
 
 def given_back(name, rows):
     model = api.load(name)
-    return sum(api.chat(model, question, temperature=0, tools=False).text == answer for question, answer in rows.items())
+    return sum(
+        api.chat(model, question, temperature=0, tools=False).text == answer for question, answer in rows.items()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +131,9 @@ def test_a_run_stops_when_it_has_learned_its_rows_unless_it_was_given_a_length(p
     assert run["ended_early"] == "learned" and run["position"]["step"] < 70 and given_back("full_sft", NEW) == 1
     kindling("sft", **flags, save_weight="asked", max_steps=70)
     assert read_run(Path("out/asked"))["position"]["step"] == 70
+
+
+def test_plain_tuning_on_an_faq_names_its_conflicts_and_the_recipe(parrot):
+    rows = table("faq.jsonl", OLD, {"question": "where is the cat", "answer": "Nobody knows."})
+    said = kindling("lora", from_weight=parrot, data_path=rows, max_steps=1).err
+    assert "different answers to 'where is the cat" in said.lower() and "--config faq --data_path faq.jsonl" in said

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ...dataset.records import Choice, Conversation, Dialogue, Passage, Problem,
 from ...dataset.settings import DataSettings
 from ...eval.trained_on import run_folder, training_data
 from ...formats.run import read_run
-from ...text.messages import Message
+from ...text.messages import Message, excerpt
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,15 @@ def draw_sample(
         else:
             earlier.append(row)
     return Sample(_limited(new), earlier, updated)
+
+
+def warn_of_conflicts(rows: list[Conversation]) -> None:
+    """Name the questions that have several answers, of which a model can give back only one."""
+    answers = defaultdict(set)
+    for row in rows:
+        answers[_key(row)].add(row.messages[-1]["content"].strip())
+    if questions := {_key(row): excerpt(row.question) for row in rows if len(answers[_key(row)]) > 1}:
+        log.warning(f"Rows give different answers to {', '.join(list(questions.values())[:5])}. Keep one for each.")
 
 
 def read_sample(model_folder: Path) -> Sample:
