@@ -165,7 +165,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(encoding, recipe):
 @pytest.mark.parametrize("name", BUILT_IN_RECIPES)
 def test_each_built_in_recipe_is_valid_and_states_its_time_and_memory(name):
     recipe = read_recipe(name)
-    assert len(make_steps(recipe, recipe.shared, {})) >= 3
+    assert len(make_steps(recipe, recipe.shared, {"system": "Sort."} if name == "task" else {})) >= 3
     assert re.search("^# (Measured|Estimated)", recipe.path.read_text(), re.MULTILINE)
     assert name in refusal("quickstart", config="absent.toml")
 

@@ -134,7 +134,7 @@ def test_other_files_and_other_settings_are_not_mixed_into_a_run(teacher):
     assert "already exists" in refusal("synthesize", **teacher.flags, test_output="mine.jsonl")
     assert "time is up, with 12 passages" in kindling("synthesize", **teacher.flags, minutes=1e-9).err
     assert "another --questions: 3" in refusal("synthesize", **teacher.flags, questions=2)
-    assert "--teacher" in refusal("synthesize", data_path="docs")
+    assert "--decline does not apply" in refusal("synthesize", **teacher.flags, decline="No.")
     assert "--api_key does not apply" in refusal("synthesize", data_path="docs", teacher="local", api_key="a")
 
 

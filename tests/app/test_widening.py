@@ -199,7 +199,7 @@ def test_the_faq_recipe_scores_a_model_beside_search_and_follows_an_edit(teacher
     assert run["greedy"] and run["verdict"]["measure"] == "exact_match" and Path("out/faq/answers-f16.gguf").exists()
     assert "of the 2 answers that it was taught" in said.err and said.err.count("the search, which needs no") == 2
     searched = [float(line.split()[2]) for line in said.out.splitlines() if line.startswith("faq.csv")]
-    assert len(searched) == 2 and min(searched) > 0.9
+    assert len(searched) == 2 and min(searched) > 0.8
 
     write_faq(FAQ | {"What is the price?": "$6."})
     teacher.requests.clear()

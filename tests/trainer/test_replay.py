@@ -41,7 +41,9 @@ def taught(parrot, tmp_path_factory):
         "rewords": "Where is the cat?",
     }
     rows = table(folder / "old.jsonl", OLD, reworded)
-    kindling("sft", from_weight=parrot, data_path=rows, save_dir=folder, replay=0, max_steps=80, **FAST)
+    start = shutil.copytree(parrot, folder / "start")
+    (start / "data_sample.jsonl").write_text("")
+    kindling("sft", from_weight=start, data_path=rows, save_dir=folder, replay=0, max_steps=80, **FAST)
     return folder / "full_sft"
 
 
@@ -73,7 +75,7 @@ def test_rows_of_every_earlier_stage_are_passed_on(taught):
     pairs = write_rows(Path("pairs.jsonl"), [{"prompt": "Well?", "chosen": "Yes.", "rejected": "No."}])
     kindling("dpo", from_weight="lora", data_path=pairs, max_steps=2)
     kept = Path("out/dpo/data_sample.jsonl").read_text()
-    assert all(answer in kept for answer in (*OLD.values(), *NEW.values(), "pong"))
+    assert all(answer in kept for answer in (*OLD.values(), *NEW.values()))
     assert "replay_kl" in read_rows(Path("out/dpo/metrics.jsonl"))[-1]
 
 

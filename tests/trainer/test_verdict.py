@@ -78,7 +78,9 @@ def test_every_row_of_an_faq_is_taught_and_those_not_given_back_are_named(pretra
     run = read_run(OUT / "full_sft")
     kindling("eval --task match", data_path="faq.csv", output="replies.jsonl")
     wrong = [row["prompt"] for row in read_rows(Path("replies.jsonl")) if not row["match"]]
-    assert run["last"]["evidence"]["missed"] == wrong == ["Where is the shop?"]  # It cannot give both answers.
+    assert (
+        run["last"]["evidence"]["taught"]["missed"] == wrong == ["Where is the shop?"]
+    )  # It cannot give both answers.
     assert "gives back 30 of the 31" in said and "not for 'Where is the shop?'" in said
     assert (run["verdict"]["outcome"], run["greedy"]) == ("not_measured", True)
 

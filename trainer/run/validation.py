@@ -112,7 +112,7 @@ class Validator:
         self.model.backbone.eval()
         before = self.run.baselines.get("start", {}).get("earlier")
         is_learned = self.world.is_main and bool(self.sample.new) and not recall(self.model, self.sample.new)["missed"]
-        if is_learned and before and self.run.settings["replay"] and 2 * len(before["missed"]) <= before["rows"]:
+        if is_learned and before and self.run.settings["replay"]:
             is_learned = set(before["missed"]).issuperset(recall(self.model, self._earlier_rows)["missed"])
         return self.world.broadcast(is_learned)
 

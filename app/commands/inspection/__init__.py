@@ -88,7 +88,8 @@ def _print_records(reader: Reader) -> None:
             closing = '"}\n' if record.last else ""
             sys.stdout.write(opening + json.dumps(record.text)[1:-1] + closing)
         else:
-            print(json.dumps({name: value for name, value in vars(record).items() if value or name != "tools"}))
+            fields = vars(record).items()
+            print(json.dumps({name: value for name, value in fields if value or name not in ("tools", "rewords")}))
     reader.stats.log_summary(reader.files, {})
     for reason, count in reader.stats.skipped.items():
         log.warning(f"{count:,} {reason}, the first at {reader.stats.examples[reason][0]}")
