@@ -52,7 +52,8 @@ DEFAULT_SHARE = 0.25
 TOP_K = 20
 REPLY_TOKENS = 32
 MIN_ROWS = 3  # Of each kind, in each step.
-REPEATS = 2  # A row takes about as long to prepare as to rehearse, so only enough are prepared to be seen this often.
+# A reply takes longer to write than to rehearse, so only enough are written to be seen this often.
+REPEATS, REPEATS_IF_TIMED = 2, 8
 GENERAL_NEIGHBORS = 0.2  # If more of the data's prompts are most like a general one, the data is general itself.
 
 
@@ -103,10 +104,10 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
     tokens_per_step = plan.data.tokens / plan.data.rows * plan.length.rows_per_step
     tokens_of_each = choice.share / (1 - choice.share) * tokens_per_step / num_kinds
 
-    def sizes(row_tokens: float) -> tuple[int, int]:
+    def sizes(row_tokens: float, repeats: int) -> tuple[int, int]:
         """Return how many such rows to rehearse in a step, and how many to prepare."""
         per_step = max(MIN_ROWS, round(tokens_of_each / row_tokens))
-        return per_step, max(per_step, math.ceil(per_step * plan.expected_steps / REPEATS))
+        return per_step, max(per_step, math.ceil(per_step * plan.expected_steps / repeats))
 
     renderer = Renderer(model.tokenizer)
     updated, earlier = (
@@ -115,10 +116,10 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
     )
     taught, general, per_step = updated + earlier, [], [0, 0]
     if taught:
-        per_step[0], count = sizes(fmean(len(row.input_ids) for row in taught))
+        per_step[0], count = sizes(fmean(len(row.input_ids) for row in taught), 1)
         taught = taught[: len(updated) + count]
     if choice.general:
-        per_step[1], count = sizes(1.5 * REPLY_TOKENS)
+        per_step[1], count = sizes(1.5 * REPLY_TOKENS, REPEATS_IF_TIMED if plan.length.minutes else REPEATS)
         chats = [with_default_system([{"role": "user", "content": text}], choice.system) for text in general_prompts()]
         prompts = [prompt for prompt in map(renderer.prompt, chats[:count]) if len(prompt) < length]
         sampling = Sampling(temperature=1, top_p=0.95, max_new_tokens=REPLY_TOKENS, seed=plan.seed)

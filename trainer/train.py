@@ -76,14 +76,13 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
 
         run = start.run or Run(stage.name, "training", model.lineage)
         if not start.run:
-            run.setup_seconds, run.tunes_chat_model = time.perf_counter() - started, bool(base and base.lineage.chats)
+            run.tunes_chat_model = bool(base and base.lineage.chats)
+        choices = plan.choices | ({"replay": replay.share} if "replay" in asked.flags() else {})
         runtime = model.runtime
         run = replace(
             run,
             lineage=model.lineage,
-            settings=start.settings.flat()
-            | plan.choices
-            | ({"replay": replay.share} if "replay" in asked.flags() else {}),
+            settings=start.settings.flat() | choices,
             versions=installed_versions(),
             recipe=recipe.provenance or run.recipe,
             data=data.size,
@@ -100,6 +99,7 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         if sample:
             sample.write(work_folder)
             prepare_replay(replay, sample, model, plan, work_folder)
+            run.setup_seconds = time.perf_counter() - started
         start = replace(start, run=run)
         world.broadcast((start, work_folder))
 

@@ -98,7 +98,7 @@ class Validator:
         if self._can_generate and (is_last or self.plan.keep == "best"):  # These weights may be the saved ones.
             if "general_replies" in self.run.baselines.get("start", {}):
                 evidence |= watched_replies(self.model, self.data.prompts_to_watch)
-            if isinstance(self.data, ChatData) and self.data.has_rows_by_heart:
+            if isinstance(self.data, ChatData) and self.data.has_rows_by_heart and self.sample.new:
                 evidence["taught"] = recall(self.model, [row for row in self.sample.new if row.rewords is None])
             if self._earlier_rows:
                 evidence["earlier"] = recall(self.model, self._earlier_rows)

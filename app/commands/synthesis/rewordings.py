@@ -101,7 +101,7 @@ class Widener:
         output.forget([key for key in output.done if key.split()[0] not in written_for])
         self._seen = {plain_form(seeds.pair(row)[0]) for rows in output.rows for row in rows}
         pairs = [(*seeds.pair(row), row.get("rewords")) for row in output.rows[0] if row.get("teacher")]
-        kept = [(text, source) for text, answer, source in pairs if source and answer == self.answers[source]]
+        kept = [(text, source) for text, answer, source in pairs if source and answer == self.answers.get(source)]
         self._learn([each for each in kept if not is_held_out(each[0])])
         self._pool += [(question, question) for question in seeds.answers]
         # Each of the user's rows is also taught as it might be typed, so that none is lost among the generated ones.
