@@ -3,11 +3,13 @@
 import hashlib
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..text.messages import Message
 from .records import Choice, Conversation, Passage, Problem, Record, messages_of
 
 SKETCH_SIZE = 64
@@ -44,9 +46,13 @@ def fingerprint(record: Record) -> Fingerprint:
     else:
         prompt = record.prompt
     opening = next((message["content"] for message in messages if message["role"] == "user"), "")
-    text = plain_form(" ".join(message["content"] for message in prompt if message["role"] != "system"))
+    text = plain_prompt(prompt)
     opening_hash = hash_text(" ".join(opening.casefold().split()))
     return Fingerprint(opening_hash, hash_text(text), hash_text(answer) if answer else 0, _sketch(text))
+
+
+def plain_prompt(prompt: Sequence[Message]) -> str:
+    return plain_form(" ".join(message["content"] for message in prompt if message["role"] != "system"))
 
 
 def plain_form(text: str) -> str:

@@ -1,14 +1,13 @@
 """Turn conversations, preference pairs and step-labeled solutions into model inputs, truncated at a sequence length."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 import numpy as np
 import torch
 
 from ..base.errors import UserError
 from ..device.kernels.cross_entropy import IGNORED
-from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group
+from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, next_token_group, sharing_prefix
 from ..text.renderer import Renderer
 from .records import Conversation
 from .tokenizing import NEGATIVE, TRAINED, TokenizedRecord, tokenize_record
@@ -41,13 +40,7 @@ def classification_group(sequences: Sequence[list[int]], renderer: Renderer) -> 
     for ids in sequences:
         while len(ids) > 1 and ids[-1] == renderer.tokenizer.role_id("pad"):
             ids.pop()
-    columns = zip(*(ids[:-1] for ids in sequences), strict=False)
-    prefix_len = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-    completions = []
-    for ids in sequences:
-        rest = ids[prefix_len:]
-        completions.append(LabeledCompletion(rest, [IGNORED] * (len(rest) - 1) + [0]))
-    return PrefixGroup(sequences[0][:prefix_len], completions)
+    return sharing_prefix([LabeledCompletion(ids, [IGNORED] * (len(ids) - 1) + [0]) for ids in sequences])
 
 
 def steps_group(solution: TokenizedRecord, seq_len: int) -> PrefixGroup:

@@ -65,7 +65,7 @@ def match(evaluation: Evaluation, is_qa: bool = False) -> Score:
     """Ask for each conversation's last reply. It has to equal the one in the data, or for `qa` only to hold it."""
     problems, all_answers = _sample_problems(evaluation)
     if answer_kind(all_answers) == "text" and not (is_qa or (evaluation.saved and evaluation.saved.lineage.is_greedy)):
-        log.warning("The expected replies are free text, which a good reply seldom equals. --task bpb suits them.")
+        log.warning("The expected replies are free text, which a good reply seldom equals. See f1, or use --task bpb.")
     rows, keys = list(map(problem_row, problems)), _keys(problems)
     questions, expected = zip(*rows, strict=True)
     is_right = (lambda answer, reply: holds_answer(reply, answer)) if is_qa else is_match
@@ -90,6 +90,8 @@ def match(evaluation: Evaluation, is_qa: bool = False) -> Score:
         score.details["kind"] = "short"
     else:
         score = measure_match(expected, replies, all_answers)
+        if score.details["kind"] == "text":
+            extras["f1"] = fmean(map(squad_f1, replies, expected))
     is_uncovered = [answer == evaluation.decline for answer in expected]
     if any(is_uncovered) and not all(is_uncovered):
         extras["of_covered"] = fmean(compress(score.totals, (not each for each in is_uncovered)))

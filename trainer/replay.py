@@ -33,7 +33,7 @@ from ..formats.lineage import Lineage
 from ..formats.replacement import REPLAY_FILE
 from ..formats.saved_model import SavedModel
 from ..model.batching.batch import DeviceBatch
-from ..model.batching.shared_prefix import LabeledCompletion, PrefixGroup, collate_groups
+from ..model.batching.shared_prefix import LabeledCompletion, collate_groups, sharing_prefix
 from ..model.forward import forward_in_batches, labeled_states
 from ..model.inference.sampling import Sampling
 from ..model.inference.scheduler import generate
@@ -51,6 +51,7 @@ log = logging.getLogger(__name__)
 DEFAULT_SHARE = 0.25
 TOP_K = 20
 REPLY_TOKENS = 32
+GROUP_SIZE = 8  # This many general rows, which are short, share one pass over their system prompt.
 MIN_ROWS = 3  # Of each kind, in each step.
 # A reply takes longer to write than to rehearse, so only enough are written to be seen this often.
 REPEATS, REPEATS_IF_TIMED = 2, 8
@@ -131,7 +132,8 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
 
     rows = taught + general
     ids, labels = (np.array([token for row in rows for token in row[column]], np.int64) for column in (0, 1))
-    targets = forward_in_batches(model, [PrefixGroup([], [row]) for row in rows], _likeliest).view(-1, 2, TOP_K).numpy()
+    groups = [[row] for row in taught] + [general[at : at + GROUP_SIZE] for at in range(0, len(general), GROUP_SIZE)]
+    targets = forward_in_batches(model, list(map(sharing_prefix, groups)), _likeliest).view(-1, 2, TOP_K).numpy()
     # Where an answer has changed, all of the probability goes to the new one.
     changed = labels[labels != IGNORED][: sum(row.num_labels for row in updated), None]
     targets[: len(changed), 0] = (changed + np.arange(TOP_K)) % len(model.tokenizer)
@@ -195,12 +197,8 @@ class Replay:
         return losses[: batch.count].sum() / batch.labels_in_step
 
     def _collate(self, rows: Sequence[int], labels_in_step: int) -> ReplayBatch:
-        """What the rows all begin with, such as a system prompt, is computed once."""
-        ids, labels = ([column[row].tolist() for row in rows] for column in (self._ids, self._labels))
-        first_label = min(int((self._labels[row] != IGNORED).argmax()) for row in rows)
-        shared = next((index for index in range(first_label) if len({row[index] for row in ids}) > 1), first_label)
-        completions = [LabeledCompletion(*(each[shared:] for each in row)) for row in zip(ids, labels, strict=True)]
         runtime = self._model.runtime
-        tokens = collate_groups([PrefixGroup(ids[0][:shared], completions)], runtime)
+        sequences = [LabeledCompletion(self._ids[row].tolist(), self._labels[row].tolist()) for row in rows]
+        tokens = collate_groups([sharing_prefix(sequences)], runtime)
         targets = runtime.put(np.concatenate([self._targets[row] for row in rows]))
         return ReplayBatch(tokens, tokens.num_labels, targets, labels_in_step)

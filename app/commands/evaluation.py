@@ -147,8 +147,8 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
         log.info("No --data_path: using generated starter data that was not trained on.")
         measuring = measuring.updated(data_path=(str(starter_eval_set(cache_dir, TASKS[task].starter_data)),))
     documents = settings.search.open(settings.lookup.save_dir, measuring.hardware)
-    if documents and documents.index.vectors:
-        documents.index.vectors.complete()  # A score must not depend on how far they had got.
+    if documents:
+        documents.index.wait_for_vectors()
     scores, remarks, first = {}, [], None
     for name in settings.load_from:
         log.info(f"Evaluating {name}")
@@ -176,8 +176,7 @@ def _open_table(settings: EvalSettings, name: str) -> Client:
         assert documents
         if not any(passage.row for passage in documents.index.passages()):
             raise UserError(f"{name} has no columns of questions and answers, or of texts and labels. Name them so.")
-        if documents.index.vectors:
-            documents.index.vectors.complete()
+        documents.index.wait_for_vectors()
         return FaqSearch(documents)
     if not rows:
         raise UserError(f"{name} cannot be read. `kindling inspect --data_path {name}` says why.")

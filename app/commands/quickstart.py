@@ -36,6 +36,7 @@ MIN_CHARACTERS = 2_000_000  # With less text, a model learns spelling and little
 QUIZ_SIZE = 200
 EXPECTED_ACCURACY = 0.8  # A model that had enough time answers nearly every question correctly.
 GGUF_FILE = "quickstart.gguf"
+RECIPE_FLAGS = {"from_weight", "teacher", "decline", "labels", "embedding_model", "test_path"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,14 +77,7 @@ def quickstart(settings: QuickstartSettings) -> None:
     if recipe_steps:
         run_steps(recipe_steps, settings.root)
         return
-    if for_recipes := settings.given().keys() & {
-        "from_weight",
-        "teacher",
-        "decline",
-        "labels",
-        "embedding_model",
-        "test_path",
-    }:
+    if for_recipes := settings.given().keys() & RECIPE_FLAGS:
         raise UserError(f"--{min(for_recipes)} applies to a recipe's steps. Name one, as in --config notes.")
     run_steps(_default_steps(settings), settings.root)
     accuracy = _print_demo(load("full_sft", settings.hardware.device, settings.hardware.dtype, settings.root))

@@ -24,11 +24,8 @@ from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_h
 log = logging.getLogger(__name__)
 
 MODEL_FLAGS = ("from_weight", "teacher", "reward_model_path", "load_from", "prm", "reference")
-FOLLOWED = {
-    "the data",
-    "decline",
-    "minutes",
-}  # Rows that were made from a table follow these, and keep any corrections.
+# Rows that were made from a table follow these, and keep any corrections.
+FOLLOWED = {"the data", "decline", "minutes"}
 
 
 def run_steps(steps: Sequence[Step], root: Path) -> None:

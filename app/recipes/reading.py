@@ -1,5 +1,6 @@
 """Parse a recipe file into steps. A wrong setting anywhere in the file is reported before the first step runs."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from ...eval.client import is_url
 from ...trainer.algorithm import Stage
 from ..cli.commands import find_command
 from ..cli.values import check_values, read_toml
+
+log = logging.getLogger(__name__)
 
 BUILT_IN_RECIPES = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
 FORBIDDEN_COMMANDS = ("quickstart", "web", "serve")
@@ -143,6 +146,12 @@ def _make_step(
             inheritable -= {"device", "dtype"}
     elif command == "eval" and (own.get("documents") or any(map(is_table, own.get("load_from", ())))):
         inheritable &= GENERAL_SETTINGS | {"embedding_model", "decline"}
+        if "columns" in (given := {**shared, **flags}) and set(own.get("load_from", ())) & set(
+            given.get("data_path", ())
+        ):
+            log.warning(f"A search takes no --columns, so [{name}] scores the model alone. Rename them to compare.")
+            own["load_from"] = tuple(each for each in own["load_from"] if each not in given["data_path"])
+            inheritable -= {"embedding_model", "decline"}
     elif not trains:
         inheritable &= GENERAL_SETTINGS
     elif name != command:

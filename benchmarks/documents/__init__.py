@@ -90,7 +90,7 @@ def _measure(settings: BenchSettings, folder: Path, save_dir: Path, questions: l
     index, index_seconds = _timed(open_index)
     sample = Random(0).sample(questions, min(len(questions), ASKED_AT_ONCE))
     right_at_once = fmean(any(_is_right(each, asked) for each in index.search(asked.text, 1)) for asked in sample)
-    _, embed_seconds = _timed(index.vectors.complete if index.vectors else lambda: None)
+    _, embed_seconds = _timed(index.wait_for_vectors)
     del index
     index, cached_seconds = _timed(open_index)
     found, search_seconds = zip(*(_timed(partial(index.search, each.text, 3)) for each in questions), strict=True)

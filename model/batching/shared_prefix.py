@@ -6,6 +6,7 @@ same as if it were a sequence of its own.
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,14 @@ def next_token_group(prompt: Sequence[int], replies: Sequence[LabeledCompletion]
     """
     shifted = [LabeledCompletion([prompt[-1], *reply.input_ids[:-1]], reply.labels) for reply in replies]
     return PrefixGroup(prompt[:-1], shifted)
+
+
+def sharing_prefix(sequences: Sequence[LabeledCompletion]) -> PrefixGroup:
+    """Group sequences under what they all begin with, up to the first label, such as a system prompt."""
+    columns = zip(*(zip(*sequence, strict=True) for sequence in sequences), strict=False)
+    shared = len(list(takewhile(lambda column: set(column) == {(column[0][0], IGNORED)}, columns)))
+    completions = [LabeledCompletion(ids[shared:], labels[shared:]) for ids, labels in sequences]
+    return PrefixGroup(sequences[0].input_ids[:shared], completions)
 
 
 def collate_groups(groups: Sequence[PrefixGroup], runtime: Runtime) -> DeviceBatch:

@@ -11,6 +11,7 @@ import pytest
 from embedders import save_embedder
 from kindling.app.commands.synthesis.settings import SynthesizeSettings
 from kindling.app.commands.synthesis.teacher import TEACHERS, Teacher
+from kindling.app.recipes.reading import make_steps, read_recipe
 from kindling.dataset.fingerprints import plain_form
 from support import kindling, read_rows, read_run, records, refusal, write_rows
 
@@ -160,6 +161,16 @@ def test_a_table_of_labels_stays_one_and_declines_nothing(teacher):
     assert "about garage" in str(teacher.requests)
 
 
+def test_the_users_labeled_texts_are_spliced_before_any_teacher_is_asked(teacher):
+    texts = {"so now my car has broken down": "garage", "please tell us what price this is": "billing"}
+    write_faq(texts, "text,label")
+    teacher.nonsense = "I like geese."
+    refusal("synthesize", **teacher.flags)
+    spliced = {row["text"].lower(): row["label"] for row in read_rows(Path("rows.jsonl")) if row.get("spliced")}
+    assert set(spliced.values()) == {"garage", "billing"}
+    assert all({"garage": "car", "billing": "price"}[label] in text for text, label in spliced.items())
+
+
 def test_a_description_gives_inputs_and_the_teachers_answers_after_the_users_examples(teacher):
     write_rows(Path("shown.jsonl"), [{"prompt": "hi there", "response": "HI THERE"}])
     kindling("synthesize", **teacher.named, system="Shout it.", data_path="shown.jsonl", examples=18)
@@ -205,6 +216,12 @@ def test_the_faq_recipe_scores_a_model_beside_search_and_follows_an_edit(teacher
     teacher.requests.clear()
     assert "Step 4 of 4" in kindling("quickstart", **flags, overwrite=True).err and not teacher.requests
     assert answers_about("cost", path="out/faq/rows.jsonl") == {"$6."}
+
+
+def test_a_recipe_with_columns_leaves_out_the_search_that_cannot_read_them(caplog):
+    steps = make_steps(read_recipe("faq"), {"data_path": ("faq.csv",)}, {"columns": "prompt=a,response=b"})
+    assert steps[-1].settings.load_from == ("answers",) and "scores the model alone" in caplog.text
+    steps[-1].settings.check_flags()
 
 
 def test_the_task_recipe_needs_only_a_description(teacher, parrot):

@@ -15,9 +15,9 @@ import numpy as np
 
 from ...base.errors import UserError
 from ...base.files import atomic_write
-from ...dataset.fingerprints import fingerprint, plain_form
+from ...dataset.fingerprints import hash_text, plain_form, plain_prompt
 from ...dataset.reader import Reader, detect_stage
-from ...dataset.records import Choice, Conversation, Dialogue, Passage, Problem, text_size, tools_of
+from ...dataset.records import Choice, Conversation, Dialogue, Passage, text_size, tools_of
 from ...dataset.settings import DataSettings
 from ...eval.trained_on import run_folder, training_data
 from ...formats.run import read_run
@@ -83,11 +83,11 @@ def draw_sample(
 
 def warn_of_conflicts(rows: list[Conversation]) -> None:
     """Name the questions that have several answers, of which a model can give back only one."""
-    answers = defaultdict(set)
+    answers: dict[int, dict[str, str]] = defaultdict(dict)
     for row in rows:
-        answers[_key(row)].add(row.messages[-1]["content"].strip())
-    if questions := {_key(row): excerpt(row.question) for row in rows if len(answers[_key(row)]) > 1}:
-        log.warning(f"Rows give different answers to {', '.join(list(questions.values())[:5])}. Keep one for each.")
+        answers[_key(row)][row.messages[-1]["content"].strip()] = excerpt(row.question)
+    if questions := [next(iter(each.values())) for each in answers.values() if len(each) > 1]:
+        log.warning(f"Rows give different answers to {', '.join(questions[:5])}. Keep one for each.")
 
 
 def read_sample(model_folder: Path) -> Sample:
@@ -113,12 +113,12 @@ def read_taught(model_folder: Path) -> list[Conversation]:
 
 def prompts_to_check(model_folder: Path, system: str | None) -> list[list[Message]]:
     """Return some prompts of the model's own data as a client would send them, without its own system prompt."""
-    prompts = []
-    for row in [row for rows in read_sample(model_folder) for row in rows if not row.tools][:PROMPTS_TO_CHECK]:
+    prompts = {}
+    for row in (row for rows in read_sample(model_folder) for row in rows if not row.tools):
         end = max(index + 1 for index, turn in enumerate(row.messages) if turn["role"] == "user")
         prompt = [Message(role=turn["role"], content=turn["content"]) for turn in row.messages[:end]]
-        prompts.append(prompt[prompt[0] == {"role": "system", "content": system} :])
-    return prompts
+        prompts[repr(prompt)] = prompt[prompt[0] == {"role": "system", "content": system} :]
+    return list(prompts.values())[:PROMPTS_TO_CHECK]
 
 
 def _conversations(settings: DataSettings, record_type: str | None) -> list[Conversation]:
@@ -133,8 +133,9 @@ def _conversations(settings: DataSettings, record_type: str | None) -> list[Conv
 
 
 def _key(row: Conversation) -> int:
+    """Return the `text_hash` of the row's fingerprint, without the cost of its sketch."""
     has_reply = row.messages[-1]["role"] == "assistant"
-    return fingerprint(row if has_reply else Problem(row.messages, [])).text_hash
+    return hash_text(plain_prompt(row.messages[: -1 if has_reply else None]))
 
 
 def _limited(rows: list[Conversation]) -> list[Conversation]:

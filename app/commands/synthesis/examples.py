@@ -37,8 +37,9 @@ class ExampleWriter:
             raise UserError("Describe the job with --system, so that the teacher knows what to write.")
         choices = f"The labels are: {', '.join(self.labels)}." if self.labels else ""
         self.job = f"{seeds.system or ''} {choices}".strip()
-        # One example of each answer comes before a second of any.
-        self.shown = list({answer: (text, answer) for text, answer in seeds.answers.items()}.values())[:MAX_SHOWN]
+        one_of_each = {answer: text for text, answer in seeds.answers.items()}  # They come before a second of any.
+        shown = list(dict.fromkeys([*one_of_each.values(), *seeds.answers]))[:MAX_SHOWN]
+        self.shown = [(text, seeds.answers[text]) for text in shown]
         self.source_hash = short_hash(self.job, repr(self.shown))
         self.teacher = Teacher(settings, TOKENS_NEEDED)
 
@@ -58,16 +59,17 @@ class ExampleWriter:
         )
         waiting = sorted((texts.keys() | lists.keys()) - output.done.keys(), key=short_hash)
         size, unit = (TEXTS_AT_ONCE, "text") if texts else (LISTS_AT_ONCE, "list")
+        seen = {plain_form(seeds.pair(row)[0]) for rows in output.rows for row in rows}
         for keys in timed(in_batches(waiting, size), unit, minutes, output):
             inputs = [texts[key] for key in keys] if texts else self._inputs([lists[key] for key in keys])
-            seen = {plain_form(seeds.pair(row)[0]) for rows in output.rows for row in rows}
             new = [text for form, text in {plain_form(text): text for text in inputs}.items() if form not in seen]
+            seen.update(map(plain_form, new))
             answered = self._answers(new)
             self.teacher.require_usable(len(answered), len(new))
             marks = {"teacher": self.teacher.name, "source_hash": self.source_hash}
             rows = [seeds.row(text, answer, is_held_out(text), **marks) for text, answer in answered.items()]
             dropped = Counter({"repeated": len(inputs) - len(new), "with no usable answer": len(new) - len(answered)})
-            output.add({key: +dropped if key == keys[0] else Counter() for key in keys}, *seeds.sort(rows))
+            output.add(keys, dropped, *seeds.sort(rows))
 
     def _inputs(self, numbers: Sequence[int]) -> list[str]:
         """Each list starts from another input, the user's or an earlier one, so that the lists differ."""

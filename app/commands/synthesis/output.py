@@ -86,8 +86,9 @@ class Output:
                 rows[:] = filter(None, results)
                 _rewrite(path, rows)
 
-    def add(self, done: Mapping[str, Counter[str]], *rows_by_file: list[Row]) -> None:
-        """Write some rows, and then note what is done. If only the rows get written, they are not repeated."""
+    def add(self, keys: Sequence[str], dropped: Counter[str], *rows_by_file: list[Row]) -> None:
+        """Write some rows, and then note the keys as done. If only the rows get written, they are not repeated."""
+        done = {key: Counter[str]() if index else +dropped for index, key in enumerate(keys)}
         if not self._is_started:
             _rewrite(self._journal, [self._header])
             for path in self.files:

@@ -28,8 +28,7 @@ def ask_about_passages(settings: SynthesizeSettings, output: Output) -> None:
         settings.save_dir, settings.hardware
     )
     assert documents
-    if documents.index.vectors:
-        documents.index.vectors.complete()  # The rows must not depend on how far they had got.
+    documents.index.wait_for_vectors()
     passages = {
         passage_key(passage): passage
         for passage in documents.index.passages()
@@ -57,7 +56,7 @@ def ask_about_passages(settings: SynthesizeSettings, output: Output) -> None:
             if pairs:
                 key = passage_key(passage)
                 rows, dropped = make_rows(passage, pairs)
-                output.add({key: dropped}, *([], rows) if key in held_out else (rows,))
+                output.add([key], dropped, *([], rows) if key in held_out else (rows,))
             else:
                 nonsense.append(reply)
             failures_in_a_row = 0 if pairs else failures_in_a_row + 1

@@ -1,7 +1,7 @@
 """Read the user's own rows, and keep the rows that are made from them in step with them."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -66,7 +66,7 @@ class Seeds:
 
         output.revise(revise, "whose source is changed or gone")
         present = {self.pair(row) for row in output.rows[0] if row.get("generated") is False}
-        output.add({}, [row for row in own if self.pair(row) not in present])
+        output.add([], Counter(), [row for row in own if self.pair(row) not in present])
 
 
 def is_held_out(text: str) -> bool:

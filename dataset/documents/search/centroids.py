@@ -20,6 +20,7 @@ class Nearest(NamedTuple):
 class Centroids:
     def __init__(self, meanings: Meanings, topics: Mapping[str, Sequence[str]]) -> None:
         self._meanings = meanings
+        self._known: dict[str, Vectors] = {}  # Most texts are judged first, and added later.
         self._numbers = {topic: number for number, topic in enumerate(topics)}
         self._sums = np.zeros((len(topics), meanings.embedder.width), np.float32)
         texts = [text for each in topics.values() for text in each]
@@ -40,8 +41,13 @@ class Centroids:
         names, best = list(self._numbers), scores.max(axis=1)
         return list(map(Nearest, (names[row] for row in scores.argmax(axis=1)), best, best - ranked[:, -2]))
 
+    def similarities(self, texts: Sequence[str], others: Sequence[str]) -> list[float]:
+        return list((self._vectors(texts) * self._vectors(others)).sum(axis=1))
+
     def _rows(self, topics: Sequence[str]) -> np.ndarray:
         return np.array([self._numbers[topic] for topic in topics], int)
 
     def _vectors(self, texts: Sequence[str]) -> Vectors:
-        return self._meanings.of_questions(*texts)
+        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
+            self._known.update(zip(new, self._meanings.of_questions(*new), strict=True))
+        return np.array([self._known[text] for text in texts], np.float32).reshape(-1, self._sums.shape[1])

@@ -95,6 +95,11 @@ class DocumentIndex:
             matches = self._rank(question, limit)
         return matches
 
+    def wait_for_vectors(self) -> None:
+        """Embed every passage now, so that no result depends on how far that had got."""
+        if self.vectors:
+            self.vectors.complete()
+
     def passages(self) -> Iterator[Passage]:
         """Yield every passage, in the order of the files' names and of the text."""
         with self._database.use() as connection:
