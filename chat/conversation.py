@@ -4,7 +4,7 @@
 back, runs the reply's tool calls, adds their results, and goes on until a reply calls no tool.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
@@ -72,6 +72,7 @@ class Assistant:
     must_call: bool | str = False  # Whether the first reply has to call a tool, or the name of the one to call.
     parallel_calls: bool = True  # Whether one reply may make several calls.
     options: TokenOptions = field(default_factory=TokenOptions)
+    user: Callable[[str], str | None] | None = None  # An environment, which answers each reply until it returns None.
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -176,7 +177,8 @@ class Exchange:
     @property
     def finished(self) -> bool:
         """Whether it ended by itself, rather than at a limit."""
-        return self.done and self.completion.finish == "stop" and not self.parts.calls
+        has_stopped = self.done and self.completion.finish == "stop"
+        return has_stopped and not self.parts.calls and self.messages[-1]["role"] == "assistant"
 
     def __iter__(self) -> Iterator[Event]:
         prompt = self.prompt
@@ -225,7 +227,7 @@ class Exchange:
         self.completion.keep_cache = True
 
     def _end_reply(self) -> list[Event]:
-        """Run the reply's tool calls and begin the next reply, or end the exchange."""
+        """Add what the reply's tools or its environment answer, and begin the next reply. Or else end the exchange."""
         assistant, completion = self.prompt.assistant, self.completion
         self.done = True
         if not assistant.parallel_calls:  # In some formats, the mark that stops the reply closes a list of calls.
@@ -234,7 +236,9 @@ class Exchange:
         if completion.finish == "length" and (self._parser or completion.constraint):  # Plain text has no end to miss.
             return [Event("notice", f"The reply was cut off after {plural(len(completion.ids), 'token')}.")]
         if not self.parts.calls:
-            return []
+            if (observation := assistant.user(self.parts.content) if assistant.user else None) is None:
+                return []
+            self.messages.append({"role": "user", "content": observation})
         if len(self.completions) >= assistant.max_turns:
             limit = plural(assistant.max_turns, "turn")
             return [Event("notice", f"The model was still calling tools at the limit of {limit}.")]

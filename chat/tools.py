@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from ..base.errors import UserError
 from ..text.messages import ToolCall, ToolSchema
 from .calculator import safe_math_eval
-from .python_file import run_python_file
+from .python_file import defined_functions
 from .tool_signature import checked_arguments, tool_schema
 from .units import convert_units
 
@@ -53,6 +53,10 @@ class Toolbox:
     def names(self) -> list[str]:
         return list(self._tools)
 
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return [function for function, _ in self._tools.values()]
+
     def run(self, call: ToolCall | None) -> str:
         """Run a call, and return its result or an error message. `call` is None if it could not be parsed."""
         if call is None:
@@ -78,7 +82,7 @@ def format_result(result: object) -> str:
 
 def load_tools_file(path: Path) -> list[Callable[..., Any]]:
     """Return each function that a user's Python file defines, except those whose name starts with _."""
-    defined = run_python_file(path, "--tools_file")
+    defined = defined_functions(path, "--tools_file")
     if functions := [function for name, function in defined.items() if not name.startswith("_")]:
         return functions
     raise UserError(f"--tools_file {path} defines no function. Write each tool as a typed function with a docstring.")

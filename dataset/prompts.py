@@ -3,14 +3,17 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ..base.errors import UserError
 from ..base.wording import plural
+from ..text.messages import with_default_system
 from .cache import Cache
-from .fingerprints import FINGERPRINT, Fingerprint, fingerprint
+from .fingerprints import FINGERPRINT, Fingerprint, fingerprint, hash_text
 from .label_checks import label_warnings
 from .layouts.row import SkipRecord
 from .order import mix_indices
@@ -42,7 +45,11 @@ class Prompts(NamedTuple):
 
 
 def read_prompts(
-    settings: SplitSettings, length_of: Callable[[Problem], int], save_dir: Path, to_problem: ToProblem | None = None
+    settings: SplitSettings,
+    length_of: Callable[[Problem], int],
+    save_dir: Path,
+    to_problem: ToProblem | None = None,
+    prompt_is_optional: bool = False,
 ) -> Prompts:
     """Return the training prompts, mixed by their weights, and the held-out prompts.
 
@@ -52,9 +59,9 @@ def read_prompts(
     files = settings.files()
     val_files = settings.held_out_files()
     reader = Reader(files, settings, "sft" if to_problem else "grpo")
-    train = _read(reader, length_of, to_problem)
+    train = read_problems(reader, length_of, to_problem, prompt_is_optional)
     if val_reader := validation_reader(settings, reader, reader.stats):
-        held_out = _read(val_reader, length_of, to_problem)
+        held_out = read_problems(val_reader, length_of, to_problem, prompt_is_optional)
         if settings.val_path:
             val_reader.stats.log_choices(val_files)
         groups = [prompt.fingerprint.text_hash for prompt in held_out]
@@ -90,13 +97,31 @@ def _split(
     return train, held_out, groups[is_held_out].tolist()
 
 
-def _read(reader: Reader, length_of: Callable[[Problem], int], to_problem: ToProblem | None) -> list[Prompt]:
+def read_problems(
+    reader: Reader, length_of: Callable[[Problem], int], to_problem: ToProblem | None, prompt_is_optional: bool
+) -> list[Prompt]:
+    """An environment's rows may have no prompt, or all the same one. Their other columns then tell them apart."""
+
     def to_prompt(record: Record, source: int) -> Prompt:
         problem = to_problem(record) if to_problem and isinstance(record, Conversation) else record
         if not isinstance(problem, Problem):
             raise SkipRecord("no final reply to compare")
-        return Prompt(problem, length_of(problem), source, fingerprint(problem))
+        return Prompt(replace(problem, columns=reader.parser.row), length_of(problem), source, fingerprint(problem))
 
+    reader.parser.prompt_is_optional = prompt_is_optional
     prompts = list(reader.map(to_prompt))
     reader.stats.log_summary(reader.files, reader.stats.findings)
+    if prompt_is_optional and 2 * len({prompt.fingerprint.text_hash for prompt in prompts}) <= len(prompts):
+        hashes = [hash_text(repr(prompt.problem.columns)) for prompt in prompts]
+        return [each._replace(fingerprint=Fingerprint(key, key)) for each, key in zip(prompts, hashes, strict=True)]
     return prompts
+
+
+def blank_prompts(system: str | None, keys: range, length_of: Callable[[Problem], int]) -> list[Prompt]:
+    """Return the prompts of an environment that sets its own problems."""
+    problem = Problem(with_default_system([], system), [])
+    try:
+        length = length_of(problem)
+    except SkipRecord as reason:
+        raise UserError(f"The environment's episodes cannot be used: they have {reason}.") from None
+    return [Prompt(problem, length, 0, Fingerprint(key, key)) for key in keys]

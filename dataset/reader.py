@@ -68,7 +68,7 @@ class Reader:
         self._held_out = held_out
         self._quiet = quiet
         # Among several training files, or in held-out ones, --columns applies only where its fields exist.
-        self._parser = RowParser(settings, stage, self.stats, columns_required=len(files.found) == 1 and not held_out)
+        self.parser = RowParser(settings, stage, self.stats, columns_required=len(files.found) == 1 and not held_out)
         check_encoding(settings.encoding)
 
     def __iter__(self) -> Iterator[LocatedRecord]:
@@ -124,7 +124,7 @@ class Reader:
 
     def open(self, index: int) -> AbstractContextManager[Container]:
         """Open one of the files."""
-        file, settings, given = self.files.found[index], self.settings, self._parser.given_names
+        file, settings, given = self.files.found[index], self.settings, self.parser.given_names
         prefer_text = self.stage == "pretrain" or (suffix(file.path) in MARKUP_SUFFIXES and not file.explicit)
         note = partial(self.stats.note, index)
         return open_container(file.path, settings.encoding, settings.sheet, given, prefer_text, note)
@@ -161,7 +161,7 @@ class Reader:
         if self.settings.split != "all" and not (self.stats.split or self.stats.other_splits):
             reasons["split"] = "the data does not come in splits. Leave it out."
         for flag, reason in reasons.items():
-            if getattr(self.settings, flag) and flag not in self._parser.used_flags:
+            if getattr(self.settings, flag) and flag not in self.parser.used_flags:
                 raise UserError(f"--{flag} has nothing to act on: {reason}")
 
     def _reject(self, location: str, error: BadField) -> None:
@@ -194,14 +194,14 @@ class Reader:
         """
         file = self.files.found[index]
         if stream.format == WORKBOOK:
-            self._parser.used_flags.add("sheet")
+            self.parser.used_flags.add("sheet")
         rows = unwrap_rows(stream.values)
         first = list(islice(rows, 2 if self.stage == "pretrain" else PREVIEW_ROWS))
         may_be_metadata = not file.explicit and suffix(file.path) == ".json" and len(first) == 1  # As state.json is.
-        if may_be_metadata and self._parser.is_metadata(first[0][1]):
+        if may_be_metadata and self.parser.is_metadata(first[0][1]):
             self.stats.skipped_files.append(index)
             return
-        self._parser.start_file([split_of_row(row)[0] for _, row in first])
+        self.parser.start_file([split_of_row(row)[0] for _, row in first])
         first_error: UserError | None = None
         has_valid_row = False
         for number, row in chain(first, rows):
@@ -211,7 +211,7 @@ class Reader:
             location = f"{file.path}, {stream.unit} {number}"
             self.stats.records += 1
             try:
-                for record in self._parser.parse(value, stream.format):
+                for record in self.parser.parse(value, stream.format):
                     yield record, location
                 has_valid_row = True
             except SkipRecord as reason:

@@ -1,6 +1,8 @@
 """The kinds of record that a data file can hold. Code that uses them knows nothing of file formats or layouts."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..text.messages import Message, ToolSchema
 
@@ -42,6 +44,7 @@ class Problem:
     prompt: list[Message]
     answers: list[str]  # A correct reply gives all of them. Empty when there is nothing to check it against.
     tools: list[ToolSchema] = field(default_factory=list)
+    columns: Mapping[str, Any] = field(default_factory=dict)  # Its whole row, for a reward or an environment to read.
 
     @property
     def question(self) -> str:
@@ -89,6 +92,10 @@ def messages_of(record: Dialogue) -> list[Message]:
     if isinstance(record, Solution):
         return [*record.prompt, {"role": "assistant", "content": "\n".join(record.steps)}]
     return record.prompt
+
+
+def columns_of(problems: Iterable[Problem]) -> list[str]:
+    return list(dict.fromkeys(column for problem in problems for column in problem.columns))
 
 
 def _last_question(messages: list[Message]) -> str:

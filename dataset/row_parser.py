@@ -9,9 +9,9 @@ from typing import Any
 from ..base.errors import UserError
 from ..text.messages import Message, with_default_system
 from .files.passages import passages
-from .layouts import check_columns, detect_layout, read_row
+from .layouts import ENVIRONMENT_ROW, check_columns, detect_layout, read_row
 from .layouts.fields import BadField, as_fields, check_depth
-from .layouts.problems import has_annotations, without_annotations
+from .layouts.problems import has_annotations, lacks_prompt, without_annotations
 from .layouts.row import KNOWN_NAMES, Preview, Row, SkipRecord, WrongLayout, parse_columns, top_level_names
 from .records import STAGES, Conversation, Dialogue, Passage, Problem, Record, messages_of
 from .settings import DataSettings
@@ -31,6 +31,8 @@ class RowParser:
     """
 
     def __init__(self, settings: DataSettings, stage: str | None, stats: ReadStats, columns_required: bool) -> None:
+        self.prompt_is_optional = False  # An environment can make a prompt from any row.
+        self.row: dict[str, Any] = {}  # The one that was parsed last.
         self._settings = settings
         self._stage = stage
         self._stats = stats
@@ -64,8 +66,11 @@ class RowParser:
         elif isinstance(value, list):
             value = {"messages": value}
         row, columns_error = self._apply_columns(value)
+        self.row = value
         try:
-            layout = detect_layout(row, self._stage)
+            layout = (
+                ENVIRONMENT_ROW if self.prompt_is_optional and lacks_prompt(row) else detect_layout(row, self._stage)
+            )
         except WrongLayout:
             if columns_error:
                 raise columns_error from None

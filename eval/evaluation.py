@@ -29,6 +29,7 @@ from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
 from ..text.messages import excerpt
 from .client import Client, LocalClient, RemoteClient
+from .episodes.settings import EpisodeSettings
 from .match import match_problem
 from .trained_on import read_trained_on, training_data
 from .trivial import MAX_TRAINING_ROWS, Row, problem_row
@@ -54,7 +55,9 @@ class TaskSettings(Settings):
     samples: int = setting(1, "math: the number of replies to sample for each problem, for pass@k", least=1, most=1024)
     prm: str | None = setting(None, "math: a process reward model, to pick the best of the samples")
     reference: str | None = setting(None, "preference: DPO's reference model, to rank by the implicit reward")
-    api_key: str | None = setting(None, "match, qa and toolcall: the API key for a model at a URL")
+    judge: str | None = setting(None, "judge: a reward model, a chat model or http://HOST/v1#NAME, to compare replies")
+    api_key: str | None = setting(None, "the API key for a model or a judge at a URL")
+    episodes: EpisodeSettings = EpisodeSettings()
     data: DataSettings = DataSettings()
     sampling: Sampling = Sampling(seed=0)
     hardware: DeviceSettings = DeviceSettings()
@@ -78,6 +81,7 @@ class Evaluation:
     documents: Documents | None = None  # They are searched for each question.
     search: Client | None = None  # It answers if `name` is a table, and not a model.
     decline: str | None = None  # The expected reply to a question that is not covered.
+    has_data: bool = True  # Otherwise its data is the starter's.
 
     @property
     def sampling(self) -> Sampling:

@@ -17,6 +17,12 @@ class ScoredReply(NamedTuple):
     match: bool
 
 
+class RewardedReply(NamedTuple):
+    prompt: str
+    episode: str
+    reward: float
+
+
 @dataclass(frozen=True)
 class Score:
     """A metric measured on `n` items, with its 95% confidence interval."""
@@ -32,7 +38,7 @@ class Score:
     keys: list[int] = field(default_factory=list)  # A hash of each item's prompt, which its duplicates share.
     trivial: dict[str, list[float]] = field(default_factory=dict)  # The `totals` of methods that need no model.
     details: dict[str, Any] = field(default_factory=dict)  # What else --json shows, such as the commonest confusions.
-    replies: list[ScoredReply] = field(default_factory=list)  # Each item's, if the task keeps them for --output.
+    replies: list[ScoredReply | RewardedReply] = field(default_factory=list)  # Some tasks keep them for --output.
 
     def estimate(self) -> dict[str, float | None]:
         return {"n": self.n, "score": self.score, "low": self.low, "high": self.high}

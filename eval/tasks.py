@@ -32,6 +32,7 @@ from .evaluation import Evaluation
 from .likelihood import record_totals
 from .match import answer_kind, is_match, match_problem, measure_match, reply_limit
 from .math_problems import measure_math
+from .playing import measure_rewards
 from .statistics import Score, ScoredReply, proportion, ratio, roc_auc, wins
 from .toolcalls import find_case, measure_tool_calls
 from .trivial import Row, by_answers, by_compression, by_length, problem_row
@@ -236,6 +237,7 @@ TASKS = {
     "match": Task(match, _starter_facts),
     "qa": Task(partial(match, is_qa=True), _starter_facts),
     "math": Task(math_problems, exams.problems),
+    "reward": Task(measure_rewards, exams.readings),
     "toolcall": Task(tool_calls, exams.tool_calls),
     "preference": Task(preference, exams.pairs),
     "steps": Task(steps, exams.solutions),

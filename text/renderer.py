@@ -141,7 +141,7 @@ class Renderer:
     def ids_after_reply(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], thinking: bool | None = None
     ) -> list[int]:
-        """Return the ids from the end of the last reply to the start of the next one, which hold the tool results.
+        """Return the ids from the end of the last reply to the start of the next one, which hold what answered it.
 
         They can be appended to the sampled ids, so those never have to be decoded and encoded again.
         """
@@ -151,7 +151,8 @@ class Renderer:
         if len(calls) != 1 + len(others):  # A malformed call has a result too, and templates write none without a call.
             calls = [tool_call("unknown", {})] * (1 + len(others))
         system = [message for message in messages[:1] if message["role"] == "system"]
-        turns = self._escape([*system, QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}])
+        reply: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+        turns = self._escape([*system, QUESTION, reply if first["role"] == "tool" else ANSWER])
         turns += [{**first, "content": PLACEHOLDER + first["content"]}, *others]
         text = self.dialect.render(turns, self._escape(tools), add_generation_prompt=True, thinking=thinking)
         return self._input_ids([Span("".join(self._from_last_stop(text)))])[1:]

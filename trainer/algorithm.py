@@ -130,10 +130,16 @@ class Stage(Generic[S, D]):
     starter_validation: Callable[[Path], Path] | None = None  # By default a part of the starter data is held out.
     starter_settings: Mapping[str, Any] = field(default_factory=dict)
 
+    variants: Mapping[str, "Stage[S, Any]"] = field(default_factory=dict)  # By the flag that chooses each.
+
+    def variant(self, asked: S) -> "Stage[S, Any]":
+        """Return the stage to run. A flag may choose other data and another algorithm for the same command."""
+        return next((stage for flag, stage in self.variants.items() if asked.flat()[flag]), self)
+
     def optimization(self, asked: S) -> OptimizationSettings:
         """Return the flags of optimization. A run on the starter data that has no limit gets `starter_settings`."""
         given = asked.optimization
-        if asked.data.data_path or given.has_limit:
+        if asked.data.data_path or asked.flat().get("environment") or given.has_limit:
             return given
         return replace(given, **{key: value for key, value in self.starter_settings.items() if not getattr(given, key)})
 

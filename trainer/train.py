@@ -61,6 +61,7 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         for earlier_stage, its_settings in () if start.run else missing_stages(start.settings):
             train(earlier_stage, its_settings)
 
+        stage = stage.variant(start.settings)
         base, data, model, plan = _prepare(stage, start, world)
 
         # A run that is under way has its sample and what it rehearses in its folder.
@@ -178,6 +179,7 @@ def _follow_main_rank(stage: Stage[S, D], asked: S, world: World) -> None:
         start = replace(
             start, settings=start.settings.updated(**start.run.settings | {"device": asked.hardware.device})
         )
+        stage = stage.variant(start.settings)
         _, data, model, plan = _prepare(stage, start, world)
         with deferring_signals() as signals:
             _run_loop(stage, start, data, model, plan, work_folder, signals, world)

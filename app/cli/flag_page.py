@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from ...base.settings import Flag, Settings
 from ...dataset.settings import DataSettings
 from ...device.settings import DeviceSettings
+from ...eval.episodes.settings import EpisodeSettings
 from ...model.inference.sampling import Sampling
 from ...trainer.rl.settings import RolloutSettings
 from ...trainer.settings import TrainSettings
@@ -25,6 +26,7 @@ SHARED: dict[str, type[Settings]] = {
     "Sampling": Sampling,
     "Chatting": AssistantSettings,
     "Training": TrainSettings,
+    "Environments and rewards": EpisodeSettings,
     "Reinforcement learning": RolloutSettings,
 }
 

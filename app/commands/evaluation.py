@@ -22,14 +22,17 @@ from ...dataset.settings import DataSettings, SplitSettings
 from ...dataset.starter import starter_eval_set
 from ...eval.client import Client, is_url
 from ...eval.comparison import put_in_context
+from ...eval.episodes.settings import EpisodeSettings
 from ...eval.evaluation import Evaluation, TaskSettings
+from ...eval.judge import Judge
+from ...eval.pairwise import judge_models
 from ...eval.search import FaqSearch, NearestRow
-from ...eval.statistics import Score, ScoredReply
+from ...eval.statistics import Score
 from ...eval.tasks import TASKS
 from ...formats.saved_model import SavedModel
 from ...model.inference.sampling import Sampling
 from ..cli.console import print_table, printable
-from ..inference_settings import DocumentSettings, LookupSettings, SourceSettings
+from ..inference_settings import AssistantSettings, DocumentSettings, LookupSettings, SourceSettings
 from .chat import ChatSettings, responder
 
 log = logging.getLogger(__name__)
@@ -44,11 +47,13 @@ TASK_FLAGS = {
     "match": MATCH_FLAGS,
     "qa": MATCH_FLAGS,
     "math": {*DATA_FLAGS, *Sampling.flags(), "tools", "samples", "prm"},
+    "reward": {*DATA_FLAGS, *Sampling.flags(), *EpisodeSettings.flags(), "tools", "output", "overwrite"},
+    "judge": {*DATA_FLAGS, *Sampling.flags(), "judge", "api_key", "output", "overwrite"},
     "toolcall": {*DATA_FLAGS, *Sampling.flags(), "api_key"},
     "preference": {*DATA_FLAGS, "held_out", "max_seq_len", "reference"},
     "steps": {*DATA_FLAGS, "held_out", "max_seq_len"},
 }
-REMOTE_TASKS = [task for task in TASKS if "api_key" in TASK_FLAGS[task]]
+REMOTE_TASKS = [str(task) for task, flags in TASK_FLAGS.items() if "api_key" in flags]
 CHAT_PROMPTS = [
     "Who are you?",
     "What is the capital of France?",
@@ -58,6 +63,8 @@ CHAT_PROMPTS = [
 ]
 COMPLETION_PROMPTS = ["Once upon a time", "The capital of France is", "She opened the door and"]
 MAX_CELL_CHARS = 70
+MAX_REPLY_CHARS = 300
+JUDGED_SHOWN = 3  # Of the losses, and of the wins.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -68,19 +75,24 @@ class EvalSettings(Settings):
 
     load_from: tuple[str, ...] = setting(
         ("full_sft",),
-        "one or more models to evaluate; --task match, qa and toolcall also take http://HOST/v1#NAME, "
+        "one or more models to evaluate; --task match, qa, toolcall and judge also take http://HOST/v1#NAME, "
         "and match and qa a table, which is searched",
     )
     task: str | None = setting(
-        None, "what to evaluate; without it, show replies to a few sample prompts", choices=tuple(TASKS)
+        None, "what to evaluate; without it, show replies to a few sample prompts", choices=(*TASKS, "judge")
     )
     json: bool = setting(False, "print one JSON object for each model, instead of a table")
-    output: str | None = setting(None, "match, qa: a .csv or .jsonl file, for each reply beside the expected one")
-    overwrite: bool = setting(False, "match, qa: replace the --output file if it exists")
+    output: str | None = setting(None, "match, qa, reward, judge: a .csv or .jsonl file, for each reply with its score")
+    overwrite: bool = setting(False, "replace the --output file if it exists")
     open_thinking: bool | None = setting(None, "without --task: start each reply with <think>")
     measuring: TaskSettings = TaskSettings()
     lookup: LookupSettings = LookupSettings()
     search: DocumentSettings = DocumentSettings()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task is None and self.measuring.episodes.environment:
+            object.__setattr__(self, "task", "reward")
 
     def check_flags(self) -> None:
         """Raise `UserError` for a flag that the chosen task would ignore."""
@@ -93,6 +105,10 @@ class EvalSettings(Settings):
             raise UserError("A weight in --data_path is for training; evaluation uses all of the data. Leave it out.")
         if self.overwrite and self.output is None:
             raise UserError("--overwrite applies to the file that --output names. Give one, or leave it out.")
+        if self.task == "judge" and not (
+            self.measuring.judge and self.measuring.data.data_path and len(self.load_from) == 2
+        ):
+            raise UserError("--task judge needs a --judge, a --data_path of prompts, and two models: --load_from A B")
         if self.measuring.prm and self.measuring.samples == 1:
             raise UserError("--prm picks the best of several replies. Add --samples 8.")
 
@@ -123,17 +139,45 @@ def evaluate(settings: EvalSettings) -> None:
     if output:
         _check_output(output, [file.path for file in settings.measuring.data.files().found], settings.overwrite)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        if settings.task == "judge":
+            _judge(settings, Path(temporary), output)
+            return
         scores, remarks = _measure(settings, settings.task, Path(temporary))
     if output:
-        _write_replies(output, [(name, *reply) for name, score in scores.items() for reply in score.replies])
-        log.info(f"Wrote the replies to {output}")
+        rows = [{"model": name} | reply._asdict() for name, score in scores.items() for reply in score.replies]
+        _write_replies(output, rows)
     if not settings.json:
         _print_tables(scores, remarks)
 
 
+def _judge(settings: EvalSettings, cache_dir: Path, output: Path | None) -> None:
+    """Print the second model's share of wins, and a few of its losses and wins beside the first model's replies."""
+    measuring, save_dir = settings.measuring, Path(settings.lookup.save_dir).expanduser()
+    judge = Judge(str(measuring.judge), save_dir, measuring.hardware, measuring.api_key)
+    first, second = (
+        Evaluation(measuring, name, settings.open(name), save_dir, cache_dir) for name in settings.load_from
+    )
+    fields, conclusion, replies = judge_models(first, second, judge)
+    if output:
+        _write_replies(output, [reply._asdict() for reply in replies])
+    if settings.json:
+        print(json.dumps(fields))
+        return
+    ranked = sorted((reply for reply in replies if reply.first != reply.second), key=lambda reply: reply.second_wins)
+    for prompt, *texts, share in dict.fromkeys(ranked[:JUDGED_SHOWN] + ranked[-JUDGED_SHOWN:]):
+        print(f"> {_cell(prompt, MAX_REPLY_CHARS)}")
+        for name, text, won in zip(settings.load_from, texts, (share == 0, share == 1), strict=True):
+            print(f"  {printable(name)}{' (wins)' * won}: {_cell(text, MAX_REPLY_CHARS)}")
+    interval = "" if fields["low"] is None else f"{fields['low']:.3f} to {fields['high']:.3f}"
+    row = {"model": second.name, "n": f"{fields['n']:,}", "wins": f"{fields['score']:.3f}", "95% interval": interval}
+    row |= {"ties": f"{fields['ties']:,}", "wins if the longer reply won": f"{fields['baseline']['score']:.3f}"}
+    print_table([row | {"words": " against ".join(f"{fields['words'][each.name]:.1f}" for each in (second, first))}])
+    log.info(conclusion)
+
+
 def _show_samples(settings: EvalSettings) -> None:
     for name in settings.load_from:
-        chat = settings.convert(ChatSettings, load_from=name)
+        chat = settings.convert(ChatSettings, load_from=name, max_turns=AssistantSettings().max_turns)
         model = chat.model.load(chat.hardware.runtime())
         for prompt in CHAT_PROMPTS if model.lineage.chats else COMPLETION_PROMPTS:
             print(f"\n{name} > {prompt}", flush=True)
@@ -143,8 +187,9 @@ def _show_samples(settings: EvalSettings) -> None:
 def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[str, Score], list[str]]:
     """Return each model's score, and the remarks on them. With --json, print each as soon as it is known."""
     measuring, save_dir = settings.measuring, Path(settings.lookup.save_dir).expanduser()
-    if not measuring.data.data_path:
-        log.info("No --data_path: using generated starter data that was not trained on.")
+    if not (has_data := bool(measuring.data.data_path)):
+        if not measuring.episodes.environment:
+            log.info("No --data_path: using generated starter data that was not trained on.")
         measuring = measuring.updated(data_path=(str(starter_eval_set(cache_dir, TASKS[task].starter_data)),))
     documents = settings.search.open(settings.lookup.save_dir, measuring.hardware)
     if documents:
@@ -154,7 +199,7 @@ def _measure(settings: EvalSettings, task: str, cache_dir: Path) -> tuple[dict[s
         log.info(f"Evaluating {name}")
         search = _open_table(settings, name) if is_table(name) else None
         saved, decline = settings.open(name), settings.search.decline
-        evaluation = Evaluation(measuring, name, saved, save_dir, cache_dir, documents, search, decline)
+        evaluation = Evaluation(measuring, name, saved, save_dir, cache_dir, documents, search, decline, has_data)
         scores[name] = score = TASKS[task].measure(evaluation)
         context, remark = put_in_context(evaluation, score, first)
         first = first or (evaluation, score)
@@ -208,11 +253,11 @@ def _print_tables(scores: dict[str, Score], remarks: list[str]) -> None:
                 print_table([{column: _cell(each[column]) for column in columns.split()} for each in details])
 
 
-def _cell(value: str | float) -> str:
+def _cell(value: str | float, limit: int = MAX_CELL_CHARS) -> str:
     if not isinstance(value, str):
         return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
     line = printable(" ".join(value.split())).encode(errors="replace").decode()
-    return line[: MAX_CELL_CHARS - 3] + "..." if len(line) > MAX_CELL_CHARS else line or "(empty)"
+    return line[: limit - 3] + "..." if len(line) > limit else line or "(empty)"
 
 
 def _check_output(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -228,15 +273,17 @@ def _check_output(path: Path, inputs: Iterable[Path], overwrite: bool) -> None:
         probe.touch()
 
 
-def _write_replies(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
-    columns = ("model", *ScoredReply._fields)
+def _write_replies(path: Path, rows: Sequence[dict[str, object]]) -> None:
     is_csv = path.suffix.lower() == ".csv"
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a file without a byte order mark for a legacy one.
     with atomic_write(path) as draft, draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
         if is_csv:
-            csv.writer(file).writerows([_as_text_cell(str(cell)) for cell in row] for row in (columns, *rows))
+            csv.writer(file).writerows(
+                [_as_text_cell(str(cell)) for cell in row] for row in (rows[0], *(row.values() for row in rows))
+            )
         else:
-            file.writelines(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    log.info(f"Wrote the replies to {path}")
 
 
 def _as_text_cell(text: str) -> str:

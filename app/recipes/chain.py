@@ -23,7 +23,7 @@ from .results import MANIFEST_FILE, ExportManifest, Provenance, Status, output_h
 
 log = logging.getLogger(__name__)
 
-MODEL_FLAGS = ("from_weight", "teacher", "reward_model_path", "load_from", "prm", "reference")
+MODEL_FLAGS = ("from_weight", "teacher", "reward_model_path", "load_from", "prm", "reference", "judge")
 # Rows that were made from a table follow these, and keep any corrections.
 FOLLOWED = {"the data", "decline", "minutes"}
 

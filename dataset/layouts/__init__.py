@@ -10,7 +10,7 @@ from . import choices, labels, steps, unusable
 from .chats import is_templated_text, read_conversation, read_pair, read_templated_text
 from .fields import BadField, as_text
 from .labels import LABEL_LAYOUT
-from .problems import read_problem
+from .problems import lacks_prompt, read_problem, read_without_prompt
 from .row import Columns, Row, SkipRecord, WrongLayout
 
 
@@ -47,6 +47,7 @@ def _has_reply(row: Row) -> bool:
 
 
 TEXT = Layout("text", "pretrain", lambda row: row.has("text") and not is_templated_text(row), _read_text)
+ENVIRONMENT_ROW = Layout("an environment's columns", "grpo", lacks_prompt, read_without_prompt)
 # With no stage named, the first layout that matches is used.
 LAYOUTS = [
     Layout("preference pairs", "dpo", lambda row: row.has("chosen", "rejected"), read_pair),

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 from ...text.messages import CALCULATOR, Message, tool_call
 from ..records import Conversation, Problem
-from .chats import prompt_messages, read_prompt
-from .fields import BadField, as_answer, as_text, normalize_name, parse_if_string
-from .row import Preview, Row, SkipRecord
+from .chats import add_system_and_tools, prompt_messages, read_prompt
+from .fields import BadField, as_answer, as_text, is_blank, normalize_name, parse_if_string
+from .row import Preview, Row, SkipRecord, select
 from .turns import is_reply_turn, try_read_turns
 
 ANNOTATION = re.compile(r"<<([^<>=\n]{1,200})=([-\d.,/]{1,50})>>")  # As in <<48/2=24>>.
@@ -38,6 +38,28 @@ def read_problem(row: Row) -> Problem:
     if not row.has("answer"):
         answers = _answer_in_reply(row, conversation)
     return Problem(prompt_messages(conversation), answers, conversation.tools)
+
+
+def lacks_prompt(row: Row) -> bool:
+    """TRL's data has an empty user message where an environment writes the prompt."""
+    return not any(turn["role"] == "user" and turn["content"].strip() for turn in _prompt_turns(row))
+
+
+def read_without_prompt(row: Row) -> Problem:
+    system = [turn for turn in _prompt_turns(row) if turn["role"] == "system"]
+    conversation = add_system_and_tools(row, Conversation(system))
+    answer = as_answer(*row.get("answer")).strip() if row.has("answer") else ""
+    return Problem(conversation.messages, [answer] if answer else [], conversation.tools)
+
+
+def _prompt_turns(row: Row) -> list[Message]:
+    """This only looks, so the row's fields can still be read afterwards."""
+    name = next(iter(row.names("messages") or row.names("prompt")), None)
+    value = select(row.fields, name) if name else None
+    if is_blank(value):
+        return []
+    turns = try_read_turns(value, str(name))
+    return turns.messages if turns else [{"role": "user", "content": str(value)}]
 
 
 def _answer_in_reply(row: Row, conversation: Conversation) -> list[str]:

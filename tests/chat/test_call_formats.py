@@ -13,14 +13,14 @@ from kindling.chat.conversation import Assistant
 from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Conversation, Problem
 from kindling.eval.client import LocalClient
+from kindling.eval.episodes.episode import RolloutRequest, sample_episodes
+from kindling.eval.episodes.rewards import is_well_formed
 from kindling.model.inference.completion import Completion
 from kindling.model.inference.sampling import Sampling
 from kindling.model.inference.scheduler import Scheduler
 from kindling.text.messages import CALCULATOR
 from kindling.text.renderer import Renderer, Span
 from kindling.text.reply_format import CALL_FORMATS
-from kindling.trainer.rl.rewards import is_well_formed
-from kindling.trainer.rl.rollout import RolloutRequest, sample_episodes
 from parrot import CALL, RESULT
 from support import exchange, random_model
 

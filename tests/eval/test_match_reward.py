@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from kindling.eval.episodes.episode import Episode
+from kindling.eval.episodes.rewards import match_reward
 from kindling.eval.match import MatchProblem
-from kindling.trainer.rl.rewards import match_reward
-from kindling.trainer.rl.rollout import Episode
 from support import exchange, kindling, read_rows, read_run, refusal, write_rows
 
 BOOKING = '{"people":"2","time":"7"}'

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kindling.dataset.starter import exams, judgements, questions
+from kindling.eval.episodes.rewards import Scores
 from kindling.model.forward import labeled_states
 from kindling.text.messages import CALCULATOR
 from kindling.trainer.algorithms.grpo import Grpo, GrpoSettings, cispo_loss, group_advantages
@@ -17,7 +18,6 @@ from kindling.trainer.algorithms.ppo import Ppo, clipped_value_loss, compute_gae
 from kindling.trainer.loop import Loop
 from kindling.trainer.rl import on_policy
 from kindling.trainer.rl.on_policy import clipped_policy_loss, kl_estimate
-from kindling.trainer.rl.rewards import Scores
 from parrot import WITH_CALLS
 from support import ROOT, exchange, interrupted, kindling, public_model, read_rows, read_run, refusal, write_rows
 
@@ -218,7 +218,7 @@ def test_a_process_reward_model_steers_grpo(coin, tmp_path):
 
 
 def test_the_task_in_the_manual_runs_and_learns(parrot, tmp_path):
-    (source,) = re.findall(
+    source, environment = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/reinforcement.md").read_text(encoding="utf-8"), re.DOTALL
     )
     (tmp_path / "short.py").write_text(source)
@@ -230,6 +230,8 @@ def test_the_task_in_the_manual_runs_and_learns(parrot, tmp_path):
         kindling("chat", load_from=name, prompt="count", temperature=0, tools=0).out for name in ("full_sft", "grpo")
     ]
     assert [len(reply.split()) for reply in replies] == [12, 1]
+    (tmp_path / "count.py").write_text(environment)
+    assert json.loads(kindling("eval --json", load_from="grpo", environment="count.py:Count", limit=2).out)["n"] == 2
 
 
 @pytest.mark.parametrize(

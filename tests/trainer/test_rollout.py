@@ -12,15 +12,16 @@ from kindling.chat.tools import Toolbox, calculate_math
 from kindling.dataset.records import Problem
 from kindling.device.kernels.cross_entropy import IGNORED
 from kindling.device.kernels.linear import Embedding
+from kindling.eval.episodes.episode import Episode, RolloutRequest, sample_episodes
+from kindling.eval.episodes.rewards import choose_rewards, is_correct, is_well_formed
+from kindling.eval.episodes.user_code import EpisodeFailed
 from kindling.eval.reward_model import RewardModel, score_replies
 from kindling.model import Sampling, load
 from kindling.model.forward import completion_log_probs, forward_in_batches
 from kindling.model.inference.sampling import sampled_log_probs
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
-from kindling.trainer.algorithm import StepFailed
-from kindling.trainer.rl.rewards import choose_rewards, is_correct, is_well_formed
-from kindling.trainer.rl.rollout import Episode, RolloutRequest, sample_episodes, to_prefix_group
+from kindling.trainer.rl.rollout import to_prefix_group
 from support import CPU, exchange, random_model, tokenizer
 
 FREELY = Sampling(temperature=1, top_p=1, max_new_tokens=12, seed=0)
@@ -149,12 +150,10 @@ def test_rewards_are_named_weighted_and_given_what_they_ask_for(tmp_path):
     assert ten.reply == "Ten"
 
 
-@pytest.mark.parametrize(
-    "body", ["1 / 0", "float('nan')", "float('inf')", "None", "'1'", "[1, 2]", "__import__('sys').exit()"]
-)
+@pytest.mark.parametrize("body", ["1 / 0", "float('nan')", "float('inf')", "'1'", "[1, 2]", "__import__('sys').exit()"])
 def test_a_reward_that_fails_is_named_with_its_episode(body, tmp_path):
     (tmp_path / "r.py").write_text(f"def broken(reply):\n    return {body}\n")
-    with pytest.raises(StepFailed, match=r"(?s)r\.py:broken (raised|returned).*How many\? ▸ Seven"):
+    with pytest.raises(EpisodeFailed, match=r"(?s)r\.py:broken (raised|returned).*How many\? ▸ Seven"):
         choose_rewards(["r.py:broken"], None, 8)[0].score([episode("Seven")], CPU)
 
 
@@ -195,7 +194,7 @@ def test_a_reward_model_that_fails_is_named_with_its_episode(tmp_path, monkeypat
         RewardModel, "score", lambda _, replies, runtime: [1 / (reply != "Seven") for _, reply in replies]
     )
     (reward,) = choose_rewards(["model"], RewardModel("judge", tmp_path), 8)
-    with pytest.raises(StepFailed, match=r"(?s)judge raised ZeroDivisionError.*▸ Seven"):
+    with pytest.raises(EpisodeFailed, match=r"(?s)judge raised ZeroDivisionError.*▸ Seven"):
         reward.score([episode("Six"), episode("Seven")], CPU)
 
 

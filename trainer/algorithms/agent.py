@@ -18,9 +18,9 @@ class AgentSettings(GrpoSettings):
     output: OutputSettings = OutputSettings(save_weight="agent")
 
     @property
-    def reward_specs(self) -> tuple[str, ...]:
+    def default_rewards(self) -> tuple[str, ...]:
         """A reward model cannot tell whether a calculation is correct, so it never replaces the answer check."""
-        return self.rollout.reward or ("answer",)
+        return ("answer",)
 
 
 AGENT = replace(

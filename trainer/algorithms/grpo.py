@@ -24,7 +24,7 @@ from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import labeled_states
 from ...model.language_model import LanguageModel
 from ..algorithm import Loss, MicroBatch, ReferenceLost, Stage, Step, StepData
-from ..rl.environment import Environment
+from ..rl.data import RlData
 from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings
@@ -108,10 +108,10 @@ class GrpoBatch(MicroBatch):
 class Grpo(OnPolicy[Experience, GrpoBatch]):
     """The loop in trainer/loop.py calls `prepare_step`, and then `collate` and `loss` for each micro-batch."""
 
-    def __init__(self, settings: GrpoSettings, environment: Environment, model: LanguageModel, world: World) -> None:
-        super().__init__(settings, environment, model, world)
+    def __init__(self, settings: GrpoSettings, data: RlData, model: LanguageModel, world: World) -> None:
+        super().__init__(settings, data, model, world)
         self.settings = settings
-        self.logs_kl = environment.reference is not None
+        self.logs_kl = data.reference is not None
 
     def prepare_step(self, step: Step) -> StepData[Experience]:
         """Sample and score the rollouts, compute their advantages, and split them into the step's updates."""
@@ -119,7 +119,7 @@ class Grpo(OnPolicy[Experience, GrpoBatch]):
         all_groups = self.collect_rollouts(step, metrics)
         groups = [group for group in all_groups if rewards_differ(group.rewards)]
         metrics.add("signal", len(groups), len(all_groups))  # The fraction of groups that are kept.
-        self.signal.record(all_groups, has_signal=bool(groups))
+        self.signal.record(step.number, all_groups, has_signal=bool(groups))
 
         all_ref_log_probs: Sequence[Tensor | None] = [None] * len(groups)
         if self.settings.beta:
@@ -178,7 +178,7 @@ class Grpo(OnPolicy[Experience, GrpoBatch]):
 GRPO = Stage(
     name="grpo",
     settings=GrpoSettings,
-    read_data=lambda settings, source: Environment(settings, source, needs_reference=settings.beta > 0),
+    read_data=lambda settings, source: RlData(settings, source, needs_reference=settings.beta > 0),
     algorithm=Grpo,
     record_type="grpo",
     min_batch_size=8,

@@ -24,7 +24,7 @@ from ...model.forward import forward_in_batches, labeled_states
 from ...model.language_model import LanguageModel
 from ..algorithm import Loss, MicroBatch, Stage, Step, StepData
 from ..optimizer import ValueHead
-from ..rl.environment import Environment
+from ..rl.data import RlData
 from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings, RolloutSettings
@@ -115,8 +115,8 @@ class PpoBatch(MicroBatch):
 
 
 class Ppo(OnPolicy[Experience, PpoBatch]):
-    def __init__(self, settings: PpoSettings, environment: Environment, model: LanguageModel, world: World) -> None:
-        super().__init__(settings, environment, model, world)
+    def __init__(self, settings: PpoSettings, data: RlData, model: LanguageModel, world: World) -> None:
+        super().__init__(settings, data, model, world)
         self.settings = settings
         width = model.backbone.config.hidden_size
         self.critic = new_critic(width, settings.optimization.seed).to(model.runtime.device)
@@ -127,7 +127,7 @@ class Ppo(OnPolicy[Experience, PpoBatch]):
         groups = self.collect_rollouts(step, metrics)
         own_rewards = [reward for group in groups for reward in group.rewards.tolist()]
         all_rewards = torch.tensor([reward for rewards in self.world.all_gather(own_rewards) for reward in rewards])
-        self.signal.record(groups, has_signal=rewards_differ(all_rewards))
+        self.signal.record(step.number, groups, has_signal=rewards_differ(all_rewards))
         if not rewards_differ(all_rewards):  # Whitening would make a full-sized update of the critic's errors alone.
             return StepData([], metrics.compute(self.world))
 
@@ -205,7 +205,7 @@ class Ppo(OnPolicy[Experience, PpoBatch]):
 PPO = Stage(
     name="ppo",
     settings=PpoSettings,
-    read_data=partial(Environment, needs_reference=True),
+    read_data=partial(RlData, needs_reference=True),
     algorithm=Ppo,
     record_type="grpo",
     min_batch_size=16,

@@ -1,10 +1,12 @@
-"""What GRPO and PPO share: rollouts from the current weights, their log-probabilities, and evaluation."""
+"""What the on-policy algorithms share: rollouts from the current weights, their log-probabilities, and evaluation."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,10 @@ from ...chat.conversation import Assistant
 from ...dataset.records import Problem
 from ...device.distributed.world import World
 from ...eval import statistics
+from ...eval.episodes.episode import Episode, RolloutRequest, sample_episodes
+from ...eval.episodes.rewards import Scores, is_correct, score_episodes
+from ...eval.episodes.task import episode_seed
+from ...eval.episodes.user_code import EpisodeFailed
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
 from ...model.inference.sampling import Sampling
@@ -21,11 +27,14 @@ from ...model.inference.scheduler import Scheduler
 from ...model.language_model import LanguageModel
 from ..algorithm import Algorithm, B, E, Evaluation, ReferenceLost, Step, StepFailed
 from ..planning.fitting import memory_estimator
-from .environment import Environment
-from .rewards import Scores, is_correct, score_episodes
-from .rollout import Episode, RolloutRequest, ScoredGroup, sample_episodes
+from .data import RlData
+from .rollout import ScoredGroup
 from .settings import RlSettings
 from .signal import SignalWatcher
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def clipped_policy_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
@@ -70,51 +79,59 @@ class MeanMetrics:
 
 
 class OnPolicy(Algorithm[E, B]):
-    def __init__(self, settings: RlSettings, environment: Environment, model: LanguageModel, world: World) -> None:
+    def __init__(self, settings: RlSettings, data: RlData, model: LanguageModel, world: World) -> None:
         self.rollout = settings.rollout  # These are the settings for sampling, and not a rollout.
+        self.max_turns = settings.episodes.turn_limit
         self.seed = settings.optimization.seed
-        self.environment = environment
+        self.data = data
         self.model = model
         self.world = world
-        self.signal = SignalWatcher(environment.checks_answers, world)  # It only warns, when all rewards stay equal.
+        self.signal = SignalWatcher(data.task.checks_answers, world)
         # The scheduler is kept for the whole run, with its KV cache and its CUDA graphs.
-        estimator = memory_estimator(settings, model.backbone.config, model.runtime, environment, world.size)
+        estimator = memory_estimator(settings, model.backbone.config, model.runtime, data, world.size)
         self.scheduler = Scheduler(model, estimator.rollout_batch_size, record_log_probs=True)
 
     def collect_rollouts(self, step: Step, metrics: MeanMetrics) -> list[ScoredGroup]:
         """Sample and score a group of episodes for each of this rank's prompts. Add their statistics to `metrics`."""
-        group_size = self.rollout.num_generations
-        problems = [self.environment.prompts.train[index].problem for index in step.indices]
-        groups = self._sample(problems, step.sample_ids, self.rollout.temperature, group_size)
-        episodes = [episode for group in groups for episode in group]
-        scores = self._score(episodes)
-
-        metrics.extend("train_reward", scores.total)
+        groups = self.sample_step(step, metrics)
+        scores = self._score([episode for group in groups for episode in group], step.number)
+        metrics.extend("train_reward", (total for total in scores.total if total is not None))
         for name, values in scores.by_reward.items():
             metrics.extend(f"reward/{name}", values)
-        for episode in episodes:
+
+        totals, scored_groups = iter(scores.total), []
+        for group in groups:  # An episode that no reward applies to is neither better nor worse than the others.
+            if scored := [(episode, total) for episode in group if (total := next(totals)) is not None]:
+                episodes, rewards = zip(*scored, strict=True)
+                scored_groups.append(ScoredGroup(list(episodes), torch.tensor(rewards, dtype=torch.float32)))
+        return scored_groups
+
+    def sample_step(self, step: Step, metrics: MeanMetrics) -> list[list[Episode]]:
+        problems = [self.data.prompts.train[index].problem for index in step.indices]
+        groups = self.sample(problems, step.sample_ids, self.rollout.temperature, self.rollout.num_generations)
+        for episode in (episode for group in groups for episode in group):
             metrics.add("length", len(episode.log_probs), 1)
             metrics.add("cut_off", not episode.finished, 1)
             # The mean negative log-probability of sampled tokens estimates the policy's entropy.
             metrics.add("entropy", -sum(episode.log_probs), len(episode.log_probs))
-            if self.environment.tool_names:
+            if self.data.tool_names:
                 metrics.add("tool_use", episode.used_tools, 1)
-
-        rewards = torch.tensor(scores.total, dtype=torch.float32).view(len(groups), group_size)
-        return [ScoredGroup(group, group_rewards) for group, group_rewards in zip(groups, rewards, strict=True)]
+            if self.data.task.environment:
+                metrics.add("turns", len(episode.replies), 1)
+        return groups
 
     def compute_ref_log_probs(self, groups: Sequence[ScoredGroup], metrics: MeanMetrics) -> list[Tensor]:
         """Return the reference model's log-probabilities of each group's sampled tokens. Add the KL to `metrics`."""
         if not groups:
             return []
-        if self.environment.reference is None:
+        if self.data.reference is None:
             raise ReferenceLost("The model that this run started from has changed or gone.")
 
         def label_log_probs_of(reference: LanguageModel, tokens: DeviceBatch) -> Tensor:
             hidden = labeled_states(reference, tokens).hidden
             return self.log_probs(reference, hidden, tokens.labels)[: tokens.num_labels]
 
-        with self.environment.reference.loaded_beside(self.model) as reference:
+        with self.data.reference.loaded_beside(self.model) as reference:
             flat = forward_in_batches(reference, [group.sequences for group in groups], label_log_probs_of)
         all_ref_log_probs = list(flat.split([len(group.log_probs) for group in groups]))
         for group, ref_log_probs in zip(groups, all_ref_log_probs, strict=True):
@@ -144,25 +161,38 @@ class OnPolicy(Algorithm[E, B]):
             return next_token_log_probs(model, hidden.float(), labels, self.rollout.temperature, vocab_size)
 
     def evaluate(self, batch_size: int) -> Evaluation:
-        """Score the greedy episode for each held-out prompt. If there are none, a training prompt gives the sample."""
-        prompts = self.environment.prompts
-        problems = [prompt.problem for prompt in prompts.held_out or prompts.train[:1]]
-        episodes = [episode for (episode,) in self._sample(problems, range(len(problems)), 0, group_size=1)]
-        rewards = self._score(episodes).total
+        """Score the greedy episode for each held-out prompt."""
+        prompts = self.data.prompts
+        episodes = self.sample_held_out(temperature=0)
+        # A reward that changes with the step is held at its first, so that validations can be compared.
+        totals = self._score(episodes, step=0).total
+        if unscored := totals.count(None):
+            log.warning(f"No reward applies to {unscored:,} of the validation's replies, which count there as 0.")
+        rewards = [total or 0.0 for total in totals]
         sample = f"{episodes[0]} [reward {rewards[0]:.2f}]"
         if not prompts.held_out:
             return Evaluation({}, lambda: sample)
         score = statistics.ratio("reward", rewards, [1] * len(rewards)).beside(prompts.groups)
         metrics = {"reward": score.score}
         correct = [is_correct(episode) for episode in episodes if episode.problem.answers]
-        if correct and self.environment.checks_answers:
+        if correct and self.data.task.checks_answers:
             metrics = {"accuracy": fmean(correct)} | metrics
-        if trivial := self.environment.trivial:  # The job is to be right, and a reward for the format is only a means.
+        if trivial := self.data.trivial:  # The job is to be right, and a reward for the format is only a means.
             score = statistics.proportion("accuracy", correct).beside(prompts.groups, trivial)
         return Evaluation(metrics, lambda: sample, score)
 
-    def _sample(
-        self, problems: Sequence[Problem], sample_ids: Sequence[int], temperature: float, group_size: int
+    def sample_held_out(self, temperature: float) -> list[Episode]:
+        """Return an episode for each held-out prompt. If there are none, a training prompt gives a sample to show."""
+        problems = [prompt.problem for prompt in self.data.prompts.held_out or self.data.prompts.train[:1]]
+        return [episode for (episode,) in self.sample(problems, range(len(problems)), temperature, 1, "validation")]
+
+    def sample(
+        self,
+        problems: Sequence[Problem],
+        sample_ids: Sequence[int],
+        temperature: float,
+        group_size: int,
+        split: str = "train",
     ) -> list[list[Episode]]:
         rollout = self.rollout
         sampling = Sampling(max_new_tokens=rollout.max_gen_len, temperature=temperature, top_p=1, seed=self.seed)
@@ -171,19 +201,24 @@ class OnPolicy(Algorithm[E, B]):
             thinking = None
             if rollout.thinking_ratio is not None:
                 thinking = Random(f"{self.seed}/{sample_id}/think").random() < rollout.thinking_ratio
-            assistant = Assistant(self.model, sampling, self.environment.toolbox(problem), thinking, rollout.max_turns)
-            requests.append(RolloutRequest(problem, assistant, sample_id))
+            assistant = Assistant(self.model, sampling, self.data.task.toolbox(problem), thinking, self.max_turns)
+            seed = episode_seed(split, self.seed if split == "train" else 0, sample_id)
+            requests.append(RolloutRequest(problem, assistant, sample_id, self.data.task.environment, seed))
         self.model.backbone.eval()
         self.scheduler.runner.sync_weights()  # It trains nothing: the scheduler's copies catch up with the policy.
-        return sample_episodes(self.scheduler, requests, group_size)
+        return self._on_every_rank(lambda: sample_episodes(self.scheduler, requests, group_size))
 
-    def _score(self, episodes: list[Episode]) -> Scores:
-        """Compute the rewards. One that fails on any rank stops them all, so that they can save together."""
+    def _score(self, episodes: list[Episode], step: int) -> Scores:
+        rewards = self.data.task.rewards if episodes else []
+        return self._on_every_rank(lambda: score_episodes(rewards, episodes, self.model.runtime, step))
+
+    def _on_every_rank(self, function: Callable[[], T]) -> T:
+        """Run the user's code. If it fails on any rank, that stops them all, so that they can save together."""
         failure = None
         try:
-            scores = score_episodes(self.environment.rewards, episodes, self.model.runtime)
-        except StepFailed as error:
+            result = function()
+        except EpisodeFailed as error:
             failure = str(error)
         if failures := list(filter(None, self.world.all_gather(failure))):
-            raise StepFailed(failures[0])
-        return scores
+            raise StepFailed(f"{failures[0]}\nFix it, and continue with --from_resume 1.")
+        return result

@@ -4,17 +4,14 @@ from dataclasses import dataclass, replace
 
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
+from ...eval.episodes.settings import EpisodeSettings
 from ..settings import MonitorSettings, ReplaySettings, TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings(Settings):
-    TITLE = "Rollouts and rewards"
+    TITLE = "Rollouts"
 
-    reward: tuple[str, ...] = setting(
-        (), "any of answer (the default), match, format, length, model and FILE.py:FUNCTION; length:0.1 gives a weight"
-    )
-    reward_model_path: str | None = setting(None, "a reward model, process reward model or sequence classifier")
     num_generations: int = setting(8, "the number of episodes to sample for each prompt", least=1, most=1024)
     max_gen_len: int = setting(256, "the maximum length of a reply, in tokens", least=1)
     temperature: float = setting(1.0, "the sampling temperature of the rollouts", least=0.01)
@@ -23,7 +20,6 @@ class RolloutSettings(Settings):
     )
     tools: bool = setting(False, "offer the calculator with prompts that name no tools of their own")
     tools_file: str | None = setting(None, "a Python file whose functions are offered as tools in the same way")
-    max_turns: int = setting(4, "the maximum number of replies in an episode that keeps calling tools", least=1)
     mini_batch_size: int | None = setting(
         None, "the prompts in one update, on each rank; by default all of the step's", least=1
     )
@@ -31,6 +27,7 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RlSettings(TrainSettings):
+    episodes: EpisodeSettings = EpisodeSettings()
     rollout: RolloutSettings = RolloutSettings()
     rehearsal: ReplaySettings = ReplaySettings()
     monitor: MonitorSettings = MonitorSettings(log_interval=1)
@@ -45,9 +42,8 @@ class RlSettings(TrainSettings):
             object.__setattr__(self, "lora", replace(self.lora, lora_dropout=0.0))
 
     def inputs(self) -> list[str]:
-        return [*super().inputs(), *filter(None, (self.rollout.reward_model_path, self.rollout.tools_file))]
+        return [*super().inputs(), *filter(None, (self.episodes.reward_model_path, self.rollout.tools_file))]
 
     @property
-    def reward_specs(self) -> tuple[str, ...]:
-        """The rewards to use, apart from a reward model."""
-        return self.rollout.reward or (() if self.rollout.reward_model_path else ("answer",))
+    def default_rewards(self) -> tuple[str, ...]:
+        return () if self.episodes.reward_model_path else ("answer",)

@@ -96,7 +96,7 @@ class Monitor:
         state.clock = clocks[0]
         signal = max(signals)
 
-        if "train_reward" not in step_metrics:  # In RL the loss says nothing about the model.
+        if "num_generations" not in self.run.settings:  # In RL the loss says nothing about the model.
             loss = step_metrics["loss"]
             state.first_loss = loss if state.first_loss is None else state.first_loss
             state.recent_loss = loss if state.recent_loss is None else 0.8 * state.recent_loss + 0.2 * loss

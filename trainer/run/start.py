@@ -91,7 +91,7 @@ def find_start(stage: Stage[S, Any], settings: S, folder: RunFolder, world_size:
     folder.check_not_read(settings.inputs())
     folder.check_replaceable()
     find_files([*settings.data.data_path, *settings.data.val_path])  # A mistyped path is the likeliest mistake.
-    if not settings.data.data_path:
+    if not (settings.data.data_path or settings.flat().get("environment")):
         log.info("No --data_path: using the generated starter data.")
     return Start(settings)
 

@@ -89,7 +89,11 @@ def _print_records(reader: Reader) -> None:
             sys.stdout.write(opening + json.dumps(record.text)[1:-1] + closing)
         else:
             fields = vars(record).items()
-            print(json.dumps({name: value for name, value in fields if value or name not in ("tools", "rewords")}))
+            print(
+                json.dumps(
+                    {name: value for name, value in fields if value or name not in ("tools", "rewords", "columns")}
+                )
+            )
     reader.stats.log_summary(reader.files, {})
     for reason, count in reader.stats.skipped.items():
         log.warning(f"{count:,} {reason}, the first at {reader.stats.examples[reason][0]}")

@@ -8,9 +8,9 @@ from ....base.errors import UserError
 from ....base.settings import Flag, Settings
 from ....device.memory import total_memory
 from ....device.runtime import Runtime
+from ....eval.episodes.rewards import BUILT_IN_REWARDS, split_reward_weight
 from ....formats.lookup import PUBLIC_MODEL
 from ....trainer.planning.memory import MemoryEstimator
-from ....trainer.rl.rewards import BUILT_IN_REWARDS, split_reward_weight
 from ...cli.commands import find_command
 from ...cli.flags import parse
 from ...commands.doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH

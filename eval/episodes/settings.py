@@ -1,0 +1,29 @@
+"""The flags that say where episodes take place and what they earn."""
+
+from dataclasses import dataclass
+
+from ...base.settings import Settings, setting
+from .environment import BUILT_IN_ENVIRONMENTS
+
+TOOL_TURNS = 4
+ENVIRONMENT_TURNS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeSettings(Settings):
+    TITLE = "Environments and rewards"
+
+    environment: str | None = setting(
+        None, f"what the model acts in and is rewarded by: {', '.join(BUILT_IN_ENVIRONMENTS)} or FILE.py:CLASS"
+    )
+    reward: tuple[str, ...] = setting(
+        (), "any of answer (the default), match, format, length, model and FILE.py:FUNCTION; length:0.1 gives a weight"
+    )
+    reward_model_path: str | None = setting(None, "a reward model, process reward model or sequence classifier")
+    max_turns: int | None = setting(
+        None, f"the most replies in an episode: {TOOL_TURNS}, or {ENVIRONMENT_TURNS} in an environment", least=1
+    )
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or (ENVIRONMENT_TURNS if self.environment else TOOL_TURNS)
