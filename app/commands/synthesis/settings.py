@@ -47,7 +47,7 @@ class SynthesizeSettings(Settings):
     )
     embedding_model: str = setting(EMBEDDING_MODEL, "the model that finds passages and checks rewordings, or none")
     limit: int | None = setting(None, "ask about only N passages, from all over the documents", least=1)
-    minutes: float | None = setting(None, "begin no further batch after this time", above=0)
+    minutes: float | None = setting(None, "stop after the batch that ends nearest to this time", above=0)
     temperature: float | None = setting(
         None, "the teacher's sampling temperature; by default 0.3 for documents, and otherwise 0.9", least=0
     )

@@ -120,7 +120,7 @@ def timed(batches: Sequence[Sequence[T]], unit: str, minutes: float | None, outp
             f"{done:,} of {plural(total, unit)}  {sum(map(len, output.rows)):,} written  "
             f"{output.dropped.total():,} dropped  {timedelta(seconds=round(left))} left"
         )
-        if elapsed >= allowed and done < total:
+        if elapsed + elapsed / done * len(batch) / 2 >= allowed and done < total:  # Most of the next would be too late.
             log.info(f"The time is up, with {plural(total - done, unit)} not asked about.")
             return
 
