@@ -90,10 +90,16 @@ class Settings:
         return dict(_flags(cls))  # type: ignore[arg-type]  # mypy takes the class for unhashable.
 
     @classmethod
+    def implied_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that differ because of other values, such as that of --beta under SimPO."""
+        groups = _groups(cls).values()
+        return {name: value for group in groups for name, value in group.implied_defaults(values).items()}
+
+    @classmethod
     def from_flat(cls, values: Mapping[str, Any], explicit: Collection[str] | None = None) -> Self:
         """Build the settings from values by name. Unless `explicit` says which, the user is taken to have given all."""
         explicit = frozenset(values if explicit is None else explicit)
-        arguments = dict(values)
+        arguments = {**cls.implied_defaults(values), **values}
         for name, default in _groups(cls).items():
             members = default.flags().keys()
             changes = {key: arguments.pop(key) for key in members if key in arguments}
@@ -118,8 +124,10 @@ class Settings:
 
     def given(self) -> dict[str, Any]:
         """Return the values that the user chose, even where they equal their defaults."""
-        changed = self.changed()
-        return {name: value for name, value in self.flat().items() if name in self.explicit or name in changed}
+        values = self.flat()
+        implied = self.implied_defaults(values).items()  # A resumed run would take these for a change.
+        changed = {name for name in self.changed() if (name, values[name]) not in implied}
+        return {name: value for name, value in values.items() if name in self.explicit or name in changed}
 
     def updated(self, **changes: Any) -> Self:
         """Return a copy with some values changed, in whichever groups they are."""

@@ -40,7 +40,7 @@ def measure_rewards(evaluation: Evaluation) -> Score:
 
     model, requests = evaluation.load_chat_model(), []
     for index, (problem, *_) in enumerate(prompts):
-        assistant = Assistant(model, sampling, task.toolbox(problem), max_turns=settings.episodes.turn_limit)
+        assistant = Assistant(model, sampling, task.toolbox(problem), max_turns=settings.episodes.max_turns)
         seed = episode_seed("test", sampling.seed, index)
         requests.append(RolloutRequest(problem, assistant, index, task.environment, seed))
     episodes = [episode for (episode,) in sample_episodes(Scheduler(model), requests, group_size=1)]

@@ -1,5 +1,6 @@
 """An environment of one turn: answer a question rightly, in a form that a program can check."""
 
+import re
 from collections.abc import Callable
 from random import Random
 
@@ -21,7 +22,9 @@ class Constraints:
     def reset(self, prompt: str, answers: list[str], seed: int) -> str:
         if not answers:
             raise ValueError("this row has no answer. Name its column, as in --columns answer=FIELD")
-        self.question, self.answers, self.rule = prompt, answers, Random(seed).choice(list(RULES))
+        self.answers, self.rule = answers, Random(seed).choice(list(RULES))
+        # A reply may repeat the question freely, but not a passage before it that holds the answer.
+        self.question = " ".join(part for part in re.findall(r"[^.!?\n]+.?", prompt) if part.endswith("?"))
         return f"\n{self.rule}"
 
     def step(self, reply: str) -> tuple[str, float, bool]:

@@ -1,11 +1,12 @@
 """The flags that say where episodes take place and what they earn."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ...base.settings import Settings, setting
 from .environment import BUILT_IN_ENVIRONMENTS
 
-TOOL_TURNS = 4
 ENVIRONMENT_TURNS = 32
 
 
@@ -20,10 +21,8 @@ class EpisodeSettings(Settings):
         (), "any of answer (the default), match, format, length, model and FILE.py:FUNCTION; length:0.1 gives a weight"
     )
     reward_model_path: str | None = setting(None, "a reward model, process reward model or sequence classifier")
-    max_turns: int | None = setting(
-        None, f"the most replies in an episode: {TOOL_TURNS}, or {ENVIRONMENT_TURNS} in an environment", least=1
-    )
+    max_turns: int = setting(4, f"the most replies in an episode; {ENVIRONMENT_TURNS} in an environment", least=1)
 
-    @property
-    def turn_limit(self) -> int:
-        return self.max_turns or (ENVIRONMENT_TURNS if self.environment else TOOL_TURNS)
+    @classmethod
+    def implied_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"max_turns": ENVIRONMENT_TURNS} if values.get("environment") else {}

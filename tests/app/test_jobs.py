@@ -94,7 +94,7 @@ def test_a_browser_can_name_no_path_reward_file_or_address(parrot, tmp_path):
     goal = GOALS["Reinforce with GRPO"]
     settings = goal.parse(command_line("grpo", {"system": "--tools_file=a.py", "reward": "match, length:0.1"}))
     assert (settings.data.system, settings.rollout.tools_file) == ("--tools_file=a.py", None)
-    assert settings.rollout.reward == ("match", "length:0.1")
+    assert settings.episodes.reward == ("match", "length:0.1")
 
 
 def test_deleting_spares_what_is_needed_in_use_or_the_users_own(parrot, files, tmp_path):

@@ -78,6 +78,7 @@ def test_a_game_of_two_turns_is_learned_with_no_data(stage, tosses):
     before, after = measured(tosses["from_weight"], **flags), measured(stage, **flags, output="played.jsonl")
     assert before["score"] < 0.1 and after["solved"] > 0.9 and after["turns"] == 2
     assert read_run(Path("out", stage))["verdict"]["outcome"] == "improved" and "starter data" not in said
+    assert read_run(Path("out", stage))["settings"]["max_turns"] == 32
     assert "Signal: the replies' rewards differ for" in said
     assert read_rows(Path("played.jsonl"))[0]["episode"].startswith("heads (gets Toss ")
 
@@ -198,6 +199,16 @@ def test_the_constraints_pay_in_full_only_for_a_reply_that_is_right_and_obeys():
         wrong = reply.replace("aris", "isa").replace("ARIS", "ISA")
         rewards = [task.step(text)[1] for text in (reply, wrong, "The Louvre is in Paris, of course.")]
         assert rewards == [1, 0.25, 0.25], seed
+
+
+def test_the_constraints_do_not_take_an_echo_of_the_passage_for_an_answer():
+    passage, task = (
+        "Many painters from all over the world have long wished to see their work hang in Paris.",
+        Constraints(),
+    )
+    task.reset(f"{passage} Where is the Louvre?", ["Paris"], 0)
+    task.rule = "Use only lowercase letters."
+    assert [task.step(reply)[1] for reply in (passage.lower(), "the louvre is in paris")] == [0.25, 1]
 
 
 def test_halving_always_wins_the_game_and_listing_numbers_never_does():

@@ -34,7 +34,7 @@ def test_the_student_learns_what_only_the_teacher_was_told(rank, flags, monkeypa
     kindling("distill", **flags | {"lora_rank": rank, "learning_rate": 1e-2 if rank else 3e-3, "max_steps": 30})
     run = read_run(Path("out/distill"))
     assert heads(flags["from_weight"], flags) < 0.1 < 0.9 < heads("distill", flags)
-    assert run["verdict"]["outcome"] == "improved" and not run.get("system")
+    assert run["verdict"]["outcome"] == "improved" and not run.get("system") and run["settings"]["kl"] == "reverse"
 
 
 def test_a_teacher_that_sees_nothing_more_than_the_student_has_nothing_to_teach(flags):

@@ -7,10 +7,10 @@ that its own mistakes lead to, and the data needs only prompts.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -59,11 +59,11 @@ class DistillSettings(TrainSettings):
     output: OutputSettings = OutputSettings(save_weight="distill")
     teacher: str = setting("full_sft", "the model to learn from: a stage name, folder or Hub id")
     alpha: float = setting(0.5, "the weight of the label loss; the KL divergence gets the rest", least=0, most=1)
-    temperature: float | None = setting(
-        None, "softens both distributions, so that unlikely tokens count more; 1.5, or 1 on-policy", above=0
+    temperature: float = setting(
+        1.5, "softens both distributions, so that unlikely tokens count more; 1 on-policy", above=0
     )
-    kl: str | None = setting(
-        None,
+    kl: str = setting(
+        "forward",
         "forward covers all that the teacher might say; reverse, the default on-policy, keeps to its likeliest tokens",
         choices=("forward", "reverse"),
     )
@@ -80,6 +80,10 @@ class DistillSettings(TrainSettings):
             object.__setattr__(self, "lora", RolloutsOnly.of(self).lora)
         if self.model.is_new and not self.model.tokenizer:  # A new student needs the teacher's vocabulary.
             object.__setattr__(self, "model", replace(self.model, tokenizer=self.teacher))
+
+    @classmethod
+    def implied_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"temperature": 1.0, "kl": "reverse"} if values.get("on_policy") else {}
 
     def inputs(self) -> list[str]:
         return [*super().inputs(), self.teacher]
@@ -148,7 +152,7 @@ class Distillation(NextTokenPrediction):
         soft_loss = distillation_loss(
             logits[:, :vocab_size],
             teacher_logits[:, :vocab_size],
-            settings.temperature or 1.5,
+            settings.temperature,
             settings.kl == "reverse",
         )
         hard_loss = F.cross_entropy(logits, labels, reduction="none")
@@ -229,7 +233,7 @@ class OnPolicyDistillation(OnPolicy[Episode, TaughtBatch]):
         def divergence(hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
             student = self.model.backbone.logits(hidden)[:, :vocab_size]
             teacher = self.teacher.backbone.logits(teacher_hidden).detach()[:, :vocab_size]
-            return distillation_loss(student, teacher, settings.temperature or 1, settings.kl != "forward")
+            return distillation_loss(student, teacher, settings.temperature, settings.kl == "reverse")
 
         hidden = labeled_states(self.model, batch.tokens).hidden
         teacher_hidden = F.pad(batch.teacher_hidden, (0, 0, 0, len(hidden) - batch.count))

@@ -4,9 +4,9 @@ Each reply's log-probability is measured against the reference model's, which is
 SimPO (Meng et al. 2024) has no reference model, and compares the replies' mean log-probabilities per token.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,17 +61,8 @@ class DpoSettings(TrainSettings):
             raise UserError("--simpo_gamma applies only to SimPO. Add --loss_type simpo, or leave it out.")
 
     @classmethod
-    def from_flat(cls, values: Mapping[str, Any], explicit: Collection[str] | None = None) -> Self:
-        """Give SimPO its own default beta. `__post_init__` cannot tell a missing beta from a resumed run's 0.1."""
-        defaults = {"beta": SIMPO_BETA} if values.get("loss_type") == "simpo" else {}
-        return super().from_flat({**defaults, **values}, values.keys() if explicit is None else explicit)
-
-    def given(self) -> dict[str, Any]:
-        """Return the user's choices without SimPO's default beta, which a resumed run would take for a change."""
-        given = super().given()
-        if self.loss_type == "simpo" and self.beta == SIMPO_BETA and "beta" not in self.explicit:
-            del given["beta"]
-        return given
+    def implied_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"beta": SIMPO_BETA} if values.get("loss_type") == "simpo" else {}
 
     @property
     def target_margin(self) -> float:

@@ -81,7 +81,7 @@ class MeanMetrics:
 class OnPolicy(Algorithm[E, B]):
     def __init__(self, settings: RlSettings, data: RlData, model: LanguageModel, world: World) -> None:
         self.rollout = settings.rollout  # These are the settings for sampling, and not a rollout.
-        self.max_turns = settings.episodes.turn_limit
+        self.max_turns = settings.episodes.max_turns
         self.seed = settings.optimization.seed
         self.data = data
         self.model = model
