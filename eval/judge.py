@@ -17,7 +17,6 @@ from ..model.inference.sampling import Sampling
 from ..text.messages import Message, excerpt
 from .client import TIMEOUT_SECONDS, is_url, open_teacher
 from .reward_model import RewardModel
-from .significance import Difference, compare
 from .statistics import wins
 from .trained_on import read_trained_on
 
@@ -69,18 +68,14 @@ class Judge:
         chats = [_question(prompt, *order) for prompt, *both in contests for order in (both, both[::-1])]
         sampling = Sampling(temperature=0, max_new_tokens=32, seed=0)
         replies = [response.message["content"] for response in client.respond(chats, sampling, SCHEMA)]
-        if unread := [reply for reply in replies if _share_of_b(reply) is None]:
+        verdicts = list(map(_share_of_b, replies))
+        if unread := [reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None]:
             problem = f"{self.name} gave no verdict in {len(unread):,} of {plural(len(replies), 'reply', 'replies')}"
             if 2 * len(unread) > len(replies):
                 raise UserError(f"{problem}, such as {excerpt(unread[0])}. Choose another --judge.")
             log.warning(f"{problem}, which count as ties.")
-        shares = [0.5 if share is None else share for share in map(_share_of_b, replies)]
+        shares = [0.5 if verdict is None else verdict for verdict in verdicts]
         return wins([forward - backward for forward, backward in zip(shares[::2], shares[1::2], strict=True)])
-
-
-def against_chance(outcomes: Sequence[float]) -> Difference:
-    """Compare a share of wins with a half."""
-    return compare("wins", [0.5] * len(outcomes), outcomes, [1] * len(outcomes))
 
 
 def _writes_text(name: str, save_dir: Path) -> bool:

@@ -17,8 +17,8 @@ from ..dataset.records import Conversation, Pair, Problem
 from ..dataset.settings import DataSettings
 from ..text.messages import with_default_system
 from .evaluation import Evaluation
-from .judge import Contest, Judge, against_chance
-from .significance import RELATIONS
+from .judge import Contest, Judge
+from .significance import RELATIONS, compare
 from .statistics import wins
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,7 @@ def _agreement(judge: Judge, pairs: list[Pair]) -> dict[str, Any]:
 
 
 def _share(outcomes: Sequence[float]) -> dict[str, Any]:
-    found = against_chance(outcomes)
+    """Return the share of wins, its interval, and how it compares with a half."""
+    found = compare("wins", [0.5] * len(outcomes), outcomes, [1] * len(outcomes))
     low, high = (None if end is None else min(1.0, max(0.0, 0.5 + end)) for end in (found.low, found.high))
     return {"n": len(outcomes), "score": fmean(outcomes), "low": low, "high": high, "outcome": found.outcome}

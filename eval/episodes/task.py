@@ -36,10 +36,10 @@ class RewardedTask:
         spec, path = self.settings.environment, self.settings.reward_model_path
         self.environment = Environment(spec) if spec else None
         self.reward_model = RewardModel(path, self.save_dir) if path else None
-        has_own = bool(self.environment and self.environment.gives_reward)
-        self._specs = [*(self.settings.reward or (() if has_own else self.default_rewards))]
+        self._environment_rewards = bool(self.environment and self.environment.gives_reward)
+        self._specs = [*(self.settings.reward or (() if self._environment_rewards else self.default_rewards))]
         self.names = {split_reward_weight(each)[0] for each in self._specs}
-        for name, is_implied in (("model", path), ("environment", has_own)):
+        for name, is_implied in (("model", path), ("environment", self._environment_rewards)):
             if is_implied and name not in self.names:
                 self._specs.append(name)
                 self.names.add(name)
@@ -73,8 +73,8 @@ class RewardedTask:
 
     def prepare(self, problems: Sequence[Problem], max_gen_len: int) -> Instance | None:
         """Check the user's code against the data's columns. Return the first problem's environment, as a trial."""
-        has_own = bool(self.environment and self.environment.gives_reward)
-        self.rewards = choose_rewards(self._specs, self.reward_model, max_gen_len, columns_of(problems), has_own)
+        columns = columns_of(problems)
+        self.rewards = choose_rewards(self._specs, self.reward_model, max_gen_len, columns, self._environment_rewards)
         if self.rewards:
             log.info(f"Reward: {' + '.join(f'{reward.weight:g} x {reward.name}' for reward in self.rewards)}")
         if not self.environment:

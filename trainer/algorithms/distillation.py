@@ -109,7 +109,7 @@ def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, temperatur
     return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(dim=-1)
 
 
-def open_teacher(settings: DistillSettings, source: DataSource) -> SavedModel:
+def _checked_teacher(settings: DistillSettings, source: DataSource) -> SavedModel:
     is_pth = find_pth(settings.teacher, settings.output.root)  # A MiniMind file has no tokenizer of its own.
     teacher = open_model(settings.teacher, settings.output.root, settings.model.tokenizer if is_pth else None)
     if teacher.require("text").tokenizer.tokens != source.tokenizer.tokens:
@@ -123,7 +123,7 @@ def open_teacher(settings: DistillSettings, source: DataSource) -> SavedModel:
 
 class DistillationData(PackedData):
     def __init__(self, settings: DistillSettings, source: DataSource) -> None:
-        self.teacher = open_teacher(settings, source)
+        self.teacher = _checked_teacher(settings, source)
         super().__init__(settings, source, detect_stage(source.settings, ("sft", "pretrain")))
         self.size = self.size.depending_on(fingerprint(self.teacher.weights))
         self.needs = MemoryNeeds(other_parameters=self.teacher.config.parameters())
@@ -161,7 +161,7 @@ class Distillation(NextTokenPrediction):
 
 class OnPolicyData(RlData):
     def __init__(self, settings: DistillSettings, source: DataSource) -> None:
-        self.teacher = open_teacher(settings, source)
+        self.teacher = _checked_teacher(settings, source)
         teacher_fingerprint = fingerprint(self.teacher.weights)
         super().__init__(RolloutsOnly.of(settings), source, needs_reference=False, teacher=teacher_fingerprint)
         start = self.reference and fingerprint(self.reference.saved.weights)  # These are the weights under any adapter.
@@ -199,17 +199,14 @@ class OnPolicyDistillation(OnPolicy[Episode, TaughtBatch]):
     def collate(self, examples: Sequence[Episode]) -> TaughtBatch:
         runtime = self.model.runtime
         tokens = collate_groups([to_prefix_group([each]) for each in examples], runtime)
-        seen = collate_groups([to_prefix_group([self._as_teacher_sees(each)]) for each in examples], runtime)
-        is_own_base = self.teacher is self.model and self.model.lora
+        seen = tokens
+        if self.settings.teacher_system is not None:
+            seen = collate_groups([to_prefix_group([self._as_teacher_sees(each)]) for each in examples], runtime)
+        lora = self.model.lora if self.teacher is self.model else None
         self.teacher.backbone.eval()
-        with (
-            torch.no_grad(),
-            runtime.autocast(),
-            swapped_adapter(is_own_base[0], None) if is_own_base else nullcontext(),
-        ):
-            return TaughtBatch(
-                tokens, tokens.num_labels, labeled_states(self.teacher, seen).hidden[: tokens.num_labels]
-            )
+        with torch.no_grad(), runtime.autocast(), swapped_adapter(lora[0], None) if lora else nullcontext():
+            teacher_hidden = labeled_states(self.teacher, seen).hidden
+        return TaughtBatch(tokens, tokens.num_labels, teacher_hidden[: tokens.num_labels])
 
     def loss(self, batch: TaughtBatch) -> Loss:
         return Loss(self._divergences(batch).sum())
@@ -241,8 +238,6 @@ class OnPolicyDistillation(OnPolicy[Episode, TaughtBatch]):
 
     def _as_teacher_sees(self, episode: Episode) -> Episode:
         """Its own system prompt takes the place of the student's. The sampled tokens stay as they are."""
-        if self.settings.teacher_system is None:
-            return episode
         turns = [turn for turn in episode.problem.prompt if turn["role"] != "system"]
         prompt = with_default_system(turns, self.settings.teacher_system)
         return replace(
@@ -250,7 +245,7 @@ class OnPolicyDistillation(OnPolicy[Episode, TaughtBatch]):
         )
 
 
-_OFF_POLICY = Stage(
+_OFF_POLICY: Stage[DistillSettings, Any] = Stage(
     name="distill",
     settings=DistillSettings,
     read_data=DistillationData,
@@ -258,13 +253,7 @@ _OFF_POLICY = Stage(
     record_type=None,
     starter_data=starter_chats,
 )
-_ON_POLICY = Stage(
-    name="distill",
-    settings=DistillSettings,
-    read_data=OnPolicyData,
-    algorithm=OnPolicyDistillation,
-    record_type="grpo",
-    min_batch_size=8,
-    starter_data=starter_chats,
+_ON_POLICY = replace(
+    _OFF_POLICY, read_data=OnPolicyData, algorithm=OnPolicyDistillation, record_type="grpo", min_batch_size=8
 )
 DISTILL = replace(_OFF_POLICY, variants={"on_policy": _ON_POLICY})
