@@ -6,18 +6,19 @@ from random import Random
 
 from ..answers import holds_answer
 
-RULES: dict[str, Callable[[str], bool]] = {
-    "Use at most five words.": lambda reply: len(reply.split()) <= 5,
-    "Use only lowercase letters.": str.islower,
-    "Use only capital letters.": str.isupper,
-    "Put your whole reply in double quotes.": lambda reply: len(reply) > 2 and reply[0] == reply[-1] == '"',
+# Each gives 1 for a reply that obeys, and more the nearer that one comes. A small model rarely obeys by chance.
+RULES: dict[str, Callable[[str], float]] = {
+    "Use at most five words.": lambda reply: 5 / max(5, len(reply.split())),
+    "Use only lowercase letters.": lambda reply: 1 / (1 + sum(map(str.isupper, reply))),
+    "Use only capital letters.": lambda reply: 1 - sum(map(str.islower, reply)) / len(reply),
+    "Use no punctuation.": lambda reply: 1 / (1 + len(re.findall(r"[^\w\s]", reply))),
+    "Put your whole reply in double quotes.": lambda reply: (reply.startswith('"') + reply[1:].endswith('"')) / 2,
     'Begin your reply with "Answer:".': lambda reply: reply.startswith("Answer:"),
-    "End your reply with an exclamation mark.": lambda reply: reply.endswith("!"),
 }
 
 
 class Constraints:
-    """A reply that is both right and obedient earns 1, and one that is only one of them earns a quarter."""
+    """A reply that is both right and obedient earns 1. Otherwise each of the two is worth up to a quarter."""
 
     def reset(self, prompt: str, answers: list[str], seed: int) -> str:
         if not answers:
@@ -29,5 +30,5 @@ class Constraints:
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         is_right = all(holds_answer(reply, answer, self.question) for answer in self.answers)
-        obeys = RULES[self.rule](reply.strip())
-        return "", 1 if is_right and obeys else (is_right + obeys) / 4, True
+        obedience = RULES[self.rule](reply.strip()) if reply.strip() else 0
+        return "", 1 if is_right and obedience == 1 else (is_right + obedience) / 4, True

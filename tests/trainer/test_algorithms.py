@@ -13,7 +13,7 @@ from kindling.dataset.starter.judgements import solution
 from kindling.device.kernels.cross_entropy import label_log_probs
 from kindling.eval.reward_model import score_steps
 from kindling.model import load
-from kindling.trainer.algorithms.distillation import distillation_loss
+from kindling.trainer.algorithms.distillation.teacher import distillation_loss
 from kindling.trainer.algorithms.dpo import dpo_loss, ipo_loss, margins
 from kindling.trainer.algorithms.reward import bradley_terry_loss
 from kindling.trainer.loop import Loop
