@@ -20,6 +20,7 @@ from ..eval.trivial import by_length
 from ..formats.lineage import Lineage
 from ..formats.run import DataSize, HeldOutSize
 from ..model.batching.shared_prefix import PrefixGroup
+from ..text.messages import Message
 from ..text.tokenizer import Tokenizer
 from .settings import TrainSettings
 
@@ -68,6 +69,8 @@ class TrainingData:
     exact_answers: list[str] = []  # A sample of the replies, if they are labels, JSON or a few words.
     text_hashes: np.ndarray  # Those of the training records' fingerprints.
     prompts_to_watch: Sequence[list[int]] = ()  # The verdict says how many replies to these have changed.
+    is_rewarded = False  # A reward says nothing about other prompts, so nothing else keeps the replies to those.
+    bare_prompts: Sequence[list[Message]] = ()  # Training prompts without what an environment adds to them.
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         """Return the model's lineage with what this data teaches it, such as chatting and tools."""

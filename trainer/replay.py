@@ -1,15 +1,18 @@
 """Replay: while a model learns its new data, it rehearses what it could do before (Robins 1995; Li and Hoiem 2016).
 
-It rehearses rows that earlier stages taught it, and its own replies to general prompts. The target at each token is the
-starting model's whole distribution, so replay pulls only once the model has moved. The likeliest tokens stand for that
-distribution. They are stored in the run's folder, so the starting model takes no memory and a resumed run needs none.
+It rehearses rows that earlier stages taught it, and its own replies to general prompts, and to the data's prompts
+without what an environment adds to them. The target at each token is the starting model's whole distribution, so replay
+pulls only once the model has moved. The likeliest tokens stand for that distribution.
+They are stored in the run's folder, so the starting model takes no memory and a resumed run needs none.
 """
 
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import NamedTuple
 from zipfile import BadZipFile
@@ -38,7 +41,7 @@ from ..model.forward import forward_in_batches, labeled_states
 from ..model.inference.sampling import Sampling
 from ..model.inference.scheduler import generate
 from ..model.language_model import LanguageModel
-from ..text.messages import with_default_system
+from ..text.messages import Message, with_default_system
 from ..text.renderer import Renderer
 from .algorithm import MicroBatch
 from .data import TrainingData
@@ -70,6 +73,7 @@ class ReplayChoice(NamedTuple):
     share: float = 0.0
     general: bool = False  # Whether it rehearses general prompts, besides what it was taught.
     system: str | None = None  # The starting model's system prompt.
+    bare_prompts: Sequence[list[Message]] = ()  # The data's own, which take turns with the general ones.
 
 
 def choose_replay(
@@ -79,13 +83,13 @@ def choose_replay(
     asked, start = settings.flat().get("replay", 0), base.lineage if base else Lineage()
     was_taught = bool(sample.earlier or sample.updated)
     is_narrow = data.exact_answers or start.labels
-    # Preferences and rewards hold the model to its start by a KL term of their own.
-    suits = record_type == "sft" and start.origin and not is_narrow and not _is_general(sample.new)
+    is_specific = data.is_rewarded or (record_type == "sft" and not _is_general(sample.new))
+    suits = start.origin and not is_narrow and is_specific
     general = start.chats and bool(suits or (asked and not was_taught))
     if asked and not (was_taught or general):
         raise UserError("--replay has nothing to rehearse, since the model has not been tuned to chat. Leave it out.")
     default = DEFAULT_SHARE if (was_taught or general) and not start.starter else 0.0
-    return ReplayChoice(default if asked is None else asked, general, start.system)
+    return ReplayChoice(default if asked is None else asked, general, start.system, data.bare_prompts)
 
 
 def _is_general(rows: list[Conversation]) -> bool:
@@ -122,11 +126,14 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
     if choice.general:
         per_step[1], count = sizes(1.5 * REPLY_TOKENS, REPEATS_IF_TIMED if plan.length.minutes else REPEATS)
         chats = [with_default_system([{"role": "user", "content": text}], choice.system) for text in general_prompts()]
+        bare = Random(plan.seed).sample(choice.bare_prompts, min(len(chats), len(choice.bare_prompts)))
+        chats = list(filter(None, chain.from_iterable(zip_longest(bare, chats))))
         prompts = [prompt for prompt in map(renderer.prompt, chats[:count]) if len(prompt) < length]
         sampling = Sampling(temperature=1, top_p=0.95, max_new_tokens=REPLY_TOKENS, seed=plan.seed)
         for prompt, reply in zip(prompts, generate(model, prompts, sampling), strict=True):
             general.append(LabeledCompletion(prompt + reply.ids[:-1], [IGNORED] * (len(prompt) - 1) + reply.ids))
-    kinds = ((taught, "row", " that it was taught"), (general, "general prompt", ", with its own replies"))
+    noun = "general or bare prompt" if choice.bare_prompts else "general prompt"
+    kinds = ((taught, "row", " that it was taught"), (general, noun, ", with its own replies"))
     what = " and ".join(plural(len(rows), noun) + rest for rows, noun, rest in kinds if rows) or "no row that fits"
     log.info(f"Replay: {choice.share:.0%} of the loss rehearses {what}")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from random import Random
 
-from ..answers import holds_answer
+from ..answers import holds_answer, squad_f1
 
 # Each gives 1 for a reply that obeys, and more the nearer that one comes. A small model rarely obeys by chance.
 RULES: dict[str, Callable[[str], float]] = {
@@ -18,7 +18,10 @@ RULES: dict[str, Callable[[str], float]] = {
 
 
 class Constraints:
-    """A reply that is both right and obedient earns 1. Otherwise each of the two is worth up to a quarter."""
+    """A reply that is both right and obedient earns 1, and any other at most a half.
+
+    Obedience only multiplies what the answer earns. If it were paid by itself, the model would learn to say one letter.
+    """
 
     def reset(self, prompt: str, answers: list[str], seed: int) -> str:
         if not answers:
@@ -31,4 +34,5 @@ class Constraints:
     def step(self, reply: str) -> tuple[str, float, bool]:
         is_right = all(holds_answer(reply, answer, self.question) for answer in self.answers)
         obedience = RULES[self.rule](reply.strip()) if reply.strip() else 0
-        return "", 1 if is_right and obedience == 1 else (is_right + obedience) / 4, True
+        rightness = 1 if is_right else min(squad_f1(reply, answer) for answer in self.answers) / 2
+        return "", 1 if is_right and obedience == 1 else rightness * (1 + obedience) / 4, True
