@@ -71,6 +71,7 @@ class TrainingData:
     prompts_to_watch: Sequence[list[int]] = ()  # The verdict says how many replies to these have changed.
     is_rewarded = False  # A reward says nothing about other prompts, so nothing else keeps the replies to those.
     bare_prompts: Sequence[list[Message]] = ()  # Training prompts without what an environment adds to them.
+    opening = ""  # A first observation of an environment that needs no prompts.
 
     def trained_lineage(self, lineage: Lineage) -> Lineage:
         """Return the model's lineage with what this data teaches it, such as chatting and tools."""

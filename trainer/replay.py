@@ -100,12 +100,20 @@ def _is_general(rows: list[Conversation]) -> bool:
     return len(own) >= 20 and fmean(index >= len(known) for index in nearest) > GENERAL_NEIGHBORS
 
 
+def without_warm_up(taught: list[Conversation], opening: str) -> list[Conversation]:
+    """Leave out the rows that showed how to act in this environment, since its reward is meant to improve on them."""
+    if not (taught and opening):
+        return taught
+    nearest = nearest_texts([*general_prompts(), opening], [row.question for row in taught])
+    return [row for row, index in zip(taught, nearest, strict=True) if index < len(general_prompts())]
+
+
 def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, plan: Plan, folder: Path) -> None:
     """Write the rows to rehearse, and the starting model's predictions in them, into the run's folder."""
     if not choice.share:
         return
     num_kinds = bool(sample.earlier or sample.updated) + choice.general
-    length = min(plan.data.row_length, model.context)
+    length = min(plan.data.largest_row, model.context)
     tokens_per_step = plan.data.tokens / plan.data.rows * plan.length.rows_per_step
     tokens_of_each = choice.share / (1 - choice.share) * tokens_per_step / num_kinds
 

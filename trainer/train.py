@@ -26,7 +26,7 @@ from .loop import Loop
 from .optimizer import Optimizer
 from .planning.initialization import init_from_cooccurrence
 from .planning.plan import Plan, make_plan
-from .replay import Replay, ReplayChoice, choose_replay, prepare_replay
+from .replay import Replay, ReplayChoice, choose_replay, prepare_replay, without_warm_up
 from .run.checkpoint import restore_checkpoint
 from .run.data_sample import draw_sample, read_sample, read_taught, warn_of_conflicts
 from .run.folder import NO_RECIPE, RecipeStep, RunFolder
@@ -67,7 +67,7 @@ def train(stage: Stage[S, D], asked: S, world: World = SINGLE_PROCESS, recipe: R
         # A run that is under way has its sample and what it rehearses in its folder.
         sample, replay = None, ReplayChoice(start.settings.flat().get("replay") or 0)
         if not start.checkpoint:
-            taught = read_taught(base.path) if base else []
+            taught = without_warm_up(read_taught(base.path), data.opening) if base else []
             sample = draw_sample(data.source.settings, stage.record_type, data.text_hashes, taught)
             if isinstance(data, ChatData) and data.corpus.by_heart:
                 warn_of_conflicts(sample.new)

@@ -8,12 +8,16 @@ GUESSES = 4  # Halving the range always wins, and guessing blindly wins one game
 
 
 class Guessing:
-    """A win earns 1. A reply with no number, or with several, loses at once."""
+    """A win earns 1, and a loss up to a half, by the share of numbers that it ruled out.
+
+    A reply with no number, or with several, earns nothing and ends the game.
+    """
 
     def reset(self, seed: int) -> str:
         rng = Random(seed)
         low = rng.randint(1, 100 - NUMBERS)
-        self.secret, self.guesses_left = low + rng.randrange(NUMBERS), GUESSES
+        self.possible = list(range(low, low + NUMBERS))
+        self.secret, self.guesses_left = rng.choice(self.possible), GUESSES
         return f"Guess my number. It is from {low} to {low + NUMBERS - 1}. Reply with only your guess."
 
     def step(self, reply: str) -> tuple[str, float, bool]:
@@ -21,6 +25,11 @@ class Guessing:
         if len(guesses) != 1:
             return "", 0, True
         guess = int(guesses[0])
+        if guess == self.secret:
+            return "", 1, True
+        is_higher = self.secret > guess
+        self.possible = [number for number in self.possible if (number > guess if is_higher else number < guess)]
         self.guesses_left -= 1
-        hint = f"It is {'higher' if self.secret > guess else 'lower'} than {guess}."
-        return hint, guess == self.secret, guess == self.secret or not self.guesses_left
+        if not self.guesses_left:
+            return "", (1 - len(self.possible) / NUMBERS) / 2, True
+        return f"It is {'higher' if is_higher else 'lower'} than {guess}.", 0, False

@@ -192,13 +192,14 @@ def count(environments, **kwargs):
 
 
 def test_the_constraints_pay_in_full_only_for_a_reply_that_is_right_and_obeys():
-    obedient = ["In Paris.", "it is paris", "PARIS", '"Paris"', "Answer: Paris", "Paris!"]
+    obedient = ["In Paris.", "it is paris", "PARIS", "Paris", '"Paris"', "Answer: Paris"]
     for rule, reply in zip(RULES, obedient, strict=True):
         task = Constraints()
         seed = next(seed for seed in range(99) if rule in task.reset("Where is the Louvre?", ["Paris"], seed))
         wrong = reply.replace("aris", "isa").replace("ARIS", "ISA")
         rewards = [task.step(text)[1] for text in (reply, wrong, "The Louvre is in Paris, of course.")]
-        assert rewards == [1, 0.25, 0.25], seed
+        assert rewards[0] == 1 and rewards[1] == 0 and 0.25 <= rewards[2] < 0.5, seed
+        assert [task.step(text)[1] for text in ("", "c", '"')] == [0, 0, 0]
 
 
 def test_the_constraints_do_not_take_an_echo_of_the_passage_for_an_answer():
@@ -208,7 +209,7 @@ def test_the_constraints_do_not_take_an_echo_of_the_passage_for_an_answer():
     )
     task.reset(f"{passage} Where is the Louvre?", ["Paris"], 0)
     task.rule = "Use only lowercase letters."
-    assert [task.step(reply)[1] for reply in (passage.lower(), "the louvre is in paris")] == [0.25, 1]
+    assert task.step(passage.lower())[1] < 0.05 and task.step("the louvre is in paris")[1] == 1
 
 
 def test_halving_always_wins_the_game_and_listing_numbers_never_does():
@@ -221,6 +222,16 @@ def test_halving_always_wins_the_game_and_listing_numbers_never_does():
             low, high = (guess + 1, high) if "higher" in hint else (low, guess - 1)
         game.reset(seed)
         assert reward == 1 and game.step(f"{game.secret} or 0")[1:] == (0, True)
+
+
+def test_a_lost_game_earns_more_the_more_it_ruled_out():
+    def earned(*offsets):
+        game = Guessing()
+        game.reset(0)
+        game.secret = game.possible[-1]
+        return sum(game.step(str(game.secret - offset))[1] for offset in offsets)
+
+    assert 0 == earned(20, 20, 20, 20) < earned(11, 10, 9, 8) < earned(6, 3, 2, 1) < 0.5
 
 
 @pytest.mark.parametrize("name", ["constraints", "guessing"])

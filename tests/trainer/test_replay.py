@@ -4,11 +4,14 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from kindling.app import api
 from kindling.dataset.starter import general_prompts
+from kindling.eval.episodes.constraints import RULES
+from kindling.eval.episodes.guessing import Guessing
 from kindling.trainer.replay import replay_loss
 from support import kindling, read_rows, read_run, refusal, write_rows
 
@@ -29,6 +32,14 @@ def given_back(name, rows):
     return sum(
         api.chat(model, question, temperature=0, tools=False).text == answer for question, answer in rows.items()
     )
+
+
+@pytest.fixture
+def public(parrot):
+    folder = shutil.copytree(parrot, Path("public"))
+    for name in ("run.json", "data_sample.jsonl"):
+        (folder / name).unlink()
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -113,13 +124,29 @@ def test_neither_micro_batches_nor_resuming_change_what_is_rehearsed(taught, mon
         (dict.fromkeys(general_prompts()[200:260], NEW["Who has the box?"]), False),
     ],
 )
-def test_a_public_chat_model_rehearses_general_prompts_unless_its_task_is_narrow_or_general(parrot, rows, is_rehearsed):
-    public = shutil.copytree(parrot, Path("public"))
-    for name in ("run.json", "data_sample.jsonl"):
-        (public / name).unlink()
+def test_a_public_chat_model_rehearses_general_prompts_unless_its_task_is_narrow_or_general(public, rows, is_rehearsed):
     said = kindling("lora", from_weight=public, data_path=table("rows.jsonl", rows), max_steps=2).err
     assert ("general prompts, with its own replies" in said) == is_rehearsed
     assert read_run(Path("out/lora"))["settings"]["replay"] == (0.25 if is_rehearsed else 0)
+
+
+def rehearsed(name, **flags):
+    kindling("grpo", **flags, save_weight=name, max_steps=1, num_generations=2, max_gen_len=4, val_fraction=0)
+    return api.load(name).tokenizer.decode(np.load(f"out/{name}/replay.npz")["ids"].tolist())
+
+
+def test_a_rewarded_run_rehearses_its_own_prompts_only_without_what_an_environment_adds(public):
+    flags = {"from_weight": public, "data_path": table("rows.jsonl", {"Who has the box?": "bird"})}
+    with_rules, without = rehearsed("a", **flags, environment="constraints"), rehearsed("b", **flags)
+    assert "Who has the box?" in with_rules and not any(rule in with_rules for rule in RULES)
+    assert "Who has the box?" not in without and general_prompts()[0] in with_rules and general_prompts()[0] in without
+
+
+def test_rows_that_showed_how_to_play_are_not_rehearsed_against_the_reward(public):
+    rows = table("rows.jsonl", NEW | {Guessing().reset(1): "7"})
+    kindling("sft", from_weight=public, data_path=rows, max_steps=1, replay=0)
+    text = rehearsed("game", from_weight="full_sft", environment="guessing")
+    assert "Who has the box?" in text and "Guess my number" not in text
 
 
 def test_replay_with_nothing_to_rehearse_is_refused(pretrained):

@@ -54,7 +54,9 @@ class RlData(TrainingData):
         everything = [*self.prompts.train, *self.prompts.held_out]
         trial = self.task.prepare([prompt.problem for prompt in everything], rollout.max_gen_len)
         self.is_rewarded = bool(self.task.rewards)
-        if trial and everything[0].problem.question and trial.prompt != everything[0].problem.prompt:
+        if trial and not everything[0].problem.question:
+            self.opening = trial.prompt[-1]["content"]
+        elif trial and trial.prompt != everything[0].problem.prompt:
             self.bare_prompts = [prompt.problem.prompt for prompt in self.prompts.train if prompt.problem.question]
         self.text_hashes = np.array([prompt.fingerprint.text_hash for prompt in self.prompts.train])
         self.tool_names = {name for names in self.task.toolboxes for name in names}  # All that some prompt is offered.
