@@ -43,8 +43,11 @@ SCRIPTS = {
     "scripts/train_tokenizer.py": "tokenizer",
     "web_demo.py": "web",
 }
-# It is still 0.1, except in many epochs of pretraining, where that value gave a worse model than an untrained one.
-NOW_AUTOMATIC = {"weight_decay"}
+# CHANGELOG.md has the upgrade step for each.
+NEW_DEFAULTS = {
+    "weight_decay",  # It is still 0.1, except in many epochs of pretraining, where that was worse than no training.
+    "sft_weight",  # At 0, DPO taught a public model to offer help instead of answering.
+}
 SAMPLING = "max_new_tokens temperature top_k top_p repetition_penalty seed"
 # The keywords of these functions are flags of `kindling chat`.
 KEYWORDS = {
@@ -137,7 +140,7 @@ def is_described(flag, help_text):
 
 
 def changed_in_help(command, help_text):
-    flags = [flag for flag in flags_of(command) if flag["name"] not in NOW_AUTOMATIC]
+    flags = [flag for flag in flags_of(command) if flag["name"] not in NEW_DEFAULTS]
     return [flag["name"] for flag in flags if not is_described(flag, help_text)]
 
 

@@ -2,6 +2,9 @@
 
 Each reply's log-probability is measured against the reference model's, which is the model that the run started from.
 SimPO (Meng et al. 2024) has no reference model, and compares the replies' mean log-probabilities per token.
+
+A margin can grow while both replies become less likely, and the model then writes what marks the chosen ones and little
+else. So a small next-token loss on the chosen reply is added (Pang et al. 2024).
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +31,7 @@ from ..settings import OutputSettings, ReplaySettings, TrainSettings
 # These are the SimPO authors' beta for base models, and the ratio of gamma to beta that they advise starting from.
 SIMPO_BETA = 2.0
 SIMPO_GAMMA_BETA_RATIO = 0.5
+SIMPO_SFT_WEIGHT = 0.5  # Nothing else holds the model, since there is no reference.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +55,12 @@ class DpoSettings(TrainSettings):
         None, f"simpo's target reward margin; {SIMPO_GAMMA_BETA_RATIO:g} times --beta by default", least=0
     )
     label_smoothing: float = setting(0.0, "the fraction of pairs that you believe are mislabeled", least=0, most=0.49)
-    sft_weight: float = setting(0.0, "the weight of an added next-token loss on the chosen reply", least=0)
+    sft_weight: float = setting(
+        0.1,
+        f"the weight of a next-token loss on the chosen reply, which keeps replies to the point; {SIMPO_SFT_WEIGHT:g} "
+        "by default for simpo",
+        least=0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,7 +71,7 @@ class DpoSettings(TrainSettings):
 
     @classmethod
     def implied_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"beta": SIMPO_BETA} if values.get("loss_type") == "simpo" else {}
+        return {"beta": SIMPO_BETA, "sft_weight": SIMPO_SFT_WEIGHT} if values.get("loss_type") == "simpo" else {}
 
     @property
     def target_margin(self) -> float:
