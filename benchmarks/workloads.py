@@ -123,7 +123,7 @@ class WorkloadBuilder:
         """The data has just enough pairs, so that no reference log-probability is computed outside the timed steps."""
         steps = 1 + self.settings.rounds * self._steps_per_round
         data = self._dataset("dpo", self.settings.pairs_path, DPO_BATCH_SIZE * steps)
-        flags = {"batch_size": DPO_BATCH_SIZE, "max_seq_len": SEQ_LEN}
+        flags = {"batch_size": DPO_BATCH_SIZE, "max_seq_len": SEQ_LEN, "sft_weight": 0}
         trl_options = {"per_device_train_batch_size": DPO_BATCH_SIZE, "max_length": SEQ_LEN}
         workers = self._kindling_and_trl("dpo", data, flags, "count", trl_options)
         per_weight = FORWARD_BACKWARD + FORWARD  # The policy is trained, and the reference model only runs forward.

@@ -138,6 +138,14 @@ def test_dpo_starts_at_log_2_and_gains_on_held_out_pairs_after_reloading(rank, f
     assert measured("preference", load_from=tuned, **exam)["score"] == 0.5  # Every pair is a tie.
 
 
+def test_by_default_dpo_keeps_the_chosen_replies_likelier_than_its_plain_loss_does(flags, tmp_path):
+    def last_sft_loss(**given):
+        kindling("dpo", **flags["dpo"], **given, max_steps=30, overwrite=1)
+        return [row["sft_loss"] for row in read_rows(tmp_path / "out/dpo/metrics.jsonl") if "sft_loss" in row][-1]
+
+    assert last_sft_loss() < last_sft_loss(sft_weight=0)
+
+
 @WHOLE_AND_LORA
 def test_from_an_adapter_the_reference_is_the_base_with_that_adapter(rank, flags, files, pretrained, tmp_path):
     kindling("lora", from_weight=pretrained, data_path=files / "chats.jsonl", lora_rank=4, max_steps=10)

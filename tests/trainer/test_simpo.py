@@ -85,7 +85,7 @@ def test_validation_matches_trl_on_the_logits_of_transformers(flags, tuned, tmp_
     trainer = SimpleNamespace(loss_type="simpo", alpha=0.0, accelerator=SimpleNamespace(device="cpu"), **given)
     losses, chosen_rewards, rejected_rewards = CPOTrainer.cpo_loss(trainer, chosen, rejected)
     expected = {
-        "val_loss": (losses - given["sft_weight"] * chosen).mean().item(),
+        "val_loss": losses.mean().item(),
         "accuracy": (chosen_rewards > rejected_rewards).float().mean().item(),
         "margin": (chosen_rewards - rejected_rewards).mean().item(),
     }
@@ -100,6 +100,7 @@ def test_simpo_has_its_own_defaults_and_a_given_value_replaces_them():
     assert beta_and_gamma() == (2, 1)
     assert beta_and_gamma(beta=0.1) == (0.1, 0.05)
     assert beta_and_gamma(simpo_gamma=0) == (2, 0)
+    assert [DpoSettings.from_flat({"loss_type": name}).sft_weight for name in ("dpo", "simpo")] == [0.1, 0.5]
     assert DpoSettings.flags()["beta"].default == 0.1
     assert [DpoSettings.from_flat({"loss_type": name}).beta for name in ("dpo", "ipo")] == [0.1, 0.1]
 

@@ -162,7 +162,10 @@ class Dpo(Algorithm[Pair, PairBatch]):
 
     def loss(self, batch: PairBatch) -> Loss:
         log_probs = completion_log_probs(self.model, batch.tokens).view(-1, 2)
-        return Loss(self._pair_losses(log_probs, batch.ref_log_probs, batch.lengths).sum())
+        preference = self._pair_losses(log_probs, batch.ref_log_probs, batch.lengths).sum()
+        sft = -(log_probs[:, 0] / batch.lengths[:, 0]).sum()
+        # This adds the gradient and not the value, which is logged apart. So DPO's own loss still starts at ln 2.
+        return Loss(preference + self.settings.sft_weight * (sft - sft.detach()), {"sft_loss": sft})
 
     def _margins(self, log_probs: Tensor, ref_log_probs: Tensor | None, lengths: Tensor) -> Tensor:
         """Return the chosen reply's implicit reward minus the rejected one's, before it is scaled by beta."""
@@ -175,12 +178,10 @@ class Dpo(Algorithm[Pair, PairBatch]):
         settings = self.settings
         margin = self._margins(log_probs, ref_log_probs, lengths)
         if settings.loss_type == "simpo":
-            losses = simpo_loss(margin, settings.beta, settings.target_margin, settings.label_smoothing)
-        elif settings.loss_type == "ipo":
-            losses = ipo_loss(margin, settings.beta)
-        else:
-            losses = dpo_loss(margin, settings.beta, settings.label_smoothing)
-        return losses - settings.sft_weight * log_probs[:, 0] / lengths[:, 0]
+            return simpo_loss(margin, settings.beta, settings.target_margin, settings.label_smoothing)
+        if settings.loss_type == "ipo":
+            return ipo_loss(margin, settings.beta)
+        return dpo_loss(margin, settings.beta, settings.label_smoothing)
 
     def evaluate(self, batch_size: int) -> Evaluation:
         if not self.data.held_out:
