@@ -118,26 +118,6 @@ def test_the_first_ratio_is_1_and_the_first_kl_is_0(stage, rank, spaces, monkeyp
     assert first < 1e-5 < 1e-3 < second
 
 
-def test_scaled_by_the_batch_a_small_difference_in_reward_stays_small(spaces, monkeypatch):
-    def rewards(_, episodes, *rest):  # In each group the first episode is better: by 1, or by a hundredth.
-        return Scores([(index % 2 == 0) * (1 if index < 2 else 0.01) for index in range(len(episodes))], {})
-
-    largest, collate = [], Grpo.collate
-
-    def noting(algorithm, examples):
-        largest.extend(example.advantages.max().item() for example in examples)
-        return collate(algorithm, examples)
-
-    monkeypatch.setattr(on_policy, "score_episodes", rewards)
-    monkeypatch.setattr(Grpo, "collate", noting)
-    for scale, ratio in (("group", 1), ("batch", 100)):
-        kindling(
-            "grpo", **spaces | {"batch_size": 2, "num_generations": 2}, max_steps=1, scale_rewards=scale, overwrite=1
-        )
-        assert max(largest) / min(largest) == pytest.approx(ratio, rel=0.05)
-        largest.clear()
-
-
 @STAGES
 def test_micro_batch_size_does_not_change_the_gradient(stage, spaces, monkeypatch):
     gradients, accumulate = [], Loop.accumulate

@@ -25,7 +25,7 @@ from ...model.forward import labeled_states
 from ...model.language_model import LanguageModel
 from ..algorithm import Loss, MicroBatch, ReferenceLost, Stage, Step, StepData
 from ..rl.data import RlData
-from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate, whiten
+from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings
 from ..rl.signal import rewards_differ
@@ -55,12 +55,6 @@ class GrpoSettings(RlSettings):
         f"clip the ratio above at 1 + this; --epsilon by default. For cispo it is the maximum ratio itself, "
         f"{CISPO_MAX_RATIO:g} by default",
         above=0,
-    )
-    scale_rewards: str = setting(
-        "group",
-        "divide advantages by each group's standard deviation, or by one for the batch, so that small differences "
-        "in reward stay small",
-        choices=("group", "batch"),
     )
     updates_per_batch: int = setting(1, "the number of epochs over each step's rollouts", least=1)
 
@@ -133,12 +127,10 @@ class Grpo(OnPolicy[Experience, GrpoBatch]):
         elif self._should_log_kl(step):
             self._log_kl(groups, metrics)
 
-        by_episode = [group_advantages(group.rewards) for group in groups]
-        if self.settings.scale_rewards == "batch":
-            by_episode = whiten([group.rewards - group.rewards.mean() for group in groups], self.world)
         experiences = []
-        for group, own, ref_log_probs in zip(groups, by_episode, all_ref_log_probs, strict=True):
-            advantages = own.repeat_interleave(torch.tensor(group.lengths))  # Every token gets its episode's.
+        for group, ref_log_probs in zip(groups, all_ref_log_probs, strict=True):
+            # Every token of an episode gets that episode's advantage.
+            advantages = group_advantages(group.rewards).repeat_interleave(torch.tensor(group.lengths))
             experiences.append(Experience(group.sequences, group.log_probs, advantages, ref_log_probs))
         updates = self.mini_batches(experiences, self.settings.updates_per_batch, seed=step.number)
         return StepData(updates, metrics.compute(self.world))

@@ -25,7 +25,7 @@ from ...model.language_model import LanguageModel
 from ..algorithm import Loss, MicroBatch, Stage, Step, StepData
 from ..optimizer import ValueHead
 from ..rl.data import RlData
-from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate, whiten
+from ..rl.on_policy import MeanMetrics, OnPolicy, clipped_policy_loss, kl_estimate
 from ..rl.rollout import ScoredGroup
 from ..rl.settings import RlSettings, RolloutSettings
 from ..rl.signal import rewards_differ
@@ -70,6 +70,17 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
     """Return the squared error for each token. A value gains nothing by moving further than `clip` in one step."""
     clipped = old_values + (values - old_values).clamp(-clip, clip)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def whiten(advantages: Sequence[Tensor], world: World) -> list[Tensor]:
+    """Scale the advantages to a mean of 0 and a standard deviation of 1, over all ranks."""
+    moments = MeanMetrics()
+    for part in advantages:
+        moments.add("mean", part.sum(), len(part))
+        moments.add("square", part.square().sum(), len(part))
+    means = moments.compute(world)
+    std = max(means["square"] - means["mean"] ** 2, 1e-6) ** 0.5
+    return [(part - means["mean"]) / std for part in advantages]
 
 
 def new_critic(width: int, seed: int) -> nn.Module:

@@ -78,18 +78,6 @@ class MeanMetrics:
         return {name: totals[name] / count for name, count in counts.items() if count}
 
 
-def whiten(advantages: Sequence[Tensor], world: World) -> list[Tensor]:
-    """Scale the advantages to a mean of 0 and a standard deviation of 1, over all ranks."""
-    moments = MeanMetrics()
-    for part in advantages:
-        moments.add("mean", part.sum(), len(part))
-        moments.add("square", part.square().sum(), len(part))
-    if not (means := moments.compute(world)):
-        return []
-    std = max(means["square"] - means["mean"] ** 2, 1e-6) ** 0.5
-    return [(part - means["mean"]) / std for part in advantages]
-
-
 class OnPolicy(Algorithm[E, B]):
     def __init__(self, settings: RlSettings, data: RlData, model: LanguageModel, world: World) -> None:
         self.rollout = settings.rollout  # These are the settings for sampling, and not a rollout.
