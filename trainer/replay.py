@@ -1,9 +1,11 @@
 """Replay: while a model learns its new data, it rehearses what it could do before (Robins 1995; Li and Hoiem 2016).
 
-It rehearses rows that earlier stages taught it, and its own replies to general prompts, and to the data's prompts
-without what an environment adds to them. The target at each token is the starting model's whole distribution, so replay
-pulls only once the model has moved. The likeliest tokens stand for that distribution.
-They are stored in the run's folder, so the starting model takes no memory and a resumed run needs none.
+It rehearses rows that earlier stages taught it, and its own replies to general prompts. It also rehearses the data's
+bare prompts, which lack what an environment adds, so that what it learns there depends on what was added.
+
+The target at each token is the starting model's whole distribution, so replay pulls only once the model has moved. The
+likeliest tokens stand for that distribution. They are stored in the run's folder, so the starting model takes no memory
+and a resumed run needs none.
 """
 
 import logging
