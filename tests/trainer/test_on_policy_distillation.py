@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kindling.trainer.algorithms import distillation
+from kindling.trainer.algorithms.distillation import on_policy
 from support import TINY, exchange, interrupted, kindling, read_run, refusal, write_rows
 
 
@@ -30,7 +30,7 @@ def heads(model, flags):
 @pytest.mark.parametrize("rank", [0, 8])
 def test_the_student_learns_what_only_the_teacher_was_told(rank, flags, monkeypatch):
     if rank:  # The teacher is then the student's own base, and is not loaded again.
-        monkeypatch.setattr(distillation, "load_saved", None)
+        monkeypatch.setattr(on_policy, "load_saved", None)
     kindling("distill", **flags | {"lora_rank": rank, "learning_rate": 1e-2 if rank else 3e-3, "max_steps": 30})
     run = read_run(Path("out/distill"))
     assert heads(flags["from_weight"], flags) < 0.1 < 0.9 < heads("distill", flags)
