@@ -37,6 +37,8 @@ class Status(NamedTuple):
 def step_provenance(step: Step, previous_hash: str) -> Provenance:
     """Return a step's command and settings, a hash of its data's content, and the previous run's `output_hash`."""
     provenance = {name: value for name, value in step.settings.changed().items() if name not in WITHOUT_EFFECT}
+    if "sft_weight" in step.settings.explicit:  # Its default was 0 in the first release, whose runs stored any other.
+        provenance["sft_weight"] = step.settings.flat()["sft_weight"]
     if step.command == "synthesize":
         if step.settings.reads_documents:  # It need not be said, and the first release could not say it.
             provenance.pop("write", None)
