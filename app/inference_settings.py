@@ -27,7 +27,7 @@ from ..model.inference.sampling import Sampling
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
 from ..model.prefix_cache import PrefixCache
-from ..model.quantized.int8 import QUANTIZATIONS
+from ..model.quantized.filling import QUANTIZATIONS
 from ..text.messages import with_default_system
 from ..text.renderer import Renderer
 
@@ -48,7 +48,7 @@ class LookupSettings(Settings):
         False, f"extend the context to {YARN_FACTOR} times its trained length, with YaRN"
     )
     quantize: str | None = setting(
-        None, "run the model with 8-bit weights, which take about a byte each", choices=QUANTIZATIONS
+        None, "run the model with its weights in 8 or 4 bits, to save memory", choices=QUANTIZATIONS
     )
 
 

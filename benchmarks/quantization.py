@@ -10,7 +10,7 @@ from ..eval.likelihood import general_paragraphs
 from ..formats.saved_model import SavedModel
 from ..model.language_model import LanguageModel
 from ..model.loading import load_saved
-from ..model.quantized.int8 import weight_bytes
+from ..model.quantized.filling import weight_bytes
 
 
 def compare_with_float32(saved: SavedModel, runtime: Runtime) -> dict[str, float]:

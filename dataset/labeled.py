@@ -16,9 +16,13 @@ from .tokenizing import NEGATIVE, TRAINED, TokenizedRecord, tokenize_record
 def next_token_sequence(conversation: Conversation, renderer: Renderer, seq_len: int) -> LabeledCompletion:
     """Return a conversation up to its last trained token. One that the chat template refuses has no labels."""
     try:
-        ids, loss_mask, *_ = tokenize_record(conversation, renderer)[-1]
+        return labeled_sequence(tokenize_record(conversation, renderer)[-1], seq_len)
     except UserError:
         return LabeledCompletion([], [])
+
+
+def labeled_sequence(record: TokenizedRecord, seq_len: int) -> LabeledCompletion:
+    ids, loss_mask, *_ = record
     end = max(1, len(loss_mask[:seq_len].rstrip(b"\0")))
     return LabeledCompletion(ids[: end - 1], [ids[index] if loss_mask[index] else IGNORED for index in range(1, end)])
 

@@ -44,6 +44,7 @@ class Capabilities:
     grouped_matmul: bool = False  # Whether one kernel multiplies by every expert, without waiting for the host.
     slow_vector_products: bool = False  # Whether a matrix times a single row runs on one core.
     int8_kernel: Literal["blocks", "rows"] | None = None  # The layout of 8-bit weights that it has a product for.
+    int4_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)  # The inputs that its int4 product is fast for, if any.
 
     # Launching work.
     graphs: bool = False  # CUDA graphs.
@@ -137,6 +138,7 @@ def _detect_cuda(device: torch.device) -> Capabilities:
         # On other cards, `grouped_mm` is a loop that waits for the device in every call.
         grouped_matmul=is_nvidia and properties.major in (9, 10) and sys.platform != "win32",
         int8_kernel="rows" if has_kernel("_weight_int8pack_mm", "CUDA") else None,
+        int4_dtypes=(torch.bfloat16,) if is_nvidia and properties.major >= 8 else (),
         graphs=True,
         async_copies=True,
         compile_pays_after=120,
@@ -153,6 +155,7 @@ def _detect_mps(device: torch.device) -> Capabilities:
         fused_norm=True,
         fused_norm_backward=has_kernel("_fused_rms_norm_backward", "MPS"),
         int8_kernel="rows",
+        int4_dtypes=ALL_DTYPES,
         out_of_memory="swaps",
         micro_batch_tokens=8192,
         working_set=1 << 25,
@@ -173,6 +176,7 @@ def _detect_xpu(device: torch.device) -> Capabilities:
         fused_norm=fused_norm,
         fused_norm_backward=fused_norm,
         int8_kernel="rows" if has_kernel("_weight_int8pack_mm", "XPU") else None,
+        int4_dtypes=(),
         foreach=True,
     )
 

@@ -83,7 +83,7 @@ class Runtime:
 
     @property
     def prompt_dtype(self) -> torch.dtype:
-        """The type in which 8-bit weights meet a long prompt: bfloat16 where it is native, unless --dtype was given."""
+        """The type in which quantized weights meet a long prompt: bfloat16 where native, unless --dtype was given."""
         if self.is_accelerator or not self.capabilities.native_bfloat16 or self.dtype_reason == AS_ASKED:
             return self.dtype
         works = arithmetic.HALF_PRECISION.works(arithmetic.layer_case(self.device, torch.bfloat16))

@@ -35,6 +35,7 @@ class BaseModelRef:
     name: str  # A Hub id or an absolute path.
     revision: str | None = None  # The commit on the Hub.
     fingerprint: str | None = None  # None for an adapter that Kindling did not train.
+    in_4_bits: bool = False  # Whether the adapter goes on these weights as they are when rounded to Q4_0.
 
 
 def fingerprint(weights: Weights) -> str:

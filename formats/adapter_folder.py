@@ -51,7 +51,8 @@ def write_adapter(folder: Path, adapter: Adapter, base: BaseModelRef, config: Co
     for layer, pair in adapter.matrices.items():
         tensors.update(zip(matrix_names(f"{config.structure.peft_prefix}.{layer}"), pair, strict=True))
     write_tensors(folder / ADAPTER_WEIGHTS, {name: tensor.detach() for name, tensor in tensors.items()})
-    write_json(folder / BASE_FILE, {"relative_path": relative_path, "fingerprint": base.fingerprint})
+    rounding = {"in_4_bits": True} if base.in_4_bits else {}
+    write_json(folder / BASE_FILE, {"relative_path": relative_path, "fingerprint": base.fingerprint} | rounding)
     write_json(
         folder / ADAPTER_CONFIG,
         {
@@ -80,7 +81,7 @@ def read_base(folder: Path) -> BaseModelRef:
     relative_path = Path("..", name) if fields.get("model") else recorded.get("relative_path")
     if relative_path and (nearby := (folder / relative_path).resolve()).exists():
         name = str(nearby)
-    return BaseModelRef(name, fields.get("revision"), recorded.get("fingerprint"))
+    return BaseModelRef(name, fields.get("revision"), recorded.get("fingerprint"), "in_4_bits" in recorded)
 
 
 def read_adapter(folder: Path, config: Config) -> Adapter:

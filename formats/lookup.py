@@ -226,6 +226,8 @@ def _adapted(base: SavedModel, path: Path, hub_id: str | None) -> SavedModel:
     else:
         origin = base.lineage.origin or hub_id or path.resolve().name
         lineage = replace(base.lineage, origin=origin, starter=False, chats=bool(tokenizer.template))
+    if expected.in_4_bits:
+        base = base.in_4_bits()
     if adapter.head:
         base = base.with_head(read_task(path), adapter.head)
     config = replace(base.config, max_position_embeddings=context)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -20,17 +20,18 @@ SHARD_BYTES = 600_000_000
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
+T = TypeVar("T")
 Weights = Mapping[str, Tensor]  # The keys are transformers' tensor names.
 
 
-class LazyWeights(Mapping[str, Tensor]):
+class LazyWeights(Mapping[str, T]):
     """A mapping that makes each tensor on demand and keeps none, so iterating takes only one tensor's memory."""
 
-    def __init__(self, names: Iterable[str], get_tensor: Callable[[str], Tensor]) -> None:
+    def __init__(self, names: Iterable[str], get_tensor: Callable[[str], T]) -> None:
         self._names = dict.fromkeys(names)
         self._get_tensor = get_tensor
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> T:
         if name not in self._names:
             raise KeyError(name)
         return self._get_tensor(name)

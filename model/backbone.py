@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.kernels.cross_entropy import vocabulary_logits
-from ..device.kernels.int8_weight import Int8Weight
 from ..device.kernels.packed import Attend
+from ..device.kernels.quantized.weight import QuantizedWeight
 from ..device.runtime import Runtime
 from ..formats.config import Config
 from ..formats.weights import Weights, stored_tensors
@@ -116,6 +116,11 @@ class Backbone(nn.Module, ABC):
         """Return views of a state dict's tensors, by the names that a `SavedModel` has for them."""
         return state
 
+    def stored_names(self, kind: ParameterKind) -> list[str]:
+        """Return the names that a `SavedModel` has for the parameters of this kind."""
+        named = self.named_parameters()
+        return list(self.named_weights({name: each for name, each in named if self.parameter_kind(name) == kind}))
+
     def fill(self, weights: Weights, device: torch.device) -> Self:
         """Allocate the parameters of a meta model and copy `weights` in. Each keeps its dtype, and ties are kept."""
         for name, tensor in stored_tensors(self):
@@ -125,10 +130,10 @@ class Backbone(nn.Module, ABC):
             torch.utils.swap_tensors(tensor, nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value)
         return self.to(device)
 
-    def tensors(self) -> set[Tensor | Int8Weight]:
+    def tensors(self) -> set[Tensor | QuantizedWeight]:
         """Return the parameters, and the frozen and quantized weights that layers hold in their place."""
         attributes = (value for module in self.modules() for value in vars(module).values())
-        return {*self.parameters(), *(value for value in attributes if isinstance(value, Tensor | Int8Weight))}
+        return {*self.parameters(), *(value for value in attributes if isinstance(value, Tensor | QuantizedWeight))}
 
     def describe_training(self) -> str | None:
         """Say how batches are laid out and scored, where that had to be measured."""

@@ -21,7 +21,7 @@ class LanguageModel:
     lineage: Lineage = field(default_factory=Lineage)
     lora: tuple[Adapter, BaseModelRef] | None = None  # The attached adapter and its base model.
     prefix_cache: PrefixCache | None = None  # Chat and the server keep earlier conversations' KV cache here.
-    quantize: str | None = None  # "int8" if its matrices are held in 8 bits.
+    quantize: str | None = None  # "int8" or "int4" if it was loaded for generation in so few bits.
     runner_class: type[ModelRunner] = ModelRunner  # The fastest way to decode that gives the plain result.
 
     @property

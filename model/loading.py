@@ -24,8 +24,8 @@ from ..text.tokenizer import Tokenizer
 from .backbone import Backbone
 from .language_model import LanguageModel
 from .lora import attach
-from .quantized.frozen import fill_frozen
-from .quantized.int8 import QUANTIZATIONS, fill_int8
+from .quantized.filling import QUANTIZATIONS, fill_quantized
+from .quantized.frozen import LayerMaker, fill_frozen, frozen_layer
 from .quantized.single_token import SingleTokenRunner, has_single_token_path
 from .transformer import Transformer
 
@@ -47,21 +47,25 @@ def load(
 
 def load_saved(saved: SavedModel, runtime: Runtime, dtype: torch.dtype | None = None) -> LanguageModel:
     """Load the weights onto the device, in the runtime's dtype by default. Training asks for float32."""
-    saved = saved.merged() if saved.quantize else saved
+    saved = saved.merged() if saved.quantize == "int8" else saved  # Rounding to 4 bits would erase much of an adapter.
 
     def build(on: Runtime) -> Backbone:
         if saved.quantize:
-            return fill_int8(meta_model(saved.config, on.dtype), saved.weights, on)
+            return fill_quantized(meta_model(saved.config, on.dtype), saved, on)
         return meta_model(saved.config, dtype or on.dtype).fill(saved.weights, on.device)
 
     return _load(saved, runtime, build, training=dtype is not None and not saved.quantize)
 
 
-def load_frozen(saved: SavedModel, runtime: Runtime, storage: str | None) -> LanguageModel:
+def load_frozen(
+    saved: SavedModel, runtime: Runtime, storage: str | None, make_layer: LayerMaker = frozen_layer
+) -> LanguageModel:
     """Load a model for LoRA training. Its frozen base is stored as `storage`, or as the type that it computes in."""
+    saved = saved.in_4_bits() if storage == "int4" else saved
 
     def build(on: Runtime) -> Backbone:
-        return fill_frozen(meta_model(saved.config), saved.weights, on, storage or dtype_name(on.dtype))
+        kind = storage or dtype_name(on.dtype)
+        return fill_frozen(meta_model(saved.config), saved.weights, on, kind, partial(make_layer, saved, on, kind))
 
     return _load(saved, runtime, build, training=True)
 
@@ -69,7 +73,7 @@ def load_frozen(saved: SavedModel, runtime: Runtime, storage: str | None) -> Lan
 def save(model: LanguageModel, folder: Path, state: Weights | None = None) -> None:
     """Write the model to `folder`, or only its adapter if it has one. A sharded model needs its gathered `state`."""
     if model.quantize:
-        raise UserError("A model that was loaded in 8 bits cannot be saved. Use `kindling export` on its source.")
+        raise UserError("A model that was loaded with `quantize` cannot be saved. Use `kindling export` on its source.")
     backbone = model.backbone
     model.tokenizer.save(folder)
     if model.lora:
@@ -111,7 +115,7 @@ def _load(saved: SavedModel, runtime: Runtime, build: Callable[[Runtime], Backbo
         from .hf.probe import measure_fast_paths
 
         model.runner_class = measure_fast_paths(model)
-    elif saved.quantize and has_single_token_path(backbone):
+    elif saved.quantize and not lora and has_single_token_path(backbone, runtime):
         model.runner_class = SingleTokenRunner
     return model
 

@@ -22,7 +22,8 @@ from torch.nn.attention import varlen
 from torch.utils._pytree import tree_leaves
 
 import simulated
-from kindling.device.kernels import accumulation, attention, cross_entropy, nf4, norm, prefix_attention, rope, swiglu
+from kindling.device.kernels import accumulation, attention, cross_entropy, norm, prefix_attention, rope, swiglu
+from kindling.device.kernels.quantized import nf4
 from kindling.device.proof.fast_path import MODE_VARIABLE
 from kindling.trainer import muon
 from support import attempt, read_rows, read_run
@@ -85,6 +86,7 @@ OTHER_PLANTS = {
     "shared prefix": Plant("attention with a shared prefix", None, prefix_attention, "sliced_matmul"),
     "8-bit token": Plant("decoding in NumPy", None, torch, "from_numpy", applies=lambda array: array.ndim == 4),
     "8-bit rows": Plant("the 8-bit product", "m1", torch, "_weight_int8pack_mm"),
+    "4-bit": Plant("the 4-bit product", "m1", torch, "_weight_int4pack_mm"),
     "8-bit blocks": Plant("8-bit blocks", None, torch.ops.quantized, "embedding_bag_byte_prepack"),
 }
 

@@ -122,6 +122,32 @@ def check_int8_product(hardware, x, codes, scales):
     require(hardware.kind != "mps" or codes.size(0) % 32 == codes.size(1) % 32 == 0, "N and K must be multiples of 32")
 
 
+def int4_order(inputs):
+    """Like CUDA's, it mixes the codes of eight outputs. It is no real device's order, since none is documented."""
+    return torch.randperm(8 * inputs, generator=torch.Generator().manual_seed(0))
+
+
+def pack_int4(pairs, tiles):
+    """cuda/int4mm.cu and mps/operations/Quantized.mm"""
+    require(pairs.dim() == 2 and pairs.dtype == torch.uint8, "expect weight to be a 2D tensor of kByte")
+    require(tiles in (2, 4, 8) and pairs.size(1) % (8 * tiles) == 0, "k must be a multiple of innerKTiles * 16")
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs) // 8, -1)[:, int4_order(2 * pairs.size(1))]
+    return (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32).view(len(codes), -1, 32, tiles // 2)
+
+
+def int4_product(hardware, x, packed, group, table):
+    outputs, inputs = 8 * len(packed), x.size(1)
+    require(all(each.is_contiguous() for each in (x, packed, table)), "expect contiguous operands")
+    require(table.shape == (inputs // group, outputs, 2) and table.dtype == x.dtype, "expect scales and zeros like A")
+    if hardware.kind != "mps":
+        require(x.dtype == torch.bfloat16 and hardware.properties.get("major", 0) in (8, 9), "needs bfloat16 and sm80")
+    pairs = packed.flatten(1).view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)[:, int4_order(inputs).argsort()]
+    scales, zeros = table.float().permute(2, 1, 0)[..., None]
+    weight = (codes.view(outputs, -1, group) - 8.0) * scales + zeros
+    return (x.float() @ weight.flatten(1).T).to(x.dtype)
+
+
 def check_layer_norm(hardware, x, shape, weight, bias, eps):
     """cuda/layer_norm_kernel.cu. A CPU also takes half-precision inputs with float32 weights."""
     require(all(each is None or each.dtype == x.dtype for each in (weight, bias)), f"expected scalar type {x.dtype}")
@@ -373,6 +399,8 @@ def simulate(name, **changes):
     with ExitStack() as stack:
         kernels = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         kernels.impl("_fused_rms_norm", fused_rms_norm, "CPU")
+        kernels.impl("_convert_weight_to_int4pack", pack_int4, "CPU")
+        kernels.impl("_weight_int4pack_mm", partial(int4_product, hardware), "CPU")
         if device.fused_norm_backward:
             kernels.impl("_fused_rms_norm_backward", fused_rms_norm_backward, "CPU")
         if device.varlen_attention:

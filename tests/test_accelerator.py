@@ -107,7 +107,7 @@ def test_a_model_trains_resumes_and_chats(gpu, dtype, use_moe, pretraining, file
     assert all(weight.isfinite().all() for weight in load("full_sft", "cpu").backbone.parameters())
 
 
-@pytest.mark.parametrize("storage", ["float32", "bfloat16", "nf4"])
+@pytest.mark.parametrize("storage", ["float32", "bfloat16", "int4", "nf4"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_an_adapter_trains_and_chats(gpu, dtype, storage, files, pretrained, tmp_path):
     if storage == "nf4":
@@ -117,6 +117,8 @@ def test_an_adapter_trains_and_chats(gpu, dtype, storage, files, pretrained, tmp
     run = read_run(tmp_path / "out/lora")
     assert run["after"]["val_loss"] < 0.95 * run["before"]["val_loss"]
     kindling("chat", **flags, load_from="lora", prompt="Once upon a time", max_new_tokens=8)
+    if storage == "int4":
+        kindling("chat", **flags, load_from="lora", quantize="int4", prompt="Once upon a time", max_new_tokens=8)
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -12,6 +12,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from random import Random
@@ -20,8 +21,6 @@ from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.errors import UserError
@@ -32,14 +31,13 @@ from ..dataset.order import shuffled
 from ..dataset.records import Conversation
 from ..dataset.starter import general_prompts
 from ..device.distributed.world import World
-from ..device.kernels.cross_entropy import IGNORED, in_chunks
+from ..device.kernels.cross_entropy import IGNORED
 from ..eval.trivial import nearest_texts
 from ..formats.lineage import Lineage
 from ..formats.replacement import REPLAY_FILE
 from ..formats.saved_model import SavedModel
-from ..model.batching.batch import DeviceBatch
 from ..model.batching.shared_prefix import LabeledCompletion, collate_groups, sharing_prefix
-from ..model.forward import forward_in_batches, labeled_states
+from ..model.forward import forward_in_batches
 from ..model.inference.sampling import Sampling
 from ..model.inference.scheduler import generate
 from ..model.language_model import LanguageModel
@@ -50,6 +48,7 @@ from .data import TrainingData
 from .planning.plan import Plan
 from .run.data_sample import Sample
 from .settings import TrainSettings
+from .top_k import divergences, likeliest
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +60,6 @@ MIN_ROWS = 3  # Of each kind, in each step.
 # A reply takes longer to write than to rehearse, so only enough are written to be seen this often.
 REPEATS, REPEATS_IF_TIMED = 2, 8
 GENERAL_NEIGHBORS = 0.2  # If more of the data's prompts are most like a general one, the data is general itself.
-
-
-def replay_loss(logits: Tensor, tokens: Tensor, probabilities: Tensor) -> Tensor:
-    """Return KL(start || model) at each position, over the start's likeliest `tokens` and one class for all others."""
-    log_q = logits.log_softmax(dim=-1).gather(-1, tokens)  # [positions, TOP_K]
-    log_q = torch.cat([log_q, (1 - log_q.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()], dim=-1)
-    p = torch.cat([probabilities, (1 - probabilities.sum(-1, keepdim=True)).clamp(min=0)], dim=-1)
-    return (torch.xlogy(p, p) - p * log_q).sum(dim=-1)
 
 
 class ReplayChoice(NamedTuple):
@@ -150,7 +141,8 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
     rows = taught + general
     ids, labels = (np.array([token for row in rows for token in row[column]], np.int64) for column in (0, 1))
     groups = [[row] for row in taught] + [general[at : at + GROUP_SIZE] for at in range(0, len(general), GROUP_SIZE)]
-    targets = forward_in_batches(model, list(map(sharing_prefix, groups)), _likeliest).view(-1, 2, TOP_K).numpy()
+    found = forward_in_batches(model, list(map(sharing_prefix, groups)), partial(likeliest, k=TOP_K))
+    targets = found.view(-1, 2, TOP_K).numpy()
     # Where an answer has changed, all of the probability goes to the new one.
     changed = labels[labels != IGNORED][: sum(row.num_labels for row in updated), None]
     targets[: len(changed), 0] = (changed + np.arange(TOP_K)) % len(model.tokenizer)
@@ -158,14 +150,6 @@ def prepare_replay(choice: ReplayChoice, sample: Sample, model: LanguageModel, p
     lengths, counts = [len(row.input_ids) for row in rows], [len(taught), len(general)]
     with atomic_write(folder / REPLAY_FILE) as temporary, temporary.open("wb") as file:
         np.savez(file, ids=ids, labels=labels, lengths=lengths, targets=targets, counts=counts, per_step=per_step)
-
-
-def _likeliest(model: LanguageModel, batch: DeviceBatch) -> Tensor:
-    """Return the likeliest tokens at each labeled position and their probabilities, as [labels, 2, TOP_K]."""
-    hidden = labeled_states(model, batch).hidden[: batch.num_labels]
-    chunks = hidden.split(model.runtime.logits_chunk(len(model.backbone.head)))
-    tops = [model.backbone.logits(chunk).softmax(dim=-1).topk(TOP_K) for chunk in chunks]
-    return torch.cat([torch.stack([top.indices.float(), top.values], dim=1) for top in tops])
 
 
 @dataclass(frozen=True)
@@ -203,15 +187,7 @@ class Replay:
 
     def loss(self, batch: ReplayBatch) -> Tensor:
         """Return the batch's part of the step's mean KL divergence."""
-        backbone = self._model.backbone
-
-        def divergence(hidden: Tensor, targets: Tensor) -> Tensor:
-            return replay_loss(backbone.logits(hidden), targets[:, 0].long(), targets[:, 1])
-
-        hidden = labeled_states(self._model, batch.tokens).hidden
-        targets = F.pad(batch.targets, (0, 0, 0, 0, 0, len(hidden) - batch.count))
-        losses = in_chunks(divergence, self._model.runtime.logits_chunk(len(backbone.head)), hidden, targets)
-        return losses[: batch.count].sum() / batch.labels_in_step
+        return divergences(self._model, batch.tokens, batch.targets).sum() / batch.labels_in_step
 
     def _collate(self, rows: Sequence[int], labels_in_step: int) -> ReplayBatch:
         runtime = self._model.runtime

@@ -97,7 +97,9 @@ class LoraSettings(Settings):
         None, "adapt only the last N blocks; all by default, or two thirds for short answers", least=1
     )
     base_dtype: str | None = setting(
-        None, "how the frozen base is stored; nf4 is QLoRA's 4 bits; the same as --dtype by default", choices=STORAGES
+        None,
+        "how the frozen base is stored; int4 and nf4 have 4 bits; the same as --dtype by default",
+        choices=STORAGES,
     )
 
     def __post_init__(self) -> None:

@@ -121,7 +121,7 @@ USE = {
     ),
     "export": Command(
         "app.commands.export", "export", "write a model for llama.cpp, Ollama or transformers",
-        "--load_from lora --output my-model.gguf", "load_from format quant output system temperature",
+        "--load_from lora --output my-model.gguf", "load_from format quant minutes output system temperature",
     ),
 }  # fmt: skip
 SECTIONS = {"Get started": GET_STARTED, "Train": TRAIN, "Measure": MEASURE, "Use a model": USE}

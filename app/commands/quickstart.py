@@ -116,7 +116,7 @@ def _default_steps(settings: QuickstartSettings) -> list[Step]:
             data_path=(*settings.data.data_path, str(starter_chats(settings.root))), vocab_size=4096
         )
         pretrain = pretrain.updated(preset=None, epochs=4, minutes=settings.minutes)
-    gguf = settings.convert(ExportSettings, output=str(settings.root / GGUF_FILE), overwrite=True)
+    gguf = settings.convert(ExportSettings, output=str(settings.root / GGUF_FILE), overwrite=True, minutes=None)
     commands = {"tokenizer": tokenizer, "pretrain": pretrain, "sft": sft, "export": gguf}
     return [Step(command, command, step_settings) for command, step_settings in commands.items()]
 

@@ -15,7 +15,7 @@ from .training.goals import command_line
 from .training.run_state import list_runs
 from .widgets import Inputs, Updates, act, fragment, job_status, note, offer, picker, text_area
 
-QUANTS = ("q8_0", "q4_k_m", "q4_0", "f16")
+QUANTS = ("q8_0", "iq4_nl", "q4_k_m", "q4_0", "f16")
 STARTER_MODEL = "full_sft"  # The name of the quickstart's chat model.
 
 

@@ -17,8 +17,8 @@ from ..precision import compute_dtype
 from ..proof.fast_path import FastPath
 from ..proof.trial import Draw
 from .accumulation import gradient_buffer
-from .int8_weight import Int8Weight
 from .matmul import add_product, sliced_matmul, strip_height
+from .quantized.weight import QuantizedWeight
 
 IGNORED = -100  # The label of a position that is not trained on.
 KEPT_CHUNKS = 2  # The logits' gradients of this many chunks are kept for the backward pass.
@@ -27,7 +27,7 @@ KEPT_CHUNKS = 2  # The logits' gradients of this many chunks are kept for the ba
 def vocabulary_logits(hidden: Tensor, head: Tensor) -> Tensor:
     """Return hidden @ head.T in float32, from `hidden` [..., width] and `head` [vocabulary, width]."""
     dtype = compute_dtype(hidden)
-    if isinstance(head, Int8Weight):
+    if isinstance(head, QuantizedWeight):
         return head.linear(hidden.to(dtype)).float()
     logits: Tensor = _LogitsFunction.apply(hidden.reshape(-1, head.size(1)).to(dtype), head.to(dtype))
     return logits.float().view(*hidden.shape[:-1], len(head))
@@ -38,14 +38,14 @@ def cross_entropy_sum(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) 
     # Only the backward pass knows the gradient's scale, so only it can add the head's gradient in place. That is the
     # faster way as long as it has no logits to compute again.
     adds_in_place = gradient_buffer(head) is not None and len(hidden) <= KEPT_CHUNKS * chunk
-    if adds_in_place or isinstance(head, Int8Weight):
+    if adds_in_place or isinstance(head, QuantizedWeight):
         return -label_log_probs(hidden, head, labels, chunk).sum()
     return FUSED_LOSS(hidden, head, labels, chunk)
 
 
 def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:
     """Return log softmax(hidden @ head.T)[label] at each position in float32, and 0 where the label is IGNORED."""
-    return (_plain_log_probs if isinstance(head, Int8Weight) else FUSED_LOG_PROBS)(hidden, head, labels, chunk)
+    return (_plain_log_probs if isinstance(head, QuantizedWeight) else FUSED_LOG_PROBS)(hidden, head, labels, chunk)
 
 
 def _plain_log_probs(hidden: Tensor, head: Tensor, labels: Tensor, chunk: int) -> Tensor:

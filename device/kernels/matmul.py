@@ -25,7 +25,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     as reading it. Thin strips of the weight are multiplied where they lie. In half precision, that is no faster.
     """
     rows = inputs.shape[0]
-    if torch.is_grad_enabled() or not isinstance(weight, Tensor):  # An 8-bit one has a kernel.
+    if torch.is_grad_enabled() or not isinstance(weight, Tensor):  # A quantized one has a kernel.
         return F.linear(inputs, weight, bias)
     few = FEW_ROWS_IF_LARGE if weight.numel() >= LARGE_WEIGHT else FEW_ROWS
     if rows > few or compute_dtype(inputs) != torch.float32:

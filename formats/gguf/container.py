@@ -64,10 +64,10 @@ class GgufFile:
     def read(self, name: str) -> Tensor:
         """Return a tensor. One of floats stays on disk until it is used, and a quantized one becomes float32."""
         stored = self.tensors[name]
-        data = np.memmap(self.path, np.uint8, "c", self.data_start + stored.offset, stored.byte_shape)
+        data = self.read_bytes(name)
         if stored.tensor_type in FLOAT_TYPES:
-            return torch.from_numpy(data).view(FLOAT_TYPES[stored.tensor_type])
-        rows = data.reshape(-1, data.shape[-1])
+            return data.view(FLOAT_TYPES[stored.tensor_type])
+        rows = data.view(-1, data.size(-1)).numpy()
         values = np.empty((len(rows), stored.shape[-1]), np.float32)
         step = max(1, CHUNK // stored.shape[-1])
         try:
@@ -76,6 +76,10 @@ class GgufFile:
         except NotImplementedError:
             raise _unknown_type(self.path, stored.tensor_type.name) from None
         return torch.from_numpy(values).view(stored.shape)
+
+    def read_bytes(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        return torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.data_start + stored.offset, stored.byte_shape))
 
     def meta_tensor(self, name: str) -> Tensor:
         """Return a tensor that has only the shape, which costs nothing."""

@@ -1,6 +1,6 @@
 """Open a GGUF file as a saved model. Its tensors are dequantized one at a time, when they are asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from ...base.errors import UserError
 from ...text.tokenizer import Tokenizer
 from ..adapter import BaseModelRef
+from ..blocks import Blocks
 from ..config import Config
 from ..config_json import config_from_json
 from ..lineage import LATER_FIELDS, LINEAGE_PREFIX, Lineage
@@ -33,7 +34,7 @@ def open_gguf(path: Path, hub_file: str | None = None) -> SavedModel:
         tokenizer = read_tokenizer(file.keys)
         fields = _fields(file, family, tokenizer)
         config = config_from_json(fields)
-        weights = _checked_weights(file, family, fields, config)
+        weights, blocks = _checked_weights(file, family, fields, config)
     except UserError as error:
         raise UserError(f"{source}: {error}") from None
     except (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
@@ -47,7 +48,7 @@ def open_gguf(path: Path, hub_file: str | None = None) -> SavedModel:
     chats = bool(tokenizer.template and file.keys.get(CHATS_KEY, True))
     stored = {name: file.keys[key] for name in LATER_FIELDS if (key := LINEAGE_PREFIX + name) in file.keys}
     lineage = Lineage(origin=hub_file or path.name, chats=chats, **stored)
-    return SavedModel(path, config, weights, tokenizer, lineage, base)
+    return SavedModel(path, config, weights, tokenizer, lineage, base, blocks=blocks)
 
 
 def _family(file: GgufFile) -> Family:
@@ -93,8 +94,10 @@ def _check_sizes(file: GgufFile, family: Family, metadata: Metadata) -> None:
             raise ValueError(f"{key} is {metadata[key]:,}")
 
 
-def _checked_weights(file: GgufFile, family: Family, fields: Fields, config: Config) -> Weights:
-    """Return the weights in the model's order. The check needs only their shapes, so it dequantizes nothing."""
+def _checked_weights(
+    file: GgufFile, family: Family, fields: Fields, config: Config
+) -> tuple[Weights, Mapping[str, Blocks]]:
+    """Return the weights in the model's order, and the blocks of those in Q4_0. The check dequantizes nothing."""
     parts = {name: family.gguf_names(name) for name in config.shapes()}
     needed = set().union(*parts.values())
     for gguf_name in file.tensors:
@@ -111,4 +114,14 @@ def _checked_weights(file: GgufFile, family: Family, fields: Fields, config: Con
     present = [name for name, own in parts.items() if own and all(part in file.tensors for part in own)]
     shapes = config.from_checkpoint(LazyWeights(present, partial(restore, file.meta_tensor)), "it")
     read_stack = lru_cache(maxsize=1)(file.read)  # The experts of one stack are asked for one after another.
-    return LazyWeights(shapes, lambda name: restore(read_stack if EXPERT.search(name) else file.read, name))
+
+    def is_q4_0(part: str) -> bool:
+        return file.tensors[part].tensor_type.name == "Q4_0" and not layout_of(part, layouts).on_columns
+
+    return (
+        LazyWeights(shapes, lambda name: restore(read_stack if EXPERT.search(name) else file.read, name)),
+        LazyWeights(
+            [name for name in shapes if all(map(is_q4_0, parts[name]))],
+            lambda name: Blocks.from_rows("Q4_0", restore(file.read_bytes, name)),
+        ),
+    )

@@ -4,6 +4,7 @@ import logging
 import re
 import struct
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 from ...base.errors import UserError
 from ...base.wording import plural
 from ..adapter import Adapter
+from ..blocks import Blocks
 from ..config import Config
 from ..lineage import LATER_FIELDS, LINEAGE_PREFIX
 from ..saved_model import SavedModel
@@ -26,6 +28,7 @@ from ..weights import EMBEDDING, LM_HEAD, LazyWeights, Weights, cast_checked
 from .container import CHUNK, Header
 from .family import Family, Fields, layout_of
 from .support import family_of, gguf_context
+from .tensor_types import NEVER_QUANTIZED, WIDER_TYPES
 from .vocabulary import add_vocabulary, name_for_tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,8 +36,6 @@ log = logging.getLogger(__name__)
 MODEL_KEYS = "architecture name context_length embedding_length block_count feed_forward_length attention.head_count"
 ADAPTER_KEYS = "architecture name type type lora.alpha"
 KEYS_THAT_QUANTIZING_MOVES = ("file_type", "quantization_version")
-# Besides vectors, llama.cpp needs these in float32: routers, convolutions, and vectors that are stored as matrices.
-NEVER_QUANTIZED = r"\.(ffn_gate_inp|ssm_conv1d|shortconv\.conv|ssm_norm|ssm_a|ssm_d)\b"
 
 
 def write_model(path: Path, saved: SavedModel, name: str, quant: str, sampling: dict[str, Any]) -> None:
@@ -57,7 +58,28 @@ def write_model(path: Path, saved: SavedModel, name: str, quant: str, sampling: 
     for field in LATER_FIELDS:
         if value := getattr(saved.lineage, field):
             writer.add_key_value(LINEAGE_PREFIX + field, value, GGUFValueType.get_type(value))
-    _write(writer, _model_tensors(family, fields, saved.weights), TensorType[quant.upper()])
+    requested = TensorType[quant.upper()]
+    blocks = _model_blocks(family, fields, saved.blocks if requested.name in WIDER_TYPES else {})
+    # Whatever has no blocks in a file that has some was not meant to be rounded to 4 bits.
+    others = TensorType.Q8_0 if blocks or requested == TensorType.IQ4_NL else requested
+    _write(writer, _model_tensors(family, fields, saved.weights), others, blocks)
+
+
+def write_importance_matrix(path: Path, config: Config, mean_squares: Weights) -> None:
+    """Write the mean square of each matrix's inputs, as llama-quantize's --imatrix reads them."""
+    family, fields = family_of(config)
+    writer = GGUFWriter(path, family.architecture)
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["calibration"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    tensors = {}
+    for name, squares in mean_squares.items():
+        for target in _gguf_names(family, name):
+            layout = layout_of(target, family.layouts(fields))
+            tensors[f"{target}.in_sum2"] = layout.store(squares[None])[0] if layout.on_columns else squares
+            tensors[f"{target}.counts"] = torch.ones(1)
+    _write(writer, tensors, TensorType.F32, {})
 
 
 def write_adapter(path: Path, adapter: Adapter, config: Config, name: str) -> None:
@@ -76,7 +98,7 @@ def write_adapter(path: Path, adapter: Adapter, config: Config, name: str) -> No
             layout = layout_of(target, layouts)
             pair = (layout.store(a), rows) if layout.on_columns else (a, layout.store(rows))
             tensors[f"{target}.lora_a"], tensors[f"{target}.lora_b"] = pair
-    _write(writer, tensors, TensorType.F32)
+    _write(writer, tensors, TensorType.F32, {})
 
 
 def is_ours(path: Path) -> bool:
@@ -96,10 +118,7 @@ def _model_tensors(family: Family, fields: Fields, weights: Weights) -> Weights:
     """Return the tensors with GGUF's names and layout. Each is converted when it is asked for."""
     layouts = family.layouts(fields)
     extra_tensors = family.extra_tensors(fields)
-    sources: dict[str, list[str]] = defaultdict(list)
-    for name in weights:
-        for gguf_name in _gguf_names(family, name):
-            sources[gguf_name].append(name)
+    sources = _sources(family, weights)
     if LM_HEAD not in weights and not family.can_tie_head:
         sources["output.weight"] = [EMBEDDING]
 
@@ -117,18 +136,35 @@ def _model_tensors(family: Family, fields: Fields, weights: Weights) -> Weights:
     return LazyWeights([*sources, *extra_tensors], convert)
 
 
+def _model_blocks(family: Family, fields: Fields, blocks: Mapping[str, Blocks]) -> Mapping[str, Blocks]:
+    """Return blocks with GGUF's names. Rows of bytes can be reordered, split and stacked just as rows of weights."""
+    sources, layouts = _sources(family, blocks), family.layouts(fields)
+    rows = _model_tensors(family, fields, LazyWeights(blocks, lambda name: blocks[name].data.flatten(-2)))
+    names = [name for name in sources if not layout_of(name, layouts).on_columns]
+    return LazyWeights(names, lambda name: Blocks.from_rows(blocks[sources[name][0]].block_type, rows[name]))
+
+
+def _sources(family: Family, names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the weights that each of the file's tensors is made of."""
+    sources: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        for gguf_name in _gguf_names(family, name):
+            sources[gguf_name].append(name)
+    return sources
+
+
 def _gguf_names(family: Family, name: str) -> list[str]:
     if gguf_names := family.gguf_names(name):
         return gguf_names
     raise UserError(f"llama.cpp has no place for the tensor {name}. Export with --format transformers instead.")
 
 
-def _write(writer: GGUFWriter, tensors: Weights, requested: TensorType) -> None:
+def _write(writer: GGUFWriter, tensors: Weights, requested: TensorType, blocks: Mapping[str, Blocks]) -> None:
     """Write the file in two passes, because the header lists every tensor's type and size before any data."""
     types = {}
     fallbacks = 0
     for name, tensor in tensors.items():
-        tensor_type = _tensor_type(name, tensor, requested)
+        tensor_type = TensorType[blocks[name].block_type] if name in blocks else _tensor_type(name, tensor, requested)
         block_size, _ = gguf.GGML_QUANT_SIZES[tensor_type]
         if tensor.size(-1) % block_size:
             tensor_type = TensorType.F16
@@ -139,14 +175,15 @@ def _write(writer: GGUFWriter, tensors: Weights, requested: TensorType) -> None:
     if fallbacks:
         log.warning(
             f"{plural(fallbacks, 'tensor')} will stay f16, "
-            f"because {requested.name.lower()} needs a row length that is a multiple of 32."
+            "because quantizing needs a row length that is a multiple of 32."
         )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, tensor_type in types.items():
-            writer.write_tensor_data(_quantize(tensors[name], tensor_type, name))
+            data = blocks[name].data.numpy() if name in blocks else _quantize(tensors[name], tensor_type, name)
+            writer.write_tensor_data(data)
     finally:
         writer.close()
 

@@ -265,7 +265,7 @@ def _attend_causally(rows: int, _module: nn.Module, window: int | None) -> Atten
 
 
 def _cast_input(experts: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    dtype = next((weight.dtype for weight in experts.parameters() if weight.dim() == 3), None)  # 8-bit ones have none.
+    dtype = next((weight.dtype for weight in experts.parameters() if weight.dim() == 3), None)  # None if quantized.
     return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs else inputs
 
 

@@ -101,7 +101,7 @@ class Probe:
             )
 
     def _experts_agree(self) -> bool:
-        """8-bit experts are multiplied one at a time."""
+        """Quantized experts are multiplied one at a time."""
         backbone, config = self.backbone, self.backbone.config
         sizes = (config.hidden_size, config.intermediate_size)
         dtype = min((weight.dtype for weight in backbone.blocks.parameters()), key=lambda dtype: dtype.itemsize)

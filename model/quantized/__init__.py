@@ -1,1 +1,1 @@
-"""Hold a model's matrices in few bits: int8 for generation, and half precision or nf4 for LoRA's frozen base."""
+"""Hold a model's matrices in few bits, for generation and as LoRA's frozen base."""

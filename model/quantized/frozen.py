@@ -1,19 +1,26 @@
-"""Store LoRA's frozen base model in half precision, or in QLoRA's 4-bit NormalFloat (Dettmers et al. 2023).
+"""Store LoRA's frozen base model in half precision, in Q4_0's blocks, or in QLoRA's NormalFloat (Dettmers et al. 2023).
 
 A matrix is dequantized just before each product, in the forward and the backward pass. No dequantized copy is kept.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ...device.kernels.matmul import dequantized_linear, linear
-from ...device.kernels.nf4 import bitsandbytes, dequantize_nf4, quantize_nf4
+from ...device.kernels.quantized.layers import QuantizedLinear
+from ...device.kernels.quantized.nf4 import bitsandbytes, dequantize_nf4, quantize_nf4
 from ...device.precision import DTYPES, compute_dtype
 from ...device.runtime import Runtime
+from ...formats.saved_model import SavedModel
 from ...formats.weights import Weights
 from ..backbone import Backbone
+from .filling import quantized_matrix
 
-STORAGES = (*DTYPES, "nf4")
+STORAGES = (*DTYPES, "int4", "nf4")
+
+LayerMaker = Callable[[SavedModel, Runtime, str, str], nn.Module]  # It takes the arguments of `frozen_layer`.
 
 
 class FrozenLinear(nn.Module):
@@ -47,15 +54,22 @@ class FrozenLinear(nn.Module):
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-def fill_frozen(model: Backbone, weights: Weights, runtime: Runtime, storage: str) -> Backbone:
-    """Fill a meta model, with its matrices held as `storage`, and its norms and routers in float32.
+def frozen_layer(saved: SavedModel, runtime: Runtime, storage: str, name: str) -> nn.Module:
+    weight, bias = f"model.{name}.weight", saved.weights.get(f"model.{name}.bias")
+    if storage == "int4":
+        return QuantizedLinear(quantized_matrix(saved, [weight], runtime, training=True), bias)
+    return FrozenLinear(saved.weights[weight], bias, storage, runtime)
 
-    Under nf4, embeddings and experts are held in half precision.
+
+def fill_frozen(
+    model: Backbone, weights: Weights, runtime: Runtime, storage: str, make_layer: Callable[[str], nn.Module]
+) -> Backbone:
+    """Fill a meta model, with a linear layer from `make_layer` for each name, and its norms and routers in float32.
+
+    Embeddings and experts are held as `storage`, or in half precision if that has 4 bits.
     """
     for name in model.config.structure.linear_layers:
-        weight = weights[f"model.{name}.weight"]
-        bias = weights.get(f"model.{name}.bias")
-        model.decoder.set_submodule(name, FrozenLinear(weight, bias, storage, runtime))
+        model.decoder.set_submodule(name, make_layer(name))
     half = torch.float16 if runtime.dtype == torch.float16 else torch.bfloat16
     for name, weight in model.named_parameters():
         if model.parameter_kind(name) in ("matrix", "embedding"):

@@ -1,4 +1,4 @@
-"""Decode a lone sequence in 8 bits on an x86 CPU, with as few calls as possible.
+"""Decode a lone sequence in 8 or 4 bits on an x86 CPU, with as few calls as possible.
 
 There, a small model's products take half of a token's time. The rest goes to calling modules and tensor operations,
 each on a few hundred numbers. So the blocks' own `forward` methods are run on NumPy arrays, as plain functions.
@@ -13,12 +13,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ...device.kernels.int8 import BlockMatrix, Floats
-from ...device.kernels.int8_linear import Int8Linear
-from ...device.kernels.int8_weight import Int8Weight
-from ...device.kernels.single_token import numpy_attend, numpy_linear, numpy_norm, numpy_swiglu
+from ...device.kernels.quantized.layers import QuantizedLinear
+from ...device.kernels.quantized.matrix import Floats
+from ...device.kernels.quantized.single_token import numpy_attend, numpy_linear, numpy_norm, numpy_swiglu
+from ...device.kernels.quantized.weight import QuantizedWeight
 from ...device.proof.fast_path import FastPath
 from ...device.proof.trial import Case
+from ...device.runtime import Runtime
 from ..backbone import Backbone
 from ..kv_cache import KVCache
 from ..runner import ModelRunner
@@ -27,15 +28,14 @@ from ..transformer import RMSNorm, Transformer, swiglu
 ROTATIONS_AT_ONCE = 32
 
 
-def has_single_token_path(backbone: Backbone) -> bool:
-    matrices = (weight.matrix for weight in backbone.tensors() if isinstance(weight, Int8Weight))
-    is_dense = not backbone.config.num_experts
-    return is_dense and backbone.dtype == torch.float32 and all(isinstance(matrix, BlockMatrix) for matrix in matrices)
+def has_single_token_path(backbone: Backbone, runtime: Runtime) -> bool:
+    is_on_x86 = runtime.capabilities.int8_kernel == "blocks"
+    return is_on_x86 and backbone.dtype == torch.float32 and not backbone.config.num_experts
 
 
 def in_numpy(part: Any) -> Any:
     """Return a module as a function of NumPy arrays. Only its leaves are replaced."""
-    if isinstance(part, Int8Linear):
+    if isinstance(part, QuantizedLinear):
         return numpy_linear(part)
     if isinstance(part, RMSNorm):
         return partial(numpy_norm, part.weight.numpy()[None], part.eps)
@@ -56,7 +56,7 @@ class SingleTokenRunner(ModelRunner):
         super().__init__(*arguments)
         self._blocks = [in_numpy(block) for block in self._backbone.blocks]
         self._norm = in_numpy(self._backbone.norm)
-        self._lm_head = cast(BlockMatrix, cast(Int8Weight, self._backbone.head).matrix).times_vector
+        self._lm_head = cast(QuantizedWeight, self._backbone.head).matrix.times_vector
         self._case = Case(self._runtime.device, sizes=(("model", str(self._backbone.config)),))
         self._rotations: dict[int, Floats] = {}
 

@@ -84,10 +84,13 @@ def use(name, tmp_path):
     runtime = Runtime(CPU.device, torch.bfloat16 if name == "grouped" else torch.float32)
     shape = MOE | {"num_experts_per_tok": 4} if name == "grouped" else {"hidden_size": 256, "intermediate_size": 512}
     model = random_model(runtime=runtime, **shape)
-    if "8-bit" in name:
+    if "-bit" in name:
         save(model, tmp_path / "model")
         model = load(
-            tmp_path / "model", dtype="float32", quantize="int8", save_dir=tmp_path / str(len(list(tmp_path.iterdir())))
+            tmp_path / "model",
+            dtype="float32",
+            quantize=f"int{name[0]}",
+            save_dir=tmp_path / str(len(list(tmp_path.iterdir()))),
         )
     ids = random_ids(1, 12)[0].tolist()
     if name in ("log-probabilities", "grouped"):

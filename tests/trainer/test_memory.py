@@ -127,7 +127,7 @@ def test_what_cannot_fit_is_refused_before_it_is_loaded_with_what_would(files, m
     monkeypatch.setattr(fitting, "held_memory", lambda device: 0)
     said = refusal("sft", from_weight=public_model(), data_path=files / "chats.jsonl", max_memory=1)
     assert re.search(
-        r"at least 2\.\d+ GB \(weights 0\.54.*1\.00 GB is free(?s:.*)--lora_rank 16 --base_dtype nf4", said
+        r"at least 2\.\d+ GB \(weights 0\.54.*1\.00 GB is free(?s:.*)--lora_rank 16 --base_dtype int4", said
     )
 
 

@@ -12,7 +12,7 @@ from kindling.app import api
 from kindling.dataset.starter import general_prompts
 from kindling.eval.episodes.constraints import RULES
 from kindling.eval.episodes.guessing import Guessing
-from kindling.trainer.replay import replay_loss
+from kindling.trainer.top_k import top_k_loss
 from support import kindling, read_rows, read_run, refusal, write_rows
 
 OLD = {
@@ -60,7 +60,7 @@ def taught(parrot, tmp_path_factory):
 
 def test_the_loss_is_the_kl_divergence_with_one_class_for_the_unlikely_tokens():
     logits = torch.tensor([[0.25, 0.25, 0.25, 0.25], [0.5, 0.3, 0.1, 0.1]]).log()
-    losses = replay_loss(logits, torch.tensor([[0, 1]] * 2), torch.tensor([[0.5, 0.3]] * 2))
+    losses = top_k_loss(logits, torch.tensor([[0, 1]] * 2), torch.tensor([[0.5, 0.3]] * 2))
     expected = 0.5 * math.log(0.5 / 0.25) + 0.3 * math.log(0.3 / 0.25) + 0.2 * math.log(0.2 / 0.5)
     assert losses.tolist() == pytest.approx([expected, 0], abs=1e-6)
 

@@ -15,7 +15,7 @@ from ..optimizer import OPTIMIZERS
 
 USABLE_SHARE = 0.9  # The share of the free memory that is planned for. Allocators leave gaps.
 CPU_HEAP_SLACK = 1.35  # Tensors that come and go leave holes in a CPU's heap, measured at a third of their size.
-NF4_BYTES = 0.5 + 4 / 64  # Each weight has four bits, and each 64 of them have a float32 scale.
+FOUR_BIT_BYTES = 4.5 / 8  # With the scales, which are a float16 for 32 weights in int4, and a float32 for 64 in nf4.
 
 
 class MicroBatching(NamedTuple):
@@ -78,7 +78,7 @@ class MemoryEstimator:
         options = {
             "--gradient_checkpointing 1": self,
             f"{lora_flag}--base_dtype bfloat16": replace(lora, base_dtype="bfloat16"),
-            f"{lora_flag}--base_dtype nf4": replace(lora, base_dtype="nf4"),
+            f"{lora_flag}--base_dtype int4": replace(lora, base_dtype="int4"),
         }
         remedies = [flags for flags, estimator in options.items() if estimator.fit(available, 1, True)]
         lengths = (length for length in _halvings(self.row_length) if length >= 64)
@@ -94,9 +94,9 @@ class MemoryEstimator:
         if not self.lora_rank:
             return int(4 * (embeddings + blocks / self.num_shards))
         adapter = 4 * self._adapter_parameters
-        if self.base_dtype == "nf4":  # Embeddings and experts stay in half precision.
+        if self.base_dtype in ("int4", "nf4"):  # Embeddings and experts stay in half precision.
             experts = self.config.structure.expert_parameters
-            return int(2 * (embeddings + experts) + NF4_BYTES * (blocks - experts) + adapter)
+            return int(2 * (embeddings + experts) + FOUR_BIT_BYTES * (blocks - experts) + adapter)
         dtype = DTYPES[self.base_dtype] if self.base_dtype else self.runtime.dtype
         return dtype.itemsize * (embeddings + blocks) + adapter
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...base.errors import UserError
@@ -43,20 +43,21 @@ class Plan:
     batching: MicroBatching  # What fits in this rank's memory.
     estimated_memory: int
     optimizer: OptimizerConfig
-    embedding_init: str | None  # None unless a new model is pretrained.
-    val_samples: int | None  # How many held-out conversations to validate on, or None for all.
-    num_validations: int  # How often to validate, unless the user gave an interval.
-    keep: str  # Which weights to save: "best" or "last".
-    patience: int  # 0 never stops a run early.
-    stops_when_learned: bool
-    epochs_are_capped: bool  # The user limited only the time, so the run also ends when the data is used up.
-    seed: int
-    shard: bool
-    use_compile: bool
-    must_compile: bool  # The user asked for it, so a failure is an error.
-    may_checkpoint_gradients: bool
-    max_memory: float | None  # The gigabytes that the user allows.
-    choices: dict[str, Any]  # The decisions as flags' values. run.json stores them, and a resumed run is given them.
+    embedding_init: str | None = None  # None unless a new model is pretrained.
+    val_samples: int | None = None  # How many held-out conversations to validate on, or None for all.
+    num_validations: int = 1  # How often to validate, unless the user gave an interval.
+    keep: str = "last"  # Which weights to save: "best" or "last".
+    patience: int = 0  # 0 never stops a run early.
+    stops_when_learned: bool = False
+    epochs_are_capped: bool = False  # The user limited only the time, so the run also ends when the data is used up.
+    seed: int = 0
+    shard: bool = False
+    use_compile: bool = False
+    must_compile: bool = False  # The user asked for it, so a failure is an error.
+    may_checkpoint_gradients: bool = True
+    max_memory: float | None = None  # The gigabytes that the user allows.
+    # The decisions as flags' values. run.json stores them, and a resumed run is given them.
+    choices: dict[str, Any] = field(default_factory=dict)
 
 
 def make_plan(

@@ -80,9 +80,9 @@ def _check_precision(diagnosis: Diagnosis, runtime: Runtime) -> None:
 
 
 def _check_lora(diagnosis: Diagnosis, runtime: Runtime) -> None:
-    """Check the shapes of the public model that the README fine-tunes, on a half-precision base and a 4-bit one."""
+    """Check the shapes of the public model that the README fine-tunes, on a half-precision base and on 4-bit ones."""
     half = "bfloat16" if runtime.dtype == torch.float32 else dtype_name(runtime.dtype)
-    for base_dtype in (half, "nf4"):
+    for base_dtype in (half, "int4", "nf4"):
         group = f"LoRA, {base_dtype} base"
         if base_dtype == "nf4" and installed_version("bitsandbytes") == "not installed":
             diagnosis.skipped[group] = "bitsandbytes is not installed"

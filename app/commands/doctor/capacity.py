@@ -50,7 +50,7 @@ def what_fits(runtime: Runtime, available: float) -> dict[str, str]:
         "a new model": (replace(full, optimizer="muon"), presets),
         "tuning every weight": (full, PUBLIC_SHAPES),
         "LoRA, 16-bit base": (replace(full, lora_rank=16, base_dtype="bfloat16"), PUBLIC_SHAPES),
-        "LoRA, 4-bit base": (replace(full, lora_rank=16, base_dtype="nf4"), PUBLIC_SHAPES),
+        "LoRA, 4-bit base": (replace(full, lora_rank=16, base_dtype="int4"), PUBLIC_SHAPES),
     }
     largest = {}
     for way, (estimator, shapes) in ways.items():

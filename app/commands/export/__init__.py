@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from ....base.errors import UserError
-from ....base.files import atomic_write, remove, remove_leftovers, temporary_path
+from ....base.files import atomic_write, remove, remove_leftovers
 from ....base.settings import Settings, setting
-from ....base.wording import plural, shell_line
-from ....formats.export.defaults import GRAMMAR_START, exported_tokenizer, label_grammar
+from ....base.wording import shell_line
+from ....formats.export.defaults import GRAMMAR_START, label_grammar
 from ....formats.export.transformers_folder import write_folder
 from ....formats.gguf.support import gguf_context, gguf_obstacle
 from ....formats.replacement import commit_replacement, staging_folder, taking_turns
@@ -23,13 +23,15 @@ from ....formats.saved_model import SavedModel
 from ....model.inference.sampling import Sampling
 from ....trainer.run.dependents import describe_dependent
 from ...inference_settings import SourceSettings
-from .llama_cpp import find_program, quantize
+from .cost import report_cost
+from .llama_cpp import find_program
+from .quantizing import BLOCK_QUANTS, K_QUANTS, CalibrationSettings, write_gguf
 from .verify import verify_gguf
 
 log = logging.getLogger(__name__)
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-K_QUANTS = ("q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k")
+CALIBRATED = (*BLOCK_QUANTS, *K_QUANTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,8 @@ class ExportSettings(Settings):
     quant: str | None = setting(
         None,
         "the precision of the weights; by default q8_0 for gguf, and for transformers the model's own dtype "
-        "(f32 with an adapter); the k-quants need llama.cpp",
-        choices=(*FLOATS, "q8_0", "q4_0", *K_QUANTS),
+        "(f32 with an adapter); iq4_nl is the best in 4 bits; the k-quants need llama.cpp",
+        choices=(*FLOATS, "q8_0", *CALIBRATED),
     )
     output: str | None = setting(
         None, "the file or folder to write; by default it is named after the model, in --save_dir"
@@ -66,6 +68,7 @@ class ExportSettings(Settings):
     push_to_hub: str | None = setting(None, "also upload the export to this Hugging Face repository, as owner/name")
     private: bool = setting(True, "with --push_to_hub: keep the repository private; 0 publishes it")
     model: SourceSettings = SourceSettings()
+    calibration: CalibrationSettings = CalibrationSettings()
 
     @property
     def as_folder(self) -> bool:
@@ -92,7 +95,11 @@ class ExportSettings(Settings):
         if "private" in self.given() and self.push_to_hub is None:
             raise UserError("--private is for --push_to_hub. Give that too, or leave --private out.")
         if self.model.quantize:
-            raise UserError("--quantize is for running a model. To export it in 8 bits, give --quant q8_0.")
+            raise UserError("--quantize is for running a model. To export it so, give --quant q8_0 or q4_0.")
+        if (given := self.calibration.changed()) and self.quant not in CALIBRATED:
+            raise UserError(f"--{min(given)} is for a --quant below 8 bits, such as iq4_nl. Give one, or leave it out.")
+        if self.calibration.calibration_path and self.calibration.minutes == 0:
+            raise UserError("--minutes 0 rounds without any text. Leave out that, or --calibration_path.")
         if self.as_folder and (self.verify or self.quant not in (None, *FLOATS)):
             flag = "--verify" if self.verify else f"--quant {self.quant}"
             raise UserError(f"{flag} is for --format gguf. A transformers folder takes --quant {', '.join(FLOATS)}.")
@@ -211,23 +218,14 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
     for path in files:
         remove_leftovers(path)
 
-    leaving = replace(saved, tokenizer=exported_tokenizer(saved, for_llama_cpp=True))
     with ExitStack() as stack:  # No file gets its final name until all are written and verified.
         stack.enter_context(atomic_write(modelfile_path)).write_bytes(modelfile)
         if grammar_path:
             stack.enter_context(atomic_write(grammar_path)).write_bytes(label_grammar(saved).encode())
         temporary_model = stack.enter_context(atomic_write(model_path))
-        if quant in K_QUANTS:
-            with temporary_path(model_path) as f16_model:
-                writer.write_model(f16_model, leaving, name, "f16", sampling)
-                fallbacks = quantize(f16_model, temporary_model, quant)
-            if fallbacks:
-                log.warning(
-                    f"{plural(fallbacks, 'tensor')} will use a wider type, "
-                    f"because {quant} needs a row length that is a multiple of 256."
-                )
-        else:
-            writer.write_model(temporary_model, leaving, name, quant, sampling)
+        write_gguf(temporary_model, saved, name, quant, sampling, settings.calibration)
+        if quant in CALIBRATED:
+            report_cost(saved, temporary_model, settings.model.root)
 
         temporary_adapter = None
         if saved.adapter:

@@ -24,16 +24,18 @@ FULL_PRECISION_FLAGS = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache
 
 def find_program(name: str, needed_by: str) -> str:
     if path := shutil.which(name):
-        return path
+        return str(Path(path).absolute())
     raise UserError(
         f"{needed_by} needs llama.cpp's {name} on PATH. Install llama.cpp (on a Mac: brew install llama.cpp)."
     )
 
 
-def quantize(source: Path, target: Path, quant: str) -> int:
+def quantize(source: Path, target: Path, quant: str, importance_matrix: Path | None) -> int:
     """Run llama-quantize, and return the number of tensors that had to fall back to a wider type."""
-    command = [find_program("llama-quantize", f"--quant {quant}"), str(source.resolve()), str(target.resolve()), quant]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    command = [find_program("llama-quantize", f"--quant {quant}")]
+    command += ["--imatrix", importance_matrix.name] if importance_matrix else []  # The file records this name.
+    command += [str(source.resolve()), str(target.resolve()), quant]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False, cwd=target.parent)
     if result.returncode:
         raise UserError(f"llama-quantize failed: {_error_lines(result.stderr)}")
     return result.stderr.count("not divisible by 256")

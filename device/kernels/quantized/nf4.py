@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.extras import import_extra
-from ..proof.fast_path import FastPath
-from ..proof.trial import Draw
+from ....base.extras import import_extra
+from ...proof.fast_path import FastPath
+from ...proof.trial import Draw
 
 BLOCK_SIZE = 64
 MOST_TRIED = 1 << 20  # The kernels treat every block alike, so a matrix is tried at no more than this many weights.

@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .int8 import BlockMatrix, Floats
-from .int8_linear import Int8Linear
+from .layers import QuantizedLinear
+from .matrix import Floats
 
 HALF = np.array(0.5, np.float32)  # A Python number would be converted in every call.
 
 
-def numpy_linear(layer: Int8Linear) -> Callable[[Floats], Floats]:
-    product = cast(BlockMatrix, layer.matrix).times_vector
+def numpy_linear(layer: QuantizedLinear) -> Callable[[Floats], Floats]:
+    product = layer.matrix.times_vector
     bias = None if layer.bias is None else layer.bias.numpy()
     linear = partial(product) if bias is None else lambda x: product(x) + bias  # Either can take an attribute.
     if layer.fused:

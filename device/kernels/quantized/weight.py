@@ -1,4 +1,4 @@
-"""An 8-bit matrix in the place of a module's parameter, so that the module's own code runs on it unchanged."""
+"""A quantized matrix in the place of a module's parameter, so that the module's own code runs on it unchanged."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .int8 import Int8Matrix
+from .matrix import QuantizedMatrix
 
 
-class Int8Weight:
+class QuantizedWeight:
     """It acts as a tensor [outputs, inputs], or as [experts, outputs, inputs] if it is given a list of matrices.
 
     Products, embedding lookups and the choice of an expert read the bytes. Whatever else a model does with its weight
@@ -20,7 +20,7 @@ class Int8Weight:
 
     requires_grad = False
 
-    def __init__(self, matrices: Int8Matrix | list[Int8Matrix], dtype: torch.dtype) -> None:
+    def __init__(self, matrices: QuantizedMatrix | list[QuantizedMatrix], dtype: torch.dtype) -> None:
         self._matrices = matrices if isinstance(matrices, list) else [matrices]
         self._is_stack = isinstance(matrices, list)
         first = self._matrices[0]
@@ -41,7 +41,7 @@ class Int8Weight:
         return function(*args, **kwargs)
 
     @property
-    def matrix(self) -> Int8Matrix:
+    def matrix(self) -> QuantizedMatrix:
         (matrix,) = self._matrices
         return matrix
 
@@ -54,7 +54,7 @@ class Int8Weight:
         return self.matrix.rows(ids.flatten()).to(self.dtype).view(*ids.shape, self.shape[1])
 
     def dequantize(self) -> Tensor:
-        return torch.stack([matrix.dequantize() for matrix in self._matrices]).to(self.dtype).view(self.shape)
+        return torch.stack([matrix.dequantize(self.dtype) for matrix in self._matrices]).view(self.shape)
 
     def unbind(self) -> list[Any]:
         return [self[index] for index in range(len(self))]
@@ -62,13 +62,13 @@ class Int8Weight:
     def to(self, target: Any) -> Any:
         if not isinstance(target, torch.dtype):
             return self.dequantize().to(target)
-        return Int8Weight(self._matrices if self._is_stack else self._matrices[0], target)
+        return QuantizedWeight(self._matrices if self._is_stack else self._matrices[0], target)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     @property
-    def data(self) -> "Int8Weight":
+    def data(self) -> "QuantizedWeight":
         return self
 
     @property
@@ -81,7 +81,7 @@ class Int8Weight:
     def __getitem__(self, index: Any) -> Any:
         is_one_index = isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0)
         if self._is_stack and is_one_index:
-            return Int8Weight(self._matrices[index], self.dtype)
+            return QuantizedWeight(self._matrices[index], self.dtype)
         return self.dequantize()[index]
 
     def __matmul__(self, other: Tensor) -> Tensor:

@@ -8,15 +8,16 @@ import torch
 from families import FAMILIES, OTHERS, save_family
 from kindling.app import api
 from kindling.base.errors import UserError
-from kindling.device.kernels import int8
-from kindling.device.kernels.int8_weight import Int8Weight
+from kindling.device.kernels.quantized import int8
+from kindling.device.kernels.quantized.matrix import FEWEST_PROMPT_ROWS
+from kindling.device.kernels.quantized.weight import QuantizedWeight
 from kindling.device.runtime import Runtime
 from kindling.formats.lookup import open_model
 from kindling.formats.weights import LazyWeights
 from kindling.model import Sampling, generate, load
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import load_saved, save
-from kindling.model.quantized.int8 import weight_bytes
+from kindling.model.quantized.filling import weight_bytes
 from kindling.model.quantized.single_token import SINGLE_TOKEN, SingleTokenRunner
 from kindling.model.runner import ModelRunner
 from simulated import simulate
@@ -124,7 +125,7 @@ def test_the_single_token_path_is_the_transformer(shape, blocks, tmp_path):
 def test_any_family_runs_in_8_bits(family, blocks, tmp_path, monkeypatch):
     stock, ids = save_family(family, tmp_path / "model"), random_ids()
     if family != "mamba":  # It alone multiplies by its layers' weights itself.
-        monkeypatch.setattr(Int8Weight, "dequantize", lambda _: pytest.fail("A whole matrix was dequantized."))
+        monkeypatch.setattr(QuantizedWeight, "dequantize", lambda _: pytest.fail("A whole matrix was dequantized."))
     model = load("model", quantize="int8")
     assert 1e-4 < relative_error(logits(model, ids), stock(ids).logits.detach()) < 0.1
     assert weight_bytes(model.backbone) < 0.45 * sum(weight.nbytes for weight in stock.parameters())
@@ -150,7 +151,7 @@ def test_weights_take_under_0_3_of_float32_and_loading_keeps_no_float_matrix(ker
 
 def test_a_long_prompt_is_read_in_bfloat16_only_where_that_is_native_and_no_dtype_was_given(monkeypatch):
     torch.manual_seed(0)
-    weight, x = torch.randn(64, 64), torch.randn(int8.FEWEST_PROMPT_ROWS, 64)
+    weight, x = torch.randn(64, 64), torch.randn(FEWEST_PROMPT_ROWS, 64)
 
     def error(native, dtype, rows=None):
         with_capabilities(monkeypatch, native_bfloat16=native)

@@ -1,0 +1,165 @@
+"""--quantize int4 and --base_dtype int4."""
+
+import json
+from dataclasses import replace
+
+import gguf
+import pytest
+import torch
+
+from families import save_family
+from kindling.device.kernels.quantized.int4 import Int4Matrix
+from kindling.formats.blocks import round_to_q4_0
+from kindling.formats.gguf.container import GgufFile
+from kindling.formats.lookup import open_model
+from kindling.model import Sampling, generate, load
+from kindling.model.loading import load_frozen, load_saved, save
+from kindling.model.quantized.filling import weight_bytes
+from kindling.model.quantized.single_token import SingleTokenRunner
+from kindling.model.runner import ModelRunner
+from simulated import DEVICES, simulate
+from support import CPU, MOE, kindling, logits, random_ids, random_model, read_run, refusal, with_capabilities
+
+WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+LONG = random_ids(4, 24)  # So many rows are multiplied as floats, and not by the kernel.
+
+
+@pytest.fixture(params=[(torch.bfloat16,), ()], ids=["kernel", "none"])
+def kernel(request, monkeypatch):
+    with_capabilities(monkeypatch, int4_dtypes=request.param, native_bfloat16=False)
+    return bool(request.param)
+
+
+def error(found, expected):
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def test_plain_rounding_gives_llama_cpps_bytes():
+    weight = torch.randn(8, 96, generator=torch.Generator().manual_seed(0))
+    weight[0] = 0
+    theirs = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.Q4_0)
+    assert (round_to_q4_0(weight).data.flatten(1).numpy() == theirs).all()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("shape", [(192, 64), (70, 96), (3, 32)])
+def test_every_product_is_that_of_the_blocks(shape, training, kernel, monkeypatch):
+    with_capabilities(monkeypatch, working_set=1 << 10)
+    torch.manual_seed(0)
+    blocks = round_to_q4_0(torch.randn(shape))
+    matrix, values = Int4Matrix.pack(blocks.codes, blocks.scales, CPU, training), blocks.dequantize()
+    rounding = 2**-8 if kernel and not training else 0  # The kernel's table has the scales in bfloat16.
+    torch.testing.assert_close(matrix.dequantize(), values, rtol=rounding, atol=0)
+    assert torch.equal(matrix.rows(torch.tensor([2, 0, shape[0] - 1])), matrix.dequantize()[[2, 0, -1]])
+    for rows in (1, 5, 200):
+        x = torch.randn(rows, shape[1])
+        assert error(matrix.linear(x), x @ values.T) < (0.01 if kernel else 1e-5)
+
+
+@pytest.mark.parametrize("shape", [WIDE, WIDE | {"model_type": "qwen2", "tie_word_embeddings": False}, MOE])
+def test_a_q4_0_file_is_loaded_as_it_is(shape, kernel, tmp_path, monkeypatch):
+    save(random_model(**shape), tmp_path / "model")
+    kindling("export", load_from="model", quant="q4_0", output="model.gguf", verify=0)
+    expected, read = load("model.gguf"), GgufFile.read
+
+    def read_others(file, name):
+        assert file.tensors[name].tensor_type.name != "Q4_0"
+        return read(file, name)
+
+    monkeypatch.setattr(GgufFile, "read", read_others)
+    model = load("model.gguf", quantize="int4")
+    assert error(logits(model, LONG), logits(expected, LONG)) < 0.03
+    assert error(logits(load("model", quantize="int4"), LONG), logits(expected, LONG)) > 0.06
+    runners = [each.runner_class(each.backbone, CPU, 500) for each in (model, expected)]
+    for runner in runners:
+        runner.prefill([0], [[5, 6, 7]], [0])
+    found, wanted = (torch.cat([runner.decode([at], [at]) for at in range(3, 10)]) for runner in runners)
+    assert error(found, wanted) < 0.04
+
+
+def test_the_single_token_path_runs_4_bits(monkeypatch, tmp_path):
+    with_capabilities(monkeypatch, int8_kernel="blocks", native_bfloat16=False)
+    save(random_model(**WIDE), tmp_path / "model")
+    model = load("model", quantize="int4")
+    fast, plain = (kind(model.backbone, CPU, 500) for kind in (SingleTokenRunner, ModelRunner))
+    for runner in (fast, plain):
+        runner.prefill([0], [[5, 6, 7]], [0])
+    assert error(fast._decode_in_numpy([3], [3]), plain.decode([3], [3])) < 0.01
+
+
+@pytest.mark.parametrize("family", ["granite4 mamba", "qwen3.5", "gpt2", "mixtral"])
+def test_other_families_run_in_4_bits(family, tmp_path):
+    save_family(family, tmp_path / "model")
+    source = open_model("model", tmp_path)
+    model = load_saved(replace(source, quantize="int4"), CPU)
+    assert weight_bytes(model.backbone) < weight_bytes(load("model", quantize="int8").backbone)
+    if not source.config.num_experts:
+        assert error(logits(model, LONG), logits(load_saved(source.in_4_bits(), CPU), LONG)) < 0.05
+    assert generate(model, [[5, 6, 7]], Sampling(temperature=0, max_new_tokens=3))[0].ids
+
+
+def test_the_blocks_take_5_bits_to_generate_and_4_and_a_half_to_train(tmp_path):
+    save(random_model(**WIDE), tmp_path / "model")
+    generating, training = load("model", quantize="int4"), load_frozen(open_model("model", tmp_path), CPU, "int4")
+    sizes = [model.backbone.layers[0].mlp.down_proj.weight.nbytes for model in (generating, training)]
+    assert [8 * size / (128 * 192) for size in sizes] == [5, 4.5]
+
+
+def test_a_width_that_32_does_not_divide_gets_8_bits_and_a_notice(tmp_path, caplog):
+    save(random_model(intermediate_size=80), tmp_path / "model")
+    assert error(logits(load("model", quantize="int4"), LONG), logits(load("model"), LONG)) < 0.6
+    assert "2 tensors will have 8 bits" in caplog.text
+
+
+@pytest.fixture
+def adapter(tuned, files):
+    flags = {"data_path": files / "chats.jsonl", "max_steps": 6, "learning_rate": 0.01, "val_fraction": 0.1}
+    kindling("lora", from_weight=tuned, base_dtype="int4", **flags)
+    return flags
+
+
+def test_the_gradient_is_that_on_the_dequantized_blocks(adapter, tmp_path):
+    def gradient(storage):
+        backbone = load_frozen(open_model("lora", tmp_path / "out"), CPU, storage).backbone
+        backbone.embed_tokens.weight.data = backbone.embed_tokens.weight.data.bfloat16()
+        backbone(random_ids()).hidden[..., :8].sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad])
+
+    assert error(gradient("int4"), gradient("float32")) < 1e-4
+
+
+def test_an_adapter_stays_on_the_blocks_that_it_was_trained_on(adapter, tuned, tmp_path):
+    run = read_run(tmp_path / "out/lora")
+    assert run["after"]["val_loss"] < run["before"]["val_loss"]
+    expected = logits(load_frozen(open_model("lora", tmp_path / "out"), CPU, "int4"), LONG)
+    assert error(logits(load("lora"), LONG), expected) < 0.01
+    assert error(logits(load("lora", quantize="int4"), LONG), expected) < 0.02
+    on_floats = replace(open_model(str(tuned), tmp_path), adapter=open_model("lora", tmp_path / "out").adapter)
+    assert error(logits(load_saved(on_floats, CPU), LONG), expected) > 0.03
+
+    kindling("lora", from_weight="lora", save_weight="later", **adapter)  # A later stage need not repeat the flag.
+    assert json.loads((tmp_path / "out/later/base_model.json").read_text())["in_4_bits"]
+    flags = {"load_from": "lora", "quant": "q4_0", "merge": 0, "verify": 0, "output": "apart.gguf"}
+    assert "in Q4_0 already" in refusal("export", **flags, minutes=1)
+    kindling("export", **flags)
+    trained, shipped = (open_model(name, tmp_path / "out").blocks for name in ("lora", "apart-base.gguf"))
+    assert len(trained) == 14 and all(torch.equal(trained[name].data, shipped[name].data) for name in trained)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, tuned, files, tmp_path, monkeypatch):
+    calls, product = [], torch._weight_int4pack_mm
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda *inputs: calls.append(1) or product(*inputs))
+    flags = {"data_path": files / "chats.jsonl", "max_steps": 2, "batch_size": 2, "replay": 0, "val_fraction": 0.03}
+    with simulate(device):
+        said = kindling("lora", from_weight=tuned, base_dtype="int4", **flags).err
+        model = load("lora", quantize="int4")
+        runner = model.runner_class(model.backbone, model.runtime, 500)
+        runner.prefill([0], [[5, 6]], [0])
+        found = runner.decode([7], [2])
+    assert "Going on without the 4-bit" not in said
+    assert bool(calls) == (device not in ("t4", "rx6600", "rx7900", "a770"))
+    assert error(found[0].float(), logits(load("lora"), [[5, 6, 7]])[0, -1, :500]) < 0.05
+    kindling("lora", from_weight=tuned, base_dtype="int4", save_weight="on_cpu", **flags)
+    here, on_cpu = (read_run(tmp_path / "out" / name)["after"]["val_loss"] for name in ("lora", "on_cpu"))
+    assert here == pytest.approx(on_cpu, abs=0.01)
