@@ -1,4 +1,4 @@
-"""Measure what 8-bit weights cost in accuracy, and what they save in memory."""
+"""Measure what quantized weights cost in accuracy, and what they save in memory."""
 
 from dataclasses import replace
 
@@ -13,10 +13,10 @@ from ..model.loading import load_saved
 from ..model.quantized.filling import weight_bytes
 
 
-def compare_with_float32(saved: SavedModel, runtime: Runtime) -> dict[str, float]:
+def compare_with_float32(saved: SavedModel, runtime: Runtime, quantize: str) -> dict[str, float]:
     """Return the mean KL divergence along ten paragraphs of prose, in nats per token, and the ratio of the weights."""
     exact = load_saved(saved, Runtime(runtime.device, torch.float32))
-    quantized = load_saved(replace(saved, quantize="int8"), runtime)
+    quantized = load_saved(replace(saved, quantize=quantize), runtime)
     divergences = []
     for ids in saved.tokenizer.encode_batch(general_paragraphs()):
         input_ids = runtime.put(torch.tensor([[*saved.tokenizer.start_of_text, *ids][: exact.context]]))

@@ -10,7 +10,7 @@ from ..device.settings import DeviceSettings
 from ..formats.lookup import PUBLIC_MODEL
 from ..trainer.planning.presets import PRESETS
 
-SPEED_BENCHMARKS = ("flops", "sft", "lora", "labels", "dpo", "grpo", "decode", "int8", "moe")
+SPEED_BENCHMARKS = ("flops", "sft", "lora", "labels", "dpo", "grpo", "decode", "int8", "int4", "moe")
 DEVICE_FLAGS = tuple(DeviceSettings.flags())
 DATA_FLAGS = tuple(DataSettings.flags())
 SPEED_FLAGS = (*DEVICE_FLAGS, "load_from", "chats_path", "labels_path", "pairs_path", "prompts_path", "rounds", "plot")
@@ -30,7 +30,7 @@ BENCHMARK_FLAGS = {
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings(Settings):
     benchmark: str = setting(
-        "speed", "what to measure; speed runs the nine that follow it", choices=tuple(BENCHMARK_FLAGS), positional=True
+        "speed", "what to measure; speed runs the ten that follow it", choices=tuple(BENCHMARK_FLAGS), positional=True
     )
     json: bool = setting(False, "print JSON instead of a table")
     plot: str | None = setting(None, "also draw the speedups, in a new .svg or .png file")

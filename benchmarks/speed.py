@@ -29,7 +29,8 @@ WORKLOADS: dict[str, list[Callable[[WorkloadBuilder], Workload]]] = {
     "dpo": [WorkloadBuilder.dpo],
     "grpo": [WorkloadBuilder.grpo],
     "decode": [WorkloadBuilder.decoding],
-    "int8": [WorkloadBuilder.int8_decoding],
+    "int8": [partial(WorkloadBuilder.quantized_decoding, quantize="int8")],
+    "int4": [partial(WorkloadBuilder.quantized_decoding, quantize="int4")],
     "moe": [WorkloadBuilder.moe],
 }
 

@@ -153,10 +153,10 @@ class WorkloadBuilder:
         cost = _flops_per_token(self._model.config, per_weight) + prompt_cost / (NUM_GENERATIONS * REPLY_TOKENS)
         return Workload(f"GRPO, {NUM_GENERATIONS} x {REPLY_TOKENS} tokens", "sampled tokens", workers, cost)
 
-    def int8_decoding(self) -> Workload:
-        """llama.cpp runs q8_0. transformers has no 8-bit weights of its own, so it runs floats."""
-        figures = compare_with_float32(self._model, self.settings.hardware.runtime())
-        return replace(self.decoding(quantize="int8"), figures=figures)
+    def quantized_decoding(self, quantize: str) -> Workload:
+        """llama.cpp runs q8_0, or the same blocks in q4_0. transformers has no such weights, so it runs floats."""
+        figures = compare_with_float32(self._model, self.settings.hardware.runtime(), quantize)
+        return replace(self.decoding(quantize), figures=figures)
 
     def decoding(self, quantize: str | None = None) -> Workload:
         """Decoding reads every active weight for each token, so it is compared with the memory bandwidth."""

@@ -64,7 +64,8 @@ def llama_cpp(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
         flags = {
             "load_from": workload.folder,
             "output": str(file),
-            "quant": "q8_0" if workload.quantize else floats,
+            "quant": {None: floats, "int8": "q8_0", "int4": "q4_0"}[workload.quantize],
+            "minutes": 0 if workload.quantize == "int4" else None,
             "verify": False,
         }
         export(ExportSettings.from_flat(flags))

@@ -26,7 +26,7 @@ def quickly(monkeypatch):
 def without_computing(monkeypatch):
     """For tests of what is printed: every check passes at once."""
     monkeypatch.setattr("kindling.app.commands.doctor.run_checks", lambda *_: {"forward": None})
-    monkeypatch.setattr("kindling.app.commands.doctor.check_8_bits", lambda *_: None)
+    monkeypatch.setattr("kindling.app.commands.doctor.check_quantized", lambda *_: None)
     monkeypatch.setattr("kindling.app.commands.doctor.rehearse", lambda *_: {"pretrain": None})
     monkeypatch.setattr("kindling.app.commands.doctor.training_speed", lambda runtime: 1000)
 

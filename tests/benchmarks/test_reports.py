@@ -12,7 +12,7 @@ from support import CPU, kindling, real_data
 
 
 def test_the_benchmark_measures_the_divergence_and_the_memory(tuned, tmp_path):
-    workload = WorkloadBuilder(BenchSettings(load_from=str(tuned)), CPU, tmp_path).int8_decoding()
+    workload = WorkloadBuilder(BenchSettings(load_from=str(tuned)), CPU, tmp_path).quantized_decoding("int8")
     divergence, memory = workload.figures.values()
     assert 0 < divergence < 0.01
     assert 0.25 < memory < 0.6  # So narrow a model is mostly padding.

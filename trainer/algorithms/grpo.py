@@ -183,7 +183,7 @@ GRPO = Stage(
     record_type="grpo",
     min_batch_size=8,
     learning_rate_scale=0.05,
-    lora_learning_rate_scale=0.3,
+    lora_learning_rate_scale=0.67,
     starter_data=starter_readings,
     starter_validation=partial(starter_eval_set, generate=exams.readings),
     starter_settings={"max_steps": 80, "batch_size": 16, "accumulation_steps": 2},

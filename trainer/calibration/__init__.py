@@ -15,7 +15,7 @@ from ...device.runtime import Runtime
 from ...formats.saved_model import SavedModel
 from ...model.language_model import LanguageModel
 from ...model.loading import load_saved
-from .distillation import Example, distill_scales, with_targets
+from .distillation import Example, distill_scales, split, with_targets
 from .rounding import mean_squares, round_model
 from .text import MIN_GIVEN_TOKENS, first_tokens, in_rows, mixed_text, num_tokens, own_sources
 
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 MIN_TOKENS = 4096
 MAX_ROUNDING_TOKENS = 32768
 PARAMETERS_PER_TOKEN = 250  # A small model has few scales, and needs little text.
-# A token costs about this many forward passes, to be written, read by the teacher, rounded with, and distilled twice.
-PASSES_PER_TOKEN = 13
+# A token costs about this many forward passes, to be written, read by the teacher and rounded with. That gains
+# more than distilling does, which gets the time that is left.
+PASSES_PER_TOKEN = 9
 TIMED_TOKENS = 256
 
 
@@ -75,7 +76,7 @@ class Calibration:
             log.warning(
                 "The model does not fit in memory here, so it is calibrated without general text or distilling."
             )
-        rows = in_rows(first_tokens(text, most_to_round), config.max_position_embeddings)
+        rows = in_rows(first_tokens(split(text)[0], most_to_round), config.max_position_embeddings)
         return cls(saved, runtime, deadline, rows, with_targets(teacher, text) if teacher and distills else [])
 
     def quantized(self, types: Mapping[str, str]) -> SavedModel:

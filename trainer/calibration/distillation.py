@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -36,12 +37,21 @@ from .text import Sequences, num_tokens
 log = logging.getLogger(__name__)
 
 TOP_K = 100
-LEARNING_RATE = 0.002  # A scale is trained as a factor on its first value.
+# A scale is trained as a factor on its first value. The rate falls with the width, as more scales add up their noise.
+MAX_LEARNING_RATE = 0.002
+LEARNING_RATE_TIMES_WIDTH = 0.17
 MAX_EPOCHS = 3
 MIN_STEP_TOKENS = 512
 HELD_OUT_SHARE = 0.05
 
+T = TypeVar("T")
 Example = tuple[LabeledCompletion, Tensor]  # A sequence, and the teacher's likeliest tokens in it.
+
+
+def split(text: list[T]) -> tuple[list[T], list[T]]:
+    """Return what is rounded with and trained on, and what is held out from both."""
+    count = math.ceil(HELD_OUT_SHARE * len(text))
+    return text[count:], text[:count]
 
 
 def with_targets(teacher: LanguageModel, text: Sequences) -> list[Example]:
@@ -111,15 +121,15 @@ def distill_scales(saved: SavedModel, examples: list[Example], runtime: Runtime,
         return {}
     for layer in layers.values():
         layer.unfreeze()
-    held_out = math.ceil(HELD_OUT_SHARE * len(examples))
-    algorithm = ScaleDistillation(model, examples[held_out:], examples[:held_out])
-    plan, state = _plan([sequence for sequence, _ in algorithm.train], minutes), TrainerState()
+    algorithm = ScaleDistillation(model, *split(examples))
+    learning_rate = min(MAX_LEARNING_RATE, LEARNING_RATE_TIMES_WIDTH / saved.config.hidden_size)
+    plan, state = _plan([sequence for sequence, _ in algorithm.train], minutes, learning_rate), TrainerState()
     loop = Loop(plan, model, algorithm, Optimizer(model, plan.optimizer), state, SINGLE_PROCESS)
 
     before = algorithm.evaluate(plan.batch_size).metrics["val_loss"]
     with training_on(runtime.device, None), ProgressDisplay("distill") as display:
         while (progress := plan.length.progress(state.step + 0.5, state.seconds)) < 1:
-            metrics = loop.step(LEARNING_RATE * learning_rate_factor(progress))
+            metrics = loop.step(learning_rate * learning_rate_factor(progress))
             display.update(state, plan.length.progress(state.step, state.seconds), metrics)
     after = algorithm.evaluate(plan.batch_size).metrics["val_loss"]
     outcome = "" if after < before else ", so the scales stay as they were rounded"
@@ -134,7 +144,7 @@ def _student_layer(saved: SavedModel, runtime: Runtime, storage: str, name: str)
     return frozen_layer(saved, runtime, storage, name)
 
 
-def _plan(text: Sequences, minutes: float) -> Plan:
+def _plan(text: Sequences, minutes: float, learning_rate: float) -> Plan:
     tokens, longest = num_tokens(text), max(len(each.input_ids) for each in text)
     batch_size = math.ceil(max(MIN_STEP_TOKENS, tokens_per_step(tokens)) * len(text) / tokens)
     length = RunLength(len(text), batch_size, MAX_EPOCHS, None, minutes)
@@ -145,5 +155,5 @@ def _plan(text: Sequences, minutes: float) -> Plan:
         batch_size=batch_size,
         batching=MicroBatching(batch_size, gradient_checkpointing=False),
         estimated_memory=0,
-        optimizer=OptimizerConfig("adamw", LEARNING_RATE, weight_decay=0),
+        optimizer=OptimizerConfig("adamw", learning_rate, weight_decay=0),
     )

@@ -1,7 +1,7 @@
 """The text to calibrate on: what the model was taught, what the user gives, and general text that the model writes."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, count, islice
+from itertools import accumulate, count, cycle, islice
 from random import Random
 
 import torch
@@ -27,6 +27,15 @@ LONGEST_SEQUENCE = 1024
 GENERATED_TOKENS = 128
 MIN_GIVEN_TOKENS = 2000
 MOST_RECORDS = 5000
+OPENINGS = (
+    *(
+        "It was late in the evening when",
+        "The history of",
+        '"I never said so," replied',
+        "Officials said on Monday that",
+    ),
+    *("In this paper, we", "When I was a child, my", "Born in 1872, he", "Last week I finally", "def main():"),
+)
 
 Sequences = list[LabeledCompletion]
 
@@ -75,16 +84,15 @@ def mixed_text(model: LanguageModel, sources: list[Sequences], tokens: int) -> S
 
 
 def _general_prompts(model: LanguageModel) -> Iterator[list[int]]:
-    """A chat model gets each prompt as a user's turn, or as the opening of a text to continue. They never run out."""
+    """A chat model gets questions and the openings of texts in turn. Any other just writes. They never run out."""
     tokenizer, renderer = model.tokenizer, Renderer(model.tokenizer)
     start = tokenizer.start_of_text or [tokenizer.end_of_text]
-    for index in count():
-        text = general_prompts()[index % len(general_prompts())]
-        prompt = start
+    for question, opening in zip(cycle(general_prompts()), cycle(OPENINGS)):
+        prompts = [start]
         if model.lineage.chats:
-            as_turn = renderer.prompt([{"role": "user", "content": text}])
-            prompt = as_turn if index % 2 else tokenizer.start_of_text + tokenizer.encode(text)
-        yield prompt if len(prompt) <= model.context // 2 else start
+            turn = renderer.prompt([{"role": "user", "content": question}])
+            prompts = [turn, tokenizer.start_of_text + tokenizer.encode(opening)]
+        yield from (prompt if len(prompt) <= model.context // 2 else start for prompt in prompts)
 
 
 def in_rows(text: Sequences, context: int) -> Tensor:

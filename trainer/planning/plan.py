@@ -30,6 +30,8 @@ MANY_EPOCHS = 20
 # Each validation of a timed run gets only this part of the tokens that there is time for.
 VALIDATION_SHARE = 0.02
 MIN_VAL_SAMPLES = 100
+# Rollouts are not compiled, and their many shapes make compiling take several times as long. So it pays much later.
+COMPILED_SHARE_WITH_ROLLOUTS = 0.1
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ def make_plan(
     optimizer = choose_optimizer(stage, asked, data, model, length, expected_epochs)
 
     must_compile = bool(performance.use_compile) and "use_compile" in asked.explicit
-    use_compile, reason = choose_compile(performance.use_compile, must_compile, runtime, run_tokens / tokens_per_second)
+    seconds = run_tokens / tokens_per_second * (COMPILED_SHARE_WITH_ROLLOUTS if data.needs.rollout_length else 1)
+    use_compile, reason = choose_compile(performance.use_compile, must_compile, runtime, seconds)
     if not run or use_compile != performance.use_compile:
         log.info(f"Compile: {'on' if use_compile else 'off'} ({reason})")
 

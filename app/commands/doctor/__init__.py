@@ -21,7 +21,7 @@ from ....trainer.planning.memory import gigabytes
 from ....trainer.planning.presets import PRESETS, with_experts
 from ...cli.console import printable
 from .capacity import PUBLIC_SHAPES, SPEED_PRESET, training_speed, what_fits
-from .checks import attempt, check_8_bits, check_compiling, run_checks
+from .checks import attempt, check_compiling, check_quantized, run_checks
 from .diagnosis import Diagnosis, describe_capabilities
 from .rehearsal import rehearse
 
@@ -49,7 +49,8 @@ def doctor(settings: DoctorSettings) -> None:
             log.info(f"Checking {name}")
             _check_precision(diagnosis, Runtime(runtime.device, DTYPES[name]))
     _check_lora(diagnosis, runtime)
-    diagnosis.checks["8-bit weights"] = {"sampling": attempt(check_8_bits, config, runtime)}
+    for bits in (8, 4):
+        diagnosis.checks[f"{bits}-bit weights"] = {"sampling": attempt(check_quantized, config, runtime, f"int{bits}")}
     if settings.compile and (obstacle := runtime.capabilities.compile_obstacle):
         diagnosis.skipped["torch.compile"] = obstacle
     elif settings.compile:

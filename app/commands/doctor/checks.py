@@ -97,8 +97,9 @@ def small_model(config: ModelConfig, dtype: torch.dtype, with_adapter: bool = Fa
     return SavedModel(Path(), config, weights, byte_tokenizer(), Lineage(), base, adapter if with_adapter else None)
 
 
-def check_8_bits(config: ModelConfig, runtime: Runtime) -> str | None:
-    saved = replace(small_model(config, runtime.dtype), quantize="int8")
+def check_quantized(config: ModelConfig, runtime: Runtime, quantize: str) -> str | None:
+    saved = replace(small_model(config, runtime.dtype), quantize=quantize)
+    saved = saved.in_4_bits() if quantize == "int4" else saved  # Rounding to those is no fault of the device.
     ids = torch.arange(SHORT_ROW)
     expected = _decoded_logits(load_saved(replace(saved, quantize=None), Runtime(HOST)), ids)
     error = _relative_error(_decoded_logits(load_saved(saved, runtime), ids), expected)
