@@ -18,7 +18,19 @@ from kindling.model.quantized.filling import weight_bytes
 from kindling.model.quantized.single_token import SingleTokenRunner
 from kindling.model.runner import ModelRunner
 from simulated import DEVICES, simulate
-from support import CPU, MOE, kindling, logits, random_ids, random_model, read_run, refusal, with_capabilities
+from support import (
+    CPU,
+    MOE,
+    kindling,
+    logits,
+    random_ids,
+    random_model,
+    read_rows,
+    read_run,
+    refusal,
+    with_capabilities,
+    write_rows,
+)
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 LONG = random_ids(4, 24)  # So many rows are multiplied as floats, and not by the kernel.
@@ -163,3 +175,17 @@ def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, tuned, files, tm
     kindling("lora", from_weight=tuned, base_dtype="int4", save_weight="on_cpu", **flags)
     here, on_cpu = (read_run(tmp_path / "out" / name)["after"]["val_loss"] for name in ("lora", "on_cpu"))
     assert here == pytest.approx(on_cpu, abs=0.01)
+
+
+@pytest.mark.parametrize("stage", ["dpo", "reward", "grpo", "distill"])
+def test_other_stages_tune_on_the_blocks(stage, tuned, spaces, tmp_path):
+    pairs = [{"prompt": f"Count to {n}", "chosen": "one two", "rejected": "no"} for n in range(8)]
+    flags = {"data_path": write_rows(tmp_path / "pairs.jsonl", pairs), "val_fraction": 0}
+    if stage == "grpo":
+        flags = spaces
+    elif stage == "distill":  # The float base is a teacher that the rounded one has something to learn from.
+        flags = {"data_path": spaces["data_path"], "teacher": tuned, "on_policy": 1, "max_gen_len": 6}
+    kindling(stage, **flags | {"from_weight": tuned, "lora_rank": 2, "base_dtype": "int4", "max_steps": 2})
+    saved = open_model(stage, tmp_path / "out")
+    assert saved.blocks and any(b.any() for _, b in saved.adapter.matrices.values())
+    assert stage != "distill" or read_rows(tmp_path / "out/distill/metrics.jsonl")[0]["loss"] > 1e-3

@@ -197,3 +197,16 @@ def test_a_stop_in_the_middle_leaves_the_earlier_export(tuned, tmp_path, monkeyp
     monkeypatch.setattr(Loop, "step", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert attempt("export", **flags, overwrite=1).status == 128 + signal.SIGTERM
     assert snapshot(tmp_path / "export") == before
+
+
+def test_a_model_with_no_chat_template_writes_plain_text_to_calibrate_on(pretrained):
+    kindling("export", load_from=pretrained, quant="f32", output="plain.gguf", verify=0)
+    assert not open_model("plain.gguf", pretrained).tokenizer.template
+    assert "Cost:" in kindling("export", load_from="plain.gguf", quant="q4_0", output="small.gguf", verify=0).err
+
+
+def test_a_weight_that_is_not_a_number_is_named(tmp_path):
+    model = random_model()
+    model.backbone.norm.weight.data[0] = float("nan")
+    save(model, tmp_path / "model")
+    assert "model.norm.weight" in refusal("export", load_from="model", quant="iq4_nl", verify=0)

@@ -13,6 +13,7 @@ from ...base.errors import UserError
 from ...device.memory import free_memory, release_memory
 from ...device.runtime import Runtime
 from ...formats.saved_model import SavedModel
+from ...formats.weights import cast_checked
 from ...model.language_model import LanguageModel
 from ...model.loading import load_saved
 from .distillation import Example, distill_scales, split, with_targets
@@ -54,6 +55,8 @@ class Calibration:
         """Gather as much text as the time allows. The float model is in memory only meanwhile."""
         deadline = time.monotonic() + 60 * minutes
         sources, config = own_sources(saved, paths), saved.config
+        for name in saved.weights:
+            cast_checked(saved.weights[name], torch.float32, name)
         # Rounding holds about ten copies of the widest activations, in at most a third of the memory.
         room = free_memory(runtime.device) // (3 * 10 * 4 * max(config.intermediate_size, config.hidden_size))
         most_to_round = min(MAX_ROUNDING_TOKENS, max(room, MIN_TOKENS))

@@ -64,13 +64,11 @@ class ScaledLinear(nn.Module):
         super().__init__()
         self.blocks = blocks.to(runtime.device)
         self.bias = None if bias is None else bias.to(runtime.device, torch.float32)
-
-    def unfreeze(self) -> None:
-        self.growth = nn.Parameter(torch.zeros_like(self.blocks.scales, dtype=torch.float32))
+        self.growth: Tensor = torch.zeros_like(self.blocks.scales, dtype=torch.float32)  # It is trained once loaded.
 
     @property
     def scales(self) -> Tensor:
-        return self.blocks.scales * (1 + getattr(self, "growth", 0))
+        return self.blocks.scales * (1 + self.growth)
 
     @property
     def weight(self) -> Tensor:
@@ -95,20 +93,29 @@ class ScaleDistillation(Algorithm[Example, TaughtBatch]):
         return StepData([[self.train[index] for index in step.indices]])
 
     def collate(self, examples: Sequence[Example]) -> TaughtBatch:
-        sequences, targets = zip(*examples, strict=True)
-        tokens = collate_groups([PrefixGroup([], [each]) for each in sequences], self.model.runtime)
-        return TaughtBatch(tokens, tokens.num_labels, self.model.runtime.put(torch.cat(targets)))
+        return _collate(examples, self.model.runtime)
 
     def loss(self, batch: TaughtBatch) -> Loss:
         return Loss(divergences(self.model, batch.tokens, batch.targets).sum())
 
-    @torch.no_grad()
     def evaluate(self, batch_size: int) -> Evaluation:
-        total = 0.0
-        for start in range(0, len(self.held_out), batch_size):
-            with self.model.runtime.autocast():
-                total += self.loss(self.collate(self.held_out[start : start + batch_size])).total.item()
-        return Evaluation({"val_loss": total / sum(len(targets) for _, targets in self.held_out)}, str)
+        return Evaluation({"val_loss": mean_divergence(self.model, self.held_out, batch_size)}, sample=lambda: "")
+
+
+@torch.no_grad()
+def mean_divergence(model: LanguageModel, examples: list[Example], batch_size: int) -> float:
+    total = 0.0
+    for start in range(0, len(examples), batch_size):
+        batch = _collate(examples[start : start + batch_size], model.runtime)
+        with model.runtime.autocast():
+            total += divergences(model, batch.tokens, batch.targets).sum().item()
+    return total / sum(len(targets) for _, targets in examples)
+
+
+def _collate(examples: Sequence[Example], runtime: Runtime) -> TaughtBatch:
+    sequences, targets = zip(*examples, strict=True)
+    tokens = collate_groups([PrefixGroup([], [each]) for each in sequences], runtime)
+    return TaughtBatch(tokens, tokens.num_labels, runtime.put(torch.cat(targets)))
 
 
 def distill_scales(saved: SavedModel, examples: list[Example], runtime: Runtime, minutes: float) -> dict[str, Blocks]:
@@ -120,7 +127,7 @@ def distill_scales(saved: SavedModel, examples: list[Example], runtime: Runtime,
     if not layers:
         return {}
     for layer in layers.values():
-        layer.unfreeze()
+        layer.growth = nn.Parameter(layer.growth)
     algorithm = ScaleDistillation(model, *split(examples))
     learning_rate = min(MAX_LEARNING_RATE, LEARNING_RATE_TIMES_WIDTH / saved.config.hidden_size)
     plan, state = _plan([sequence for sequence, _ in algorithm.train], minutes, learning_rate), TrainerState()

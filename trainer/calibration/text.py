@@ -1,7 +1,8 @@
 """The text to calibrate on: what the model was taught, what the user gives, and general text that the model writes."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, count, cycle, islice
+from functools import cache
+from itertools import accumulate, chain, count, cycle, islice, repeat
 from random import Random
 
 import torch
@@ -58,10 +59,10 @@ def own_sources(saved: SavedModel, paths: tuple[str, ...]) -> list[Sequences]:
 def sequences_of(saved: SavedModel, records: Iterable[object]) -> Sequences:
     """A conversation has labels on its replies. A passage is cut into pieces, which have them throughout."""
     tokenizer, context = saved.tokenizer, saved.config.max_position_embeddings
-    renderer, sequences = Renderer(tokenizer), []
+    renderer, sequences = cache(lambda: Renderer(tokenizer)), []  # A model that only continues text has no template.
     for record in records:
         if isinstance(record, Conversation):
-            sequences.append(next_token_sequence(record, renderer, min(context, LONGEST_SEQUENCE)))
+            sequences.append(next_token_sequence(record, renderer(), min(context, LONGEST_SEQUENCE)))
         elif isinstance(record, Passage):
             ids, size = tokenizer.encode(record.text), min(context, PASSAGE_TOKENS) - len(tokenizer.start_of_text)
             pieces = (tokenizer.start_of_text + ids[start : start + size] for start in range(0, len(ids), size))
@@ -85,14 +86,15 @@ def mixed_text(model: LanguageModel, sources: list[Sequences], tokens: int) -> S
 
 def _general_prompts(model: LanguageModel) -> Iterator[list[int]]:
     """A chat model gets questions and the openings of texts in turn. Any other just writes. They never run out."""
-    tokenizer, renderer = model.tokenizer, Renderer(model.tokenizer)
+    tokenizer = model.tokenizer
     start = tokenizer.start_of_text or [tokenizer.end_of_text]
-    for question, opening in zip(cycle(general_prompts()), cycle(OPENINGS)):
-        prompts = [start]
-        if model.lineage.chats:
-            turn = renderer.prompt([{"role": "user", "content": question}])
-            prompts = [turn, tokenizer.start_of_text + tokenizer.encode(opening)]
-        yield from (prompt if len(prompt) <= model.context // 2 else start for prompt in prompts)
+    if not model.lineage.chats:
+        return repeat(start)
+    renderer = Renderer(tokenizer)
+    turns = (renderer.prompt([{"role": "user", "content": question}]) for question in cycle(general_prompts()))
+    openings = (tokenizer.start_of_text + tokenizer.encode(opening) for opening in cycle(OPENINGS))
+    prompts = chain.from_iterable(zip(turns, openings, strict=True))
+    return (prompt if len(prompt) <= model.context // 2 else start for prompt in prompts)
 
 
 def in_rows(text: Sequences, context: int) -> Tensor:

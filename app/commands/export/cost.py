@@ -23,7 +23,7 @@ from ....model.batching.shared_prefix import sharing_prefix
 from ....model.forward import completion_log_probs, forward_in_batches
 from ....model.language_model import LanguageModel
 from ....trainer.calibration import load_within_memory
-from ....trainer.calibration.distillation import ScaleDistillation, with_targets
+from ....trainer.calibration.distillation import mean_divergence, with_targets
 from ....trainer.calibration.text import Sequences, sequences_of
 from ....trainer.run.data_sample import read_sample
 from ....trainer.top_k import likeliest
@@ -52,7 +52,7 @@ def report_cost(saved: SavedModel, path: Path, save_dir: Path) -> None:
     written = replace(open_gguf(path), tokenizer=saved.tokenizer, lineage=saved.lineage, adapter=saved.adapter)
     if not (model := load_within_memory(written, runtime)):
         return
-    kl = ScaleDistillation(model, [], prose).evaluate(len(prose)).metrics["val_loss"]
+    kl = mean_divergence(model, prose, GROUP_SIZE)
     bits = 8 * path.stat().st_size / saved.config.parameters()
     log.info(f"Cost: {bits:.1f} bits per weight; on general text, KL from {original} {kl:.3f} nats per token")
     if not rows:

@@ -39,7 +39,8 @@ class OnPolicyData(RlData):
         teacher_fingerprint = fingerprint(self.teacher.weights)
         super().__init__(RolloutsOnly.of(settings), source, needs_reference=False, teacher=teacher_fingerprint)
         start = self.reference and fingerprint(self.reference.saved.weights)  # These are the weights under any adapter.
-        self.teacher_is_base = bool(settings.lora.lora_rank) and start == teacher_fingerprint
+        is_rounded = settings.lora.base_dtype in ("int4", "nf4")
+        self.teacher_is_base = bool(settings.lora.lora_rank) and start == teacher_fingerprint and not is_rounded
         other_parameters = 0 if self.teacher_is_base else self.teacher.config.parameters()
         (told,) = self.tokenizer.encode_batch([settings.teacher_system or ""])
         length = self.needs.rollout_length + len(told)
