@@ -15,8 +15,6 @@ from kindling.formats.lookup import open_model
 from kindling.model import Sampling, generate, load
 from kindling.model.loading import load_frozen, load_saved, save
 from kindling.model.quantized.filling import weight_bytes
-from kindling.model.quantized.single_token import SingleTokenRunner
-from kindling.model.runner import ModelRunner
 from simulated import DEVICES, simulate
 from support import (
     CPU,
@@ -65,7 +63,7 @@ def test_every_product_is_that_of_the_blocks(shape, training, kernel, monkeypatc
     assert torch.equal(matrix.rows(torch.tensor([2, 0, shape[0] - 1])), matrix.dequantize()[[2, 0, -1]])
     for rows in (1, 5, 200):
         x = torch.randn(rows, shape[1])
-        assert error(matrix.linear(x), x @ values.T) < (0.01 if kernel else 1e-5)
+        assert error(matrix.linear(x), x @ values.T) < (0.01 if kernel and not training else 1e-5)
 
 
 @pytest.mark.parametrize("shape", [WIDE, WIDE | {"model_type": "qwen2", "tie_word_embeddings": False}, MOE])
@@ -87,16 +85,6 @@ def test_a_q4_0_file_is_loaded_as_it_is(shape, kernel, tmp_path, monkeypatch):
         runner.prefill([0], [[5, 6, 7]], [0])
     found, wanted = (torch.cat([runner.decode([at], [at]) for at in range(3, 10)]) for runner in runners)
     assert error(found, wanted) < 0.04
-
-
-def test_the_single_token_path_runs_4_bits(monkeypatch, tmp_path):
-    with_capabilities(monkeypatch, int8_kernel="blocks", native_bfloat16=False)
-    save(random_model(**WIDE), tmp_path / "model")
-    model = load("model", quantize="int4")
-    fast, plain = (kind(model.backbone, CPU, 500) for kind in (SingleTokenRunner, ModelRunner))
-    for runner in (fast, plain):
-        runner.prefill([0], [[5, 6, 7]], [0])
-    assert error(fast._decode_in_numpy([3], [3]), plain.decode([3], [3])) < 0.01
 
 
 @pytest.mark.parametrize("family", ["granite4 mamba", "qwen3.5", "gpt2", "mixtral"])

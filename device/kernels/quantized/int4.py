@@ -30,17 +30,19 @@ class Int4Matrix(QuantizedMatrix):
         self._packed, self._scales, self._packer = packed, scales, packer
         self._strips = packed.view(torch.uint8).view(scales.size(1) // STRIP_HEIGHT, -1)
         self._places = _places(packer, self.inputs, runtime.device)
-        self.kernel_rows = 0 if packer is _in_pairs else KERNEL_ROWS
+        self.kernel_rows = 0 if packer is _in_order else KERNEL_ROWS
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, runtime: Runtime, training: bool = False) -> "Int4Matrix":
         """Take `codes` [outputs, blocks, 32] and `scales` [outputs, blocks, 1].
 
         The kernel's table adds half a bit to each weight. So for `training` it is made for each product, and not kept.
+        Rollouts must see what training sees, so the kernel is then used only if it computes in the runtime's type.
         """
         dtype = kernel_dtype(runtime)
+        dtype = None if training and dtype != runtime.dtype else dtype
         has_kernel = dtype and INT4_PRODUCT.works(Case(runtime.device, dtype, (("blocks", codes.size(1)),)))
-        packer = _kernel_packer(runtime) if has_kernel else _in_pairs
+        packer = _kernel_packer(runtime) if has_kernel else _in_order
         packed = packer(pad_outputs(codes).flatten(1).to(runtime.device))
         scales = pad_outputs(scales).transpose(0, 1).contiguous().to(runtime.device)
         if dtype and has_kernel and not training:
@@ -62,7 +64,9 @@ class Int4Matrix(QuantizedMatrix):
         return _scaled(torch.where(places < size, pairs & 15, pairs >> 4), self._scales[:, indices], torch.float32)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = _nibbles(self._strips).gather(1, self._places.view(1, -1).expand(len(self._strips), -1))
+        codes = _nibbles(self._strips)
+        if self._packer is not _in_order:
+            codes = codes.gather(1, self._places.view(1, -1).expand_as(codes))
         return _scaled(codes.view(-1, self.inputs), self._scales, dtype)[: self.outputs]
 
     def _kernel_product(self, x: Tensor) -> Tensor:
@@ -80,12 +84,15 @@ def kernel_dtype(runtime: Runtime) -> torch.dtype | None:
     return runtime.dtype if runtime.dtype in dtypes else next(iter(dtypes), None)
 
 
-def _in_pairs(codes: Tensor) -> Tensor:
-    return codes[:, ::2] << 4 | codes[:, 1::2]
+def _in_order(codes: Tensor) -> Tensor:
+    """With no kernel to serve, a strip's `_nibbles` are its codes as they stand."""
+    low, high = codes.view(len(codes) // STRIP_HEIGHT, 2, -1).unbind(1)
+    return low | high << 4
 
 
 def _for_accelerator(codes: Tensor) -> Tensor:
-    return torch._convert_weight_to_int4pack(_in_pairs(codes), 2)  # Two tiles of 16 inputs divide every row.
+    pairs = codes[:, ::2] << 4 | codes[:, 1::2]
+    return torch._convert_weight_to_int4pack(pairs, 2)  # Two tiles of 16 inputs divide every row.
 
 
 def _for_cpu(codes: Tensor) -> Tensor:
@@ -113,7 +120,7 @@ def _places(packer: Packer, inputs: int, device: torch.device) -> Tensor:
 
 def _scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     levels: Tensor = (codes.view(torch.int8) - 8).to(dtype).unflatten(1, (-1, BLOCK_SIZE))
-    return levels.mul_(scales[..., :1].transpose(0, 1).to(dtype)).flatten(1)
+    return levels.mul_(scales[..., :1].transpose(0, 1).contiguous().to(dtype)).flatten(1)
 
 
 def _table(scales: Tensor, dtype: torch.dtype) -> Tensor:
