@@ -134,7 +134,7 @@ def test_the_check_counts_the_answers_that_change(parrot, monkeypatch):
     hidden = replace(
         load(parrot).tokenizer, template="{{ '<|im_start|>user\\nping<|im_end|>\\n<|im_start|>assistant\\n' }}"
     )
-    monkeypatch.setattr("kindling.app.commands.export.exported_tokenizer", lambda *_, **__: hidden)
+    monkeypatch.setattr("kindling.app.commands.export.quantizing.exported_tokenizer", lambda *_, **__: hidden)
     said = kindling("export", **flags).err
     assert "6 answers changed" in said and "gets 'pong', where Kindling gives" in said
 

@@ -67,7 +67,7 @@ def test_every_product_is_that_of_the_blocks(shape, training, kernel, monkeypatc
 
 
 @pytest.mark.parametrize("shape", [WIDE, WIDE | {"model_type": "qwen2", "tie_word_embeddings": False}, MOE])
-def test_a_q4_0_file_is_loaded_as_it_is(shape, kernel, tmp_path, monkeypatch):
+def test_a_q4_0_file_is_loaded_as_it_is(shape, tmp_path, monkeypatch):
     save(random_model(**shape), tmp_path / "model")
     kindling("export", load_from="model", quant="q4_0", output="model.gguf", verify=0)
     expected, read = load("model.gguf"), GgufFile.read
@@ -146,13 +146,22 @@ def test_an_adapter_stays_on_the_blocks_that_it_was_trained_on(adapter, tuned, t
     assert len(trained) == 14 and all(torch.equal(trained[name].data, shipped[name].data) for name in trained)
 
 
+@pytest.fixture(scope="module")
+def on_cpu(tuned, files, tmp_path_factory):
+    """The flags of a short run, and its held-out loss."""
+    flags = {"from_weight": tuned, "data_path": files / "chats.jsonl", "base_dtype": "int4", "val_fraction": 0.03}
+    flags |= {"max_steps": 2, "batch_size": 2, "replay": 0}
+    kindling("lora", **flags, save_dir=(folder := tmp_path_factory.mktemp("int4")), device="cpu")
+    return flags, read_run(folder / "lora")["after"]["val_loss"]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, tuned, files, tmp_path, monkeypatch):
+def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, on_cpu, tmp_path, monkeypatch):
     calls, product = [], torch._weight_int4pack_mm
     monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda *inputs: calls.append(1) or product(*inputs))
-    flags = {"data_path": files / "chats.jsonl", "max_steps": 2, "batch_size": 2, "replay": 0, "val_fraction": 0.03}
+    flags, loss = on_cpu
     with simulate(device):
-        said = kindling("lora", from_weight=tuned, base_dtype="int4", **flags).err
+        said = kindling("lora", **flags).err
         model = load("lora", quantize="int4")
         runner = model.runner_class(model.backbone, model.runtime, 500)
         runner.prefill([0], [[5, 6]], [0])
@@ -160,9 +169,7 @@ def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, tuned, files, tm
     assert "Going on without the 4-bit" not in said
     assert bool(calls) == (device not in ("t4", "rx6600", "rx7900", "a770"))
     assert error(found[0].float(), logits(load("lora"), [[5, 6, 7]])[0, -1, :500]) < 0.05
-    kindling("lora", from_weight=tuned, base_dtype="int4", save_weight="on_cpu", **flags)
-    here, on_cpu = (read_run(tmp_path / "out" / name)["after"]["val_loss"] for name in ("lora", "on_cpu"))
-    assert here == pytest.approx(on_cpu, abs=0.01)
+    assert read_run(tmp_path / "out/lora")["after"]["val_loss"] == pytest.approx(loss, abs=0.01)
 
 
 @pytest.mark.parametrize("stage", ["dpo", "reward", "grpo", "distill"])
