@@ -81,21 +81,21 @@ class ScaledLinear(nn.Module):
 
 
 @dataclass(frozen=True)
-class TaughtBatch(MicroBatch):
-    targets: Tensor
+class TopKBatch(MicroBatch):
+    targets: Tensor  # [labels, 2, TOP_K]
 
 
-class ScaleDistillation(Algorithm[Example, TaughtBatch]):
+class ScaleDistillation(Algorithm[Example, TopKBatch]):
     def __init__(self, model: LanguageModel, train: list[Example], held_out: list[Example]) -> None:
         self.model, self.train, self.held_out = model, train, held_out
 
     def prepare_step(self, step: Step) -> StepData[Example]:
         return StepData([[self.train[index] for index in step.indices]])
 
-    def collate(self, examples: Sequence[Example]) -> TaughtBatch:
+    def collate(self, examples: Sequence[Example]) -> TopKBatch:
         return _collate(examples, self.model.runtime)
 
-    def loss(self, batch: TaughtBatch) -> Loss:
+    def loss(self, batch: TopKBatch) -> Loss:
         return Loss(divergences(self.model, batch.tokens, batch.targets).sum())
 
     def evaluate(self, batch_size: int) -> Evaluation:
@@ -112,10 +112,10 @@ def mean_divergence(model: LanguageModel, examples: list[Example], batch_size: i
     return total / sum(len(targets) for _, targets in examples)
 
 
-def _collate(examples: Sequence[Example], runtime: Runtime) -> TaughtBatch:
+def _collate(examples: Sequence[Example], runtime: Runtime) -> TopKBatch:
     sequences, targets = zip(*examples, strict=True)
     tokens = collate_groups([PrefixGroup([], [each]) for each in sequences], runtime)
-    return TaughtBatch(tokens, tokens.num_labels, runtime.put(torch.cat(targets)))
+    return TopKBatch(tokens, tokens.num_labels, runtime.put(torch.cat(targets)))
 
 
 def distill_scales(saved: SavedModel, examples: list[Example], runtime: Runtime, minutes: float) -> dict[str, Blocks]:
@@ -141,8 +141,9 @@ def distill_scales(saved: SavedModel, examples: list[Example], runtime: Runtime,
     after = algorithm.evaluate(plan.batch_size).metrics["val_loss"]
     outcome = "" if after < before else ", so the scales stay as they were rounded"
     log.info(f"Distilled the scales for {state.step:,} steps: held-out KL {before:.4f} -> {after:.4f}{outcome}")
-    trained = {name: layer.blocks.with_scales(layer.scales.detach()).to(HOST) for name, layer in layers.items()}
-    return trained if after < before else {}
+    if not after < before:
+        return {}
+    return {name: layer.blocks.with_scales(layer.scales.detach()).to(HOST) for name, layer in layers.items()}
 
 
 def _student_layer(saved: SavedModel, runtime: Runtime, storage: str, name: str) -> nn.Module:

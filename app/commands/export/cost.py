@@ -94,9 +94,8 @@ def _score(model: LanguageModel, rows: Sequences) -> float:
     sizes = [row.num_labels for row in rows]
     if not model.lineage.is_greedy:
         return -float(forward_in_batches(model, groups, completion_log_probs).sum()) / sum(sizes)
-    return (
-        100 * sum(bool(row.all()) for row in forward_in_batches(model, groups, _is_likeliest).split(sizes)) / len(rows)
-    )
+    by_row = forward_in_batches(model, groups, _is_likeliest).split(sizes)
+    return 100 * sum(bool(row.all()) for row in by_row) / len(rows)
 
 
 def _is_likeliest(model: LanguageModel, batch: DeviceBatch) -> Tensor:

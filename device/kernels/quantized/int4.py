@@ -40,12 +40,13 @@ class Int4Matrix(QuantizedMatrix):
         Rollouts must see what training sees, so the kernel is then used only if it computes in the runtime's type.
         """
         dtype = kernel_dtype(runtime)
-        dtype = None if training and dtype != runtime.dtype else dtype
-        has_kernel = dtype and INT4_PRODUCT.works(Case(runtime.device, dtype, (("blocks", codes.size(1)),)))
-        packer = _kernel_packer(runtime) if has_kernel else _in_order
+        is_usable = dtype == runtime.dtype or not training
+        if dtype and not (is_usable and INT4_PRODUCT.works(Case(runtime.device, dtype, (("blocks", codes.size(1)),)))):
+            dtype = None
+        packer = _kernel_packer(runtime) if dtype else _in_order
         packed = packer(pad_outputs(codes).flatten(1).to(runtime.device))
         scales = pad_outputs(scales).transpose(0, 1).contiguous().to(runtime.device)
-        if dtype and has_kernel and not training:
+        if dtype and not training:
             scales = _table(scales, dtype)
         return cls(packed, scales, len(codes), runtime, packer)
 
