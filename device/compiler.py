@@ -18,12 +18,16 @@ def compile_obstacle(device: torch.device) -> str | None:
         return "Triton is missing"
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_properties(device).major < 7:
         return "Triton needs a newer card"
-    compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    if shutil.which(compiler) is None:
-        return f"the C++ compiler {compiler} is missing"
+    if shutil.which(cpp_compiler()) is None:
+        return f"the C++ compiler {cpp_compiler()} is missing"
     if not any(Path(folder, "Python.h").is_file() for folder in _include_folders()):
         return "Python's C headers are missing (on Debian, python3-dev)"
     return None
+
+
+def cpp_compiler() -> str:
+    """Return the program that torch would compile C++ with."""
+    return os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
 
 
 def _include_folders() -> list[str]:

@@ -81,19 +81,6 @@ class Blocks:
         return replace(self, data=self.data.to(device))
 
 
-def round_to_q4_0(weight: Tensor) -> Blocks:
-    """Round as llama.cpp does without statistics: the largest weight of each block gets the level -8."""
-    blocks = weight.float().unflatten(-1, (-1, BLOCK_SIZE))
-    scales = largest_weights(blocks) / -8
-    inverses = torch.where(scales == 0, 0, 1 / scales)
-    return Blocks.pack("Q4_0", (blocks * inverses).add_(8.5).clamp_(max=15), scales)
-
-
-def largest_weights(blocks: Tensor) -> Tensor:
-    """Return the weight of each block that is farthest from zero, with its sign."""
-    return blocks.gather(-1, blocks.abs().max(dim=-1, keepdim=True).indices)
-
-
 def _scale_bytes(scales: Tensor) -> Tensor:
     return scales.half().contiguous().view(torch.uint8)
 

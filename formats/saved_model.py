@@ -11,9 +11,10 @@ from ..base.errors import UserError
 from ..base.wording import plural
 from ..text.tokenizer import Tokenizer
 from .adapter import Adapter, BaseModelRef, fingerprint, merge
-from .blocks import BLOCK_SIZE, Blocks, round_to_q4_0
+from .blocks import BLOCK_SIZE, Blocks
 from .config import TASK_NAMES, Config, Task
 from .lineage import Lineage
+from .rounding import round_to_nearest
 from .weights import LazyWeights, Weights
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class SavedModel:
         if len(fitting) < len(names):
             count = plural(len(names) - len(fitting), "tensor")
             log.warning(f"{count} will have 8 bits, because 4 need a row length that is a multiple of {BLOCK_SIZE}.")
-        rounded = self.with_blocks(LazyWeights(fitting, lambda name: round_to_q4_0(self.weights[name])))
+        rounded = self.with_blocks(LazyWeights(fitting, lambda name: round_to_nearest(self.weights[name])))
         return replace(rounded, base=replace(self.fingerprinted_base(), in_4_bits=True))
 
     def require(self, task: Task) -> "SavedModel":

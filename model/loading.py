@@ -115,7 +115,7 @@ def _load(saved: SavedModel, runtime: Runtime, build: Callable[[Runtime], Backbo
         from .hf.probe import measure_fast_paths
 
         model.runner_class = measure_fast_paths(model)
-    elif saved.quantize == "int8" and has_single_token_path(backbone, runtime):
+    elif saved.quantize and has_single_token_path(backbone, runtime):
         model.runner_class = SingleTokenRunner
     return model
 

@@ -17,6 +17,9 @@ LARGE_WEIGHT = 1 << 22  # Such a weight is copied through main memory, so strips
 STRIP_HEIGHT = 32
 CPU_STRIP_SIZE = 1 << 19  # This many float32 numbers stay in a CPU's cache.
 
+Dequantizer = Callable[[torch.dtype], Tensor]
+Product = Callable[[Tensor], Tensor]
+
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` of `inputs` [..., width], faster when a CPU decodes a few tokens.
@@ -65,21 +68,24 @@ def add_low_rank(output: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> T
     return output.addmm_(low_rank, b, alpha=scale)
 
 
-def dequantized_linear(inputs: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
-    """Compute `F.linear` with a frozen weight, which is dequantized again for the backward pass and not kept."""
-    output: Tensor = _DequantizedLinear.apply(inputs, dequantize)
+def dequantized_linear(inputs: Tensor, dequantize: Dequantizer, product: Product | None = None) -> Tensor:
+    """Compute `F.linear` with a frozen weight, which is dequantized again for the backward pass and not kept.
+
+    `product` is a faster way to compute the forward pass.
+    """
+    output: Tensor = _DequantizedLinear.apply(inputs, dequantize, product)
     return output
 
 
 class _DequantizedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, dequantize: Callable[[torch.dtype], Tensor]) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, dequantize: Dequantizer, product: Product | None) -> Tensor:
         ctx.dequantize = dequantize
-        return F.linear(inputs, dequantize(inputs.dtype))
+        return product(inputs) if product else F.linear(inputs, dequantize(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream @ ctx.dequantize(upstream.dtype), None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream @ ctx.dequantize(upstream.dtype), None, None
 
 
 def sliced_matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...device.kernels.quantized import int8
 from ...device.kernels.quantized.int4 import Int4Matrix, kernel_dtype
+from ...device.kernels.quantized.int4_x86 import TiledMatrix, has_tiled_product
 from ...device.kernels.quantized.layers import QuantizedLinear, fused_layers
 from ...device.kernels.quantized.matrix import STRIP_HEIGHT, QuantizedMatrix
 from ...device.kernels.quantized.weight import QuantizedWeight
@@ -65,6 +66,8 @@ def _matrix(stored: Tensor, runtime: Runtime, training: bool = False) -> Quantiz
     if stored.is_floating_point():
         return int8.quantize(stored, runtime)
     blocks = Blocks("Q4_0", stored)
+    if has_tiled_product(runtime):
+        return TiledMatrix.pack(blocks.codes, blocks.scales, runtime)
     return Int4Matrix.pack(blocks.codes, blocks.scales, runtime, training)
 
 

@@ -1,4 +1,4 @@
-"""Decode a lone sequence in 8 bits on an x86 CPU, with as few calls as possible.
+"""Decode a lone sequence in 8 or 4 bits on an x86 CPU, with as few calls as possible.
 
 There, a small model's products take half of a token's time. The rest goes to calling modules and tensor operations,
 each on a few hundred numbers. So the blocks' own `forward` methods are run on NumPy arrays, as plain functions.

@@ -1,17 +1,25 @@
 """--quantize int4 and --base_dtype int4."""
 
 import json
+import os
+import platform
+import subprocess
+import sys
+import zlib
 from dataclasses import replace
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
 from families import save_family
 from kindling.device.kernels.quantized.int4 import Int4Matrix
-from kindling.formats.blocks import round_to_q4_0
+from kindling.device.kernels.quantized.int4_x86 import TiledMatrix, has_tiled_product
+from kindling.device.kernels.quantized.layers import QuantizedLinear
 from kindling.formats.gguf.container import GgufFile
 from kindling.formats.lookup import open_model
+from kindling.formats.rounding import round_to_nearest
 from kindling.model import Sampling, generate, load
 from kindling.model.loading import load_frozen, load_saved, save
 from kindling.model.quantized.filling import weight_bytes
@@ -32,6 +40,7 @@ from support import (
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 LONG = random_ids(4, 24)  # So many rows are multiplied as floats, and not by the kernel.
+on_x86 = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the kernel is for x86")
 
 
 @pytest.fixture(params=[(torch.bfloat16,), ()], ids=["kernel", "none"])
@@ -44,11 +53,13 @@ def error(found, expected):
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
 
 
-def test_plain_rounding_gives_llama_cpps_bytes():
-    weight = torch.randn(8, 96, generator=torch.Generator().manual_seed(0))
-    weight[0] = 0
-    theirs = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.Q4_0)
-    assert (round_to_q4_0(weight).data.flatten(1).numpy() == theirs).all()
+def test_rounding_beats_llama_cpps_and_stays_what_stored_adapters_were_trained_on():
+    weight = torch.from_numpy(np.random.RandomState(0).randn(16, 96)).float()
+    weight[0] = weight[:, 5] = 0
+    ours, q4_0 = round_to_nearest(weight), gguf.GGMLQuantizationType.Q4_0
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), q4_0), q4_0))
+    assert (ours.dequantize() - weight).norm() < (theirs - weight).norm()
+    assert zlib.crc32(ours.data.numpy().tobytes()) == 2569140551
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -56,7 +67,7 @@ def test_plain_rounding_gives_llama_cpps_bytes():
 def test_every_product_is_that_of_the_blocks(shape, training, kernel, monkeypatch):
     with_capabilities(monkeypatch, working_set=1 << 10)
     torch.manual_seed(0)
-    blocks = round_to_q4_0(torch.randn(shape))
+    blocks = round_to_nearest(torch.randn(shape))
     matrix, values = Int4Matrix.pack(blocks.codes, blocks.scales, CPU, training), blocks.dequantize()
     rounding = 2**-8 if kernel and not training else 0  # The kernel's table has the scales in bfloat16.
     torch.testing.assert_close(matrix.dequantize(), values, rtol=rounding, atol=0)
@@ -64,6 +75,46 @@ def test_every_product_is_that_of_the_blocks(shape, training, kernel, monkeypatc
     for rows in (1, 5, 200):
         x = torch.randn(rows, shape[1])
         assert error(matrix.linear(x), x @ values.T) < (0.01 if kernel and not training else 1e-5)
+
+
+@on_x86
+@pytest.mark.parametrize("shape", [(192, 64), (70, 96), (3, 32)])
+def test_the_x86_kernel_multiplies_each_row_as_if_it_were_alone(shape):
+    assert has_tiled_product(CPU)
+    torch.manual_seed(0)
+    blocks = round_to_nearest(torch.randn(shape))
+    matrix, values = TiledMatrix.pack(blocks.codes, blocks.scales, CPU), blocks.dequantize()
+    assert torch.equal(matrix.dequantize(), values)
+    assert torch.equal(matrix.rows(torch.tensor([2, 0, shape[0] - 1])), values[[2, 0, -1]])
+    x = torch.randn(39, shape[1]) * torch.logspace(-12, 12, 39)[:, None]
+    x[5], x[6, 1], x[7, 2] = 0, torch.nan, torch.inf
+    found = matrix.linear(x)
+    assert error(found[8:], x[8:] @ values.T) < 1e-4
+    assert not found[5].any() and found[6].isnan().all() and not found[7].isfinite().any()
+    torch.testing.assert_close(
+        torch.cat([matrix.linear(row) for row in x.split(1)]), found, rtol=0, atol=0, equal_nan=True
+    )
+
+
+@on_x86
+def test_the_x86_kernel_stands_in_a_compiled_graph():
+    blocks = round_to_nearest(torch.randn(70, 64))
+    layer = QuantizedLinear(TiledMatrix.pack(blocks.codes, blocks.scales, CPU), None)
+    x = torch.randn(2, 5, 64, requires_grad=True)
+    output = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    output.sum().backward()
+    assert error(output.detach(), x.detach() @ blocks.dequantize().T) < 1e-4
+    assert error(x.grad, blocks.dequantize().sum(dim=0)) < 1e-5
+
+
+@pytest.mark.parametrize("compiler", ["missing", "false"])
+def test_without_a_working_compiler_torchs_kernel_serves(compiler, tmp_path):
+    save(random_model(**WIDE), tmp_path / "model")
+    code = "import kindling.model as m; print(m.load('model', quantize='int4').backbone.blocks[0].mlp.up_proj.matrix)"
+    said = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"CXX": compiler}, capture_output=True, text=True
+    )
+    assert "Int4Matrix" in said.stdout and "4 bits will be slow" in said.stderr
 
 
 @pytest.mark.parametrize("shape", [WIDE, WIDE | {"model_type": "qwen2", "tie_word_embeddings": False}, MOE])
@@ -98,11 +149,13 @@ def test_other_families_run_in_4_bits(family, tmp_path):
     assert generate(model, [[5, 6, 7]], Sampling(temperature=0, max_new_tokens=3))[0].ids
 
 
-def test_the_blocks_take_5_bits_to_generate_and_4_and_a_half_to_train(tmp_path):
+@pytest.mark.parametrize(("layout", "bits"), [pytest.param("blocks", [4.5, 4.5], marks=on_x86), ("rows", [5, 4.5])])
+def test_the_blocks_take_4_and_a_half_bits_and_torchs_kernel_half_a_bit_more(layout, bits, tmp_path, monkeypatch):
+    with_capabilities(monkeypatch, int8_kernel=layout)
     save(random_model(**WIDE), tmp_path / "model")
     generating, training = load("model", quantize="int4"), load_frozen(open_model("model", tmp_path), CPU, "int4")
     sizes = [model.backbone.layers[0].mlp.down_proj.weight.nbytes for model in (generating, training)]
-    assert [8 * size / (128 * 192) for size in sizes] == [5, 4.5]
+    assert [8 * size / (128 * 192) for size in sizes] == bits
 
 
 def test_a_width_that_32_does_not_divide_gets_8_bits_and_a_notice(tmp_path, caplog):

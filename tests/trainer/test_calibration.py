@@ -13,10 +13,11 @@ from kindling.formats.blocks import LEVELS, Blocks, block_bytes
 from kindling.formats.gguf.container import GgufFile
 from kindling.formats.gguf.tensor_types import choose_types
 from kindling.formats.lookup import open_model
+from kindling.formats.rounding import round_to_nearest
 from kindling.model import load
 from kindling.model.loading import save
 from kindling.trainer import calibration
-from kindling.trainer.calibration.gptq import damped, gptq, round_to_nearest
+from kindling.trainer.calibration.gptq import damped, gptq
 from kindling.trainer.calibration.rounding import InputStatistics
 from kindling.trainer.loop import Loop
 from simulated import simulate

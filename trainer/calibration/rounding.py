@@ -14,9 +14,10 @@ from torch import Tensor
 from ...device.choice import HOST
 from ...device.runtime import Runtime
 from ...formats.blocks import Blocks
+from ...formats.rounding import round_to_nearest
 from ...formats.saved_model import SavedModel
 from ...model.layer_by_layer import run_with_products
-from .gptq import damped, gptq, round_to_nearest
+from .gptq import damped, gptq
 
 ROUNDING_DAMPING = 0.01
 FITTING_DAMPING = 0.1

@@ -12,9 +12,9 @@ from ....base.wording import plural
 from ....device.settings import DeviceSettings
 from ....formats.export.defaults import exported_tokenizer
 from ....formats.gguf.tensor_types import choose_types
+from ....formats.rounding import round_to_nearest
 from ....formats.saved_model import SavedModel
 from ....trainer.calibration import Calibration
-from ....trainer.calibration.gptq import round_to_nearest
 from .llama_cpp import quantize
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,4 @@ def _with_blocks(saved: SavedModel, quant: str, settings: CalibrationSettings) -
     types = choose_types(saved.config, quant.upper())
     if calibration := settings.prepare(saved, quant):
         return calibration.quantized(types)
-    if quant == "q4_0":  # The writer rounds as llama.cpp does, and as --quantize int4 does.
-        return saved
     return saved.with_blocks({name: round_to_nearest(saved.weights[name], types[name]) for name in types})

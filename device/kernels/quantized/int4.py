@@ -15,9 +15,8 @@ from torch import Tensor
 from ...proof.fast_path import FastPath
 from ...proof.trial import Case, Draw
 from ...runtime import Runtime
-from .matrix import STRIP_HEIGHT, QuantizedMatrix, pad_outputs, padded
+from .matrix import BLOCK_SIZE, STRIP_HEIGHT, QuantizedMatrix, pad_outputs, padded
 
-BLOCK_SIZE = 32
 KERNEL_ROWS = 64
 
 Packer = Callable[[Tensor], Tensor]  # It packs codes [outputs, inputs], and keeps each strip's together.
@@ -128,23 +127,26 @@ def _table(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(scales.to(dtype), (0, 1))
 
 
-def _example(draw: Draw, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+def random_blocks(draw: Draw, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
     shape = (3 * STRIP_HEIGHT, blocks * BLOCK_SIZE)
     codes = torch.randint(16, shape, dtype=torch.uint8, generator=draw.generator)
     return draw(9, shape[1]), codes, draw(blocks, shape[0], 1, std=0.02)
 
 
-def _packed_products(x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
+def sliced_products(whole: QuantizedMatrix, x: Tensor) -> list[Tensor]:
     """The last strips are used alone, which shows that a packed matrix can be sliced, and can be unpacked."""
-    packer = _kernel_packer(runtime := Runtime(x.device, x.dtype))
-    whole = Int4Matrix(packer(codes), scales, len(codes), runtime, packer)
-    matrix = whole.narrow(STRIP_HEIGHT, len(codes) - STRIP_HEIGHT)
+    matrix = whole.narrow(STRIP_HEIGHT, whole.outputs - STRIP_HEIGHT)
     return [matrix.linear(x[:1]), matrix.linear(x), matrix.dequantize(x.dtype)]
 
 
-def _plain_products(x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
+def plain_products(x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
     weight = _scaled(codes, scales, x.dtype)[STRIP_HEIGHT:]
     return [F.linear(x[:1], weight), F.linear(x, weight), weight]
 
 
-INT4_PRODUCT = FastPath("the 4-bit product", _packed_products, _plain_products, _example, max_slowdown=math.inf)
+def _packed_products(x: Tensor, codes: Tensor, scales: Tensor) -> list[Tensor]:
+    packer = _kernel_packer(runtime := Runtime(x.device, x.dtype))
+    return sliced_products(Int4Matrix(packer(codes), scales, len(codes), runtime, packer), x)
+
+
+INT4_PRODUCT = FastPath("the 4-bit product", _packed_products, plain_products, random_blocks, max_slowdown=math.inf)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...precision import compute_dtype
 from ..matmul import dequantized_linear
-from .matrix import QuantizedMatrix
+from .matrix import ANY_ROWS, QuantizedMatrix
 from .weight import QuantizedWeight
 
 
@@ -24,10 +24,16 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(compute_dtype(x))
         if torch.is_grad_enabled():  # The kernels have no gradient.
-            output = dequantized_linear(x, self.matrix.dequantize)
+            product = self._product if self.matrix.kernel_rows == ANY_ROWS else None
+            output = dequantized_linear(x, self.matrix.dequantize, product)
         else:
-            output = self.matrix.linear(x) if x.dim() == 2 else self.weight.linear(x)
+            output = self._product(x)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _product(self, x: Tensor) -> Tensor:
+        if x.dim() == 2:
+            return self.matrix.linear(x)
+        return self.matrix.linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 class FusedLayers:

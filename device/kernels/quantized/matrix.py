@@ -1,10 +1,12 @@
 """What matrices in 8 bits and in 4 have in common.
 
-Only the weights are quantized. Inputs stay floats, so an outlier among them costs no accuracy, and one row of a batch
-cannot affect another. Decoding is limited by reading the weights, so it uses a kernel that reads the bytes directly.
-A prompt is limited by arithmetic, so for many rows a slice of the matrix is dequantized and multiplied as floats.
+Only the weights are quantized. Inputs keep 16 bits or more, so an outlier among them costs no accuracy, and one row of
+a batch cannot affect another. Decoding is limited by reading the weights, so it uses a kernel that reads the bytes
+directly. A prompt is limited by arithmetic, so for many rows a slice of the matrix is dequantized and multiplied as
+floats.
 """
 
+import sys
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from ...runtime import Runtime
 
+BLOCK_SIZE = 32  # In 4 bits, this many weights of a row share a scale.
+ANY_ROWS = sys.maxsize
 STRIP_HEIGHT = 64  # Matrices are padded to a multiple of this many outputs, and are sliced only there.
 FEWEST_PROMPT_ROWS = 128  # From this many rows on, a product is computed in the runtime's `prompt_dtype`.
 
@@ -24,7 +28,7 @@ Floats = NDArray[np.float32]
 class QuantizedMatrix(ABC):
     """A linear layer's matrix [outputs, inputs]."""
 
-    kernel_rows: int  # With more rows than this, dequantizing is faster than the 8-bit kernel.
+    kernel_rows: int  # With more rows than this, dequantizing is faster than the kernel.
 
     def __init__(self, outputs: int, inputs: int, runtime: Runtime) -> None:
         self.outputs = outputs
