@@ -19,6 +19,8 @@ from ..base.settings import Settings, setting
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4_000_000
+# A container calls the machine that it runs on by these names. No public DNS has them, so no site can rebind them.
+CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +110,8 @@ class GuardMiddleware:
     def _check_headers(self, request: Request) -> JSONResponse | None:
         """Return an error response, or None if the headers are acceptable."""
         headers, path = request.headers, request.scope["path"]
-        if self.local_only and not is_loopback(_host_name(headers.get("host", "localhost"))):
+        host = _host_name(headers.get("host", "localhost"))
+        if self.local_only and not (is_loopback(host) or host in CONTAINER_HOSTS):
             return error_response(
                 403, "Without a key or password, this server answers only to localhost and 127.0.0.1."
             )

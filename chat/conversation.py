@@ -72,6 +72,7 @@ class Assistant:
     must_call: bool | str = False  # Whether the first reply has to call a tool, or the name of the one to call.
     parallel_calls: bool = True  # Whether one reply may make several calls.
     options: TokenOptions = field(default_factory=TokenOptions)
+    prefill: Message | None = None  # The start of the first reply. Only what follows it is returned.
     user: Callable[[str], str | None] | None = None  # An environment, which answers each reply until it returns None.
 
     @cached_property
@@ -106,6 +107,7 @@ class Assistant:
             any_text = self.schema is None and not self.must_call and not assistant.options.grammar
             grounded = self.documents.ground(messages, model, self.sampling.max_new_tokens, tools, any_text)
             messages, passages, reply = grounded
+            reply = reply and reply.removeprefix(self.prefill["content"] if self.prefill else "")
         kept = window.truncate(messages) if truncate else messages
         return assistant.render(kept)._replace(passages=passages, dropped=len(messages) - len(kept), reply=reply)
 
@@ -116,8 +118,17 @@ class Assistant:
         structure = reply_structure(
             self.renderer, self.schema, tools, must_call, self.parallel_calls, self.schema_place
         )
+        prefill = self.prefill if not ids and self.prefill and self.prefill["content"] else None
+        if prefill:
+            if structure or self.options.grammar:
+                raise UserError(
+                    "The last message is the assistant's, and cannot be continued in a form that is enforced."
+                )
+            ids = self.renderer.unfinished([*messages, prefill], tools)
         ids = check_prompt(self.model, ids or self.renderer.prompt(messages, tools, self.thinking))
         parser, options = ReplyParser.after(self.model.tokenizer, ids, tools), self.options
+        if prefill:  # A first space now stands between two words.
+            parser = replace(parser, form=parser.form._replace(leading_space=False))
         if structure:
             parser, grammar = structure.prepare(self.renderer, ids, self.thinking)
             options = replace(options, grammar=grammar)

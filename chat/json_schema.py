@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ WHITESPACE = r"( |\n[ \t]{0,24})"
 # The keywords that hold other schemas: one or a list of them, or several by name.
 NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 NESTING_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+EXACT_KEYWORDS = {"enum", "const", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 
 
 def read_schema(path: str | Path) -> Schema:
@@ -45,6 +47,8 @@ def schema_rule(schema: Schema, place: str) -> str:
     for inner_place, inner in _subschemas(schema, place):
         if not str(inner.get("$ref", "#")).startswith("#"):
             raise UserError(f"{inner_place}.$ref points outside the schema, and nothing is fetched. Put it in $defs.")
+        for keyword in EXACT_KEYWORDS & inner.keys():
+            json.loads(json.dumps(inner[keyword]), parse_int=partial(_check_integer, f"{inner_place}.{keyword}"))
     if error := _compile_error(schema):
         raise UserError(f"{_locate(schema, place, error)} is invalid or not supported: {error[:300]}")
     return json_rule(schema)
@@ -71,6 +75,13 @@ def check_size(value: Any, place: str) -> None:
         raise UserError(f"{place} is not JSON: {error}") from None
     if len(text) > MAX_SCHEMA_BYTES:
         raise _too_large(place)
+
+
+def _check_integer(place: str, digits: str) -> None:
+    """llguidance holds numbers as doubles. The limit of a 64-bit type is let pass, as it stands for no limit."""
+    is_type_limit = place.lower().endswith("maximum") and int(digits) in (2**63 - 1, 2**64 - 1)
+    if abs(int(digits)) > 2**53 and not is_type_limit:
+        raise UserError(f"{place} has {digits[:40]}, and an integer beyond 2^53 would be rounded. Make it a string.")
 
 
 def _too_large(place: str) -> UserError:

@@ -3,12 +3,9 @@
 A served model is named by the address of its OpenAI-compatible API, such as http://127.0.0.1:11434/v1#qwen3.
 """
 
-import http.client
 import json
 import logging
 import re
-import urllib.error
-import urllib.request
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,6 +26,7 @@ from ..chat.reply import parse_tool_call
 from ..chat.tools import Toolbox
 from ..dataset.records import Conversation
 from ..device.settings import DeviceSettings
+from ..formats.hub import without_site
 from ..formats.lookup import open_model
 from ..model.inference.context import PromptTooLong
 from ..model.inference.sampling import Sampling
@@ -44,7 +42,8 @@ RETRIES = 3
 FIRST_WAIT_SECONDS = 1  # It doubles with each attempt, unless the server says how long to wait.
 MAX_WAIT_SECONDS = 60
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-THINKING_TOKENS = 2000  # A served model may reason first, and there is no common way to turn that off.
+THINKING_TOKENS = 2000  # A served model may reason first, even if it is asked not to.
+NO_THINKING = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}  # Servers differ.
 THINKING = re.compile(r"^\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)  # Some servers leave it in the content.
 
 
@@ -82,7 +81,7 @@ class Client(ABC):
 
 
 def is_url(reference: str) -> bool:
-    return reference.startswith(("http://", "https://"))
+    return reference.startswith(("http://", "https://")) and without_site(reference) == reference
 
 
 def open_teacher(name: str, save_dir: Path, hardware: DeviceSettings, api_key: str | None, timeout: float) -> Client:
@@ -138,12 +137,17 @@ class PassingFailure(UserError):
         self.retry_after = min(int(retry_after), MAX_WAIT_SECONDS) if retry_after.isdecimal() else None
 
 
+class BadRequest(UserError):
+    """The server has refused something in a request's body."""
+
+
 class RemoteClient(Client):
     batch_size = 2 * CONCURRENT_REQUESTS
 
     def __init__(self, url: str, api_key: str | None, timeout: float = TIMEOUT_SECONDS) -> None:
         self.url, self.api_key, self.timeout = url, api_key, timeout
         self._abandoned = Event()  # It ends the waits between attempts.
+        self._complaints: set[str] = set()  # The fields that the server has named in refusals.
 
     @cached_property
     def name(self) -> str:
@@ -184,7 +188,7 @@ class RemoteClient(Client):
         if schema:
             named = {"name": "reply", "schema": schema, "strict": True}
             request["response_format"] = {"type": "json_schema", "json_schema": named}
-        choice = self._call("chat/completions", request)["choices"][0]
+        choice = self._negotiate(request | (NO_THINKING if schema or self.is_teacher else {}))["choices"][0]
         reply = choice["message"]
 
         message: Message = {"role": "assistant", "content": THINKING.sub("", reply.get("content") or "")}
@@ -192,6 +196,21 @@ class RemoteClient(Client):
         if calls := [call for call in read if call]:
             message["tool_calls"] = calls
         return Response(message, choice.get("finish_reason") == "length")
+
+    def _negotiate(self, request: dict[str, Any]) -> Any:
+        """Leave out a switch for thinking that the server refuses, and give the limit the name that it asks for."""
+        while True:
+            known = set(self._complaints)
+            sent = {name: value for name, value in request.items() if name not in known}
+            if "max_completion_tokens" in known:
+                sent["max_completion_tokens"] = sent.pop("max_tokens")
+            try:
+                return self._call("chat/completions", sent)
+            except BadRequest as refusal:
+                named = {name for name in (*NO_THINKING, "max_completion_tokens") if name in str(refusal)}
+                if named <= known:
+                    raise
+                self._complaints |= named
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         for attempt in range(RETRIES):
@@ -206,25 +225,28 @@ class RemoteClient(Client):
 
     def _call_once(self, route: str, body: dict[str, Any] | None) -> Any:
         """POST `body` as JSON, or GET if there is none, and return the parsed response."""
-        base_url = self.url.partition("#")[0].rstrip("/")
-        url = f"{base_url}/{route}"
+        import httpx
+
+        url = f"{self.url.partition('#')[0].rstrip('/')}/{route}"
+        headers = {"User-Agent": "kindling", "Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        options: dict[str, Any] = {"headers": headers, "timeout": self.timeout, "follow_redirects": True}
         try:
-            data = json.dumps(body).encode() if body else None
-            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-            if self.api_key:
-                request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
-            with urllib.request.urlopen(request, timeout=self.timeout) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            detail = error.read(300).decode(errors="replace")
-            if error.code in PASSING_STATUSES:
-                message = f"{url} answered {error.code}: {detail!r}. It is busy or failing."
-                raise PassingFailure(message, error.headers.get("Retry-After", "")) from None
-            raise UserError(f"{url} answered {error.code}: {detail}. Check the URL and --api_key.") from None
-        except TimeoutError:
+            response = httpx.post(url, content=json.dumps(body), **options) if body else httpx.get(url, **options)
+            if response.is_success:
+                return response.json()
+        except httpx.TimeoutException:
             raise PassingFailure(f"{url} timed out after {self.timeout:g} s.") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except httpx.LocalProtocolError:  # Its message would repeat the key.
+            raise UserError("--api_key has a character that no header can hold. Copy it again.") from None
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise PassingFailure(f"{url} did not return JSON ({error}). Check that the server is running.") from None
+        answered = f"{url} answered {response.status_code}: {response.text[:300]!r}."
+        if response.status_code in PASSING_STATUSES:
+            raise PassingFailure(f"{answered} It is busy or failing.", response.headers.get("Retry-After", ""))
+        if response.status_code in (400, 422):
+            raise BadRequest(f"{answered} Check the model's name and the sampling flags.")
+        raise UserError(f"{answered} Check the URL and --api_key.")
 
 
 def _to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -12,6 +12,12 @@ from ..base.errors import UserError
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 2
+TIMEOUT_SECONDS = 20
+# The address of a model's page, or of one of its GGUF files, as a browser shows it.
+PAGE_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)"
+    r"(?:/(?:tree|blob|resolve)/main(/[^?#]+\.gguf|(?=/?$)))?/?(?:[?#].*)?"
+)
 
 
 class NotOnHub(UserError):
@@ -22,6 +28,21 @@ def is_hub_id(name: str) -> bool:
     """Return whether `name` has the form owner/name. If `owner` is a local folder, it is a mistyped path instead."""
     owner = name.partition("/")[0]
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not Path(owner).is_dir()
+
+
+def without_site(name: str) -> str:
+    """Return the Hub id in an address that was pasted from a browser. Any other name is returned as it is."""
+    return "".join(parts.groups("")) if (parts := PAGE_ADDRESS.fullmatch(name)) else name
+
+
+def gguf_files(name: str) -> list[str]:
+    """Return a repository's GGUF files. It serves to explain a failure, so none is found if the Hub does not answer."""
+    import huggingface_hub
+
+    try:
+        return [file for file in huggingface_hub.list_repo_files(name) if file.lower().endswith(".gguf")]
+    except (OSError, huggingface_hub.errors.HTTPError):  # type: ignore[attr-defined]
+        return []
 
 
 def download(name: str, patterns: Sequence[str], revision: str | None = None, kind: str = "model") -> Path:
@@ -45,9 +66,11 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
             self._written += n or 0
             if self._logs and self.total and time.monotonic() - self._last_line_time >= PROGRESS_SECONDS:
                 self._last_line_time = time.monotonic()
-                log.info(f"{min(self._written / self.total, 1):4.0%}  of {self.total / 1e6:,.0f} MB downloaded")
+                log.info(f"{min(self._written / self.total, 1):4.0%}  Downloading {self.total / 1e6:,.0f} MB")
 
     huggingface_hub.logging.set_verbosity_error()  # Otherwise it asks for a token at every anonymous request.
+    if _limit_time not in (hooks := huggingface_hub.get_session().event_hooks["request"]):
+        hooks.append(_limit_time)
     try:
         folder = huggingface_hub.snapshot_download(
             name, repo_type=kind, revision=revision, allow_patterns=list(patterns), tqdm_class=DelayedProgressBar
@@ -74,9 +97,18 @@ def download(name: str, patterns: Sequence[str], revision: str | None = None, ki
     return Path(folder)
 
 
+def _limit_time(request: Any) -> None:
+    """The library waits without end for a repository's list of files."""
+    if request.method == "GET":
+        limits = request.extensions["timeout"]
+        request.extensions["timeout"] = {phase: seconds or TIMEOUT_SECONDS for phase, seconds in limits.items()}
+
+
 def refusal(name: str, status: int) -> UserError:
     if status in (401, 403):
         remedy = "Your token, or a proxy, does not allow it. Check with: hf auth whoami"
+    elif status == 402:
+        remedy = "That means that payment is required: its owner's or your own quota is used up. Check the account."
     elif status == 429 or status >= 500:
         remedy = "It is busy or at fault, so try again later."
     else:

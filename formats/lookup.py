@@ -16,7 +16,7 @@ from . import minimind, mlx_adapter
 from .adapter import fingerprint
 from .adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter, read_base, read_task
 from .folder import check_tokenizer, open_folder, read_config
-from .hub import NotOnHub, download, is_hub_id
+from .hub import NotOnHub, download, gguf_files, is_hub_id, without_site
 from .replacement import BEST, CONFIG_FILES, STAGING_SUFFIX, finish_replacement
 from .run import read_run
 from .saved_model import SavedModel
@@ -79,6 +79,7 @@ def with_adapter(base: SavedModel, reference: str, save_dir: Path) -> SavedModel
 
 
 def open_tokenizer(reference: str, save_dir: Path) -> Tokenizer:
+    reference = without_site(reference)
     for folder in (save_dir / reference, Path(reference).expanduser()):
         if folder.is_dir():
             finish_replacement(folder)
@@ -120,6 +121,7 @@ def _locate(
     reference: str, save_dir: Path, revision: str | None = None, weights: bool = True
 ) -> tuple[Path, str | None]:
     """Return the model's folder or file, and its Hub id if it has one. Local models come before the Hub."""
+    reference = without_site(reference)
     for folder in (save_dir / reference, Path(reference).expanduser()):
         if folder.name == BEST and _saved_model_is_best(folder.parent):
             folder = folder.parent
@@ -144,6 +146,11 @@ def _locate(
         folder = download(reference, CONFIG_FILES, revision)
     except NotOnHub as error:
         raise ModelNotFound(f"{missing} {error}") from None
+    if not any((folder / name).is_file() for name in CONFIG_FILES):
+        if files := gguf_files(reference):
+            choices = ", ".join(f"{reference}/{file}" for file in files[:8])
+            raise UserError(f"{reference} has only GGUF files. Name one of them: {choices}")
+        raise UserError(f"{reference} has no config.json, so it is no model in transformers' format. Name another.")
     if not weights:
         return folder, reference
     if not (folder / ADAPTER_CONFIG).is_file():

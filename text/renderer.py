@@ -85,6 +85,13 @@ class Renderer:
             return [Span(text)]
         return _extend(history, text) or [Span(text)]
 
+    def unfinished(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:
+        """Return the ids from which the last message, a reply, is continued."""
+        *earlier, last = self._prepare(messages)
+        marked: Message = {**last, "content": last["content"] + PLACEHOLDER}
+        *spans, reply = self._sequences([*earlier, marked], self._escape(tools))[-1]
+        return self._input_ids([*spans, Span(reply.text.rpartition(PLACEHOLDER)[0])])
+
     def prompt_length(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> int:
         """Return the length of `prompt` to within a token or so. This renders once, instead of once for each turn."""
         return len(self.encode_chat(messages, tools, add_generation_prompt=True))

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
-from ...formats.hub import is_hub_id
+from ...formats.hub import is_hub_id, without_site
 from ...formats.lookup import PUBLIC_MODEL, open_model
 
 log = logging.getLogger(__name__)
@@ -22,18 +22,19 @@ class FetchSettings(Settings):
 
 
 def fetch(settings: FetchSettings) -> None:
-    root = Path(settings.save_dir).expanduser()
-    require_hub_id(settings.model)
-    saved = open_model(settings.model, root).require("text")
-    marker = fetched_marker(root, settings.model)
+    root, name = Path(settings.save_dir).expanduser(), require_hub_id(settings.model)
+    saved = open_model(name, root).require("text")
+    marker = fetched_marker(root, name)
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.touch()
-    log.info(f"Fetched {settings.model}: {saved.config}")
+    log.info(f"Fetched {name}: {saved.config}")
 
 
-def require_hub_id(name: str) -> None:
-    if not is_hub_id(name):
+def require_hub_id(name: str) -> str:
+    """Return the Hub id that was given, or that a page's address has."""
+    if not is_hub_id(name := without_site(name)):
         raise UserError(f"{name!r:.80} is not a Hub id. Give its owner and its name, as in {PUBLIC_MODEL}.")
+    return name
 
 
 def fetched_marker(root: Path, hub_id: str) -> Path:

@@ -1,8 +1,7 @@
 """Turn OpenAI's requests into prompts. A field that would change the reply is honored or rejected, never ignored."""
 
-import json
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
@@ -14,14 +13,16 @@ from ...model.inference.completion import TokenOptions
 from ...model.inference.context import raw_prompt
 from ...model.inference.sampling import Sampling
 from ...model.language_model import LanguageModel
+from ...text.messages import ToolSchema
+from .fields import own_fields
 
 MAX_CHOICES = 16
 MAX_TOP_LOG_PROBS = 20
-# These fields have no effect on the reply.
-METADATA_FIELDS = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
-# These fields are not implemented. Each is accepted only with the value that turns it off.
-UNSUPPORTED_FIELDS: dict[str, object] = {"best_of": 1, "suffix": "", "modalities": ["text"]}
+MAX_STOP_STRINGS = 128
+MAX_FIELDS = 200
+NO_LIMIT = -1  # As `max_tokens` and `top_k`, this is what llama.cpp's and vLLM's clients send for none.
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 StopString = Annotated[str, Field(max_length=256)]
 
 
@@ -50,15 +51,16 @@ class ResponseFormat(BaseModel):
 
 
 class BaseRequest(BaseModel):
-    """The fields that both completion routes accept."""
+    """The fields that every route for text accepts."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
+    SCHEMA_PLACE: ClassVar[str] = "response_format.json_schema.schema"
 
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=NO_LIMIT)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(None, ge=NO_LIMIT)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -69,7 +71,7 @@ class BaseRequest(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOG_PROBS)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: StopString | Annotated[list[StopString], Field(max_length=16)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -78,11 +80,13 @@ class BaseRequest(BaseModel):
     def _drop_fields_without_effect(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        for name, off_value in UNSUPPORTED_FIELDS.items():
-            if fields.get(name) not in (None, off_value):
-                raise ValueError(f"{name} is not supported by this server, except as {json.dumps(off_value)}")
-        dropped = {*METADATA_FIELDS, *UNSUPPORTED_FIELDS}
-        return {name: value for name, value in fields.items() if value is not None and name not in dropped}
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"has more than {MAX_FIELDS} fields")
+        return own_fields(fields, cls.field_names(), ChatRequest.field_names() | TextRequest.field_names())
+
+    @classmethod
+    def field_names(cls) -> set[str]:
+        return {field.alias or name for name, field in cls.model_fields.items()}
 
     @property
     def generates(self) -> bool:
@@ -93,12 +97,16 @@ class BaseRequest(BaseModel):
     def num_replies(self) -> int:
         return self.n
 
+    def required_schema(self) -> Schema | None:
+        return self.response_format.required_schema()
+
     def _assistant(self, default: Assistant, options: TokenOptions) -> Assistant:
         """Return the server's assistant, with the settings that the request overrides."""
+        max_tokens = self.max_completion_tokens or self.max_tokens or None
         requested: dict[str, Any] = self.model_dump(include=set(Sampling.flags())) | {
-            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's clients send -1 for no limit.
+            "top_k": 0 if self.top_k == NO_LIMIT else self.top_k,
             "top_p": 1e-9 if self.top_p == 0 else self.top_p,  # OpenAI allows 0, and Sampling does not.
-            "max_new_tokens": self.max_completion_tokens or self.max_tokens or None,
+            "max_new_tokens": default.model.context if max_tokens == NO_LIMIT else max_tokens,
         }
         given = {name: value for name, value in requested.items() if value is not None}
         sampling = replace(default.sampling, **given, explicit=default.sampling.explicit.union(given))
@@ -107,8 +115,8 @@ class BaseRequest(BaseModel):
         return replace(
             default,
             sampling=sampling.for_model(default.model.lineage),
-            schema=self.response_format.required_schema(),
-            schema_place="response_format.json_schema.schema",
+            schema=self.required_schema(),
+            schema_place=self.SCHEMA_PLACE,
             options=replace(options, logit_bias=self.logit_bias, stop=stop),
         )
 
@@ -168,6 +176,36 @@ class NamedFunction(BaseModel):
 class NamedTool(BaseModel):
     function: NamedFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _nested(cls, tool: Any) -> Any:
+        """/v1/responses has the name beside the type."""
+        return {"function": tool} | tool if isinstance(tool, dict) and tool.get("type") == "function" else tool
+
+
+class AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flat(cls, choice: Any) -> Any:
+        """/v1/chat/completions has these fields one level further in."""
+        inner = choice.get("allowed_tools") if isinstance(choice, dict) else None
+        return choice | inner if isinstance(inner, dict) else choice
+
+    def among(self, tools: list[ToolSchema]) -> list[ToolSchema]:
+        names = {tool.function.name for tool in self.tools}
+        if names - {tool["function"]["name"] for tool in tools}:
+            raise UserError("tool_choice allows a tool that is not in tools.")
+        return [tool for tool in tools if tool["function"]["name"] in names]
+
+
+class Reasoning(BaseModel):
+    effort: Effort | None = None
+    enabled: bool | None = None
+
 
 class ChatTemplateKwargs(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -181,12 +219,15 @@ class ChatRequest(BaseRequest):
 
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=2048)
     tools: list[dict[str, Any]] = Field([], max_length=128)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
     open_thinking: bool | None = None
     chat_template_kwargs: ChatTemplateKwargs = ChatTemplateKwargs()
+    continue_final_message: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     def prompts(self, default: Assistant) -> list[Prompt]:
         if not default.model.lineage.chats:
@@ -199,6 +240,8 @@ class ChatRequest(BaseRequest):
             raise UserError("top_logprobs needs logprobs to be true")
         messages, tools = read_messages(self.messages, self.tools)
         choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            tools, choice = choice.among(tools), choice.mode
         assistant = replace(
             self._assistant(default, TokenOptions(top_log_probs=self.top_logprobs if self.logprobs else None)),
             toolbox=Toolbox(declared=[] if choice == "none" else tools),
@@ -208,11 +251,14 @@ class ChatRequest(BaseRequest):
         )
         if assistant.toolbox.schemas:
             assistant.renderer.require_tools()
-        return [assistant.prompt(messages, truncate=False)]
+        last = messages[-1]
+        if messages[1:] and last["role"] == "assistant" and "tool_calls" not in last and self.continue_final_message:
+            assistant, messages = replace(assistant, prefill=last), messages[:-1]
+        return [assistant.prompt(messages, truncate=self.truncation == "auto")]
 
     def _requested_thinking(self) -> bool | None:
         """Return the first of the thinking options that the request sets, or None. Thinking has no levels of effort."""
-        kwargs = self.chat_template_kwargs
-        by_effort = self.reasoning_effort != "none" if self.reasoning_effort else None
+        kwargs, effort = self.chat_template_kwargs, self.reasoning_effort or self.reasoning.effort
+        by_effort = effort != "none" if effort else self.reasoning.enabled
         options = (self.open_thinking, kwargs.open_thinking, kwargs.enable_thinking, by_effort)
         return next((option for option in options if option is not None), None)

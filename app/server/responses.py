@@ -1,112 +1,225 @@
-"""Write replies in OpenAI's shapes. A stream's deltas add up to the complete response."""
+"""/v1/responses, as a translation to and from a chat request. Nothing is stored, so a request has its whole input."""
 
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from ...base.errors import UserError
-from ..listening import error_body
-from .engine import GenerationFailed, Submission, Update
-from .logprobs import chat_logprobs, spell, text_logprobs
-from .requests import ChatRequest, TextRequest
+from ...chat.json_schema import Schema
+from .engine import GenerationFailed
+from .requests import ChatRequest
+from .writer import CompletionWriter, Json
 
-Json = dict[str, Any]
+STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
+ECHOED_FIELDS = ("instructions", "temperature", "top_p", "max_output_tokens", "metadata", "text", "reasoning")
+# For each text of a chat message: the type of the item that holds it, and that of the item's one part.
+TEXT_ITEMS = {"reasoning_content": ("reasoning", "reasoning_text"), "content": ("message", "output_text")}
+ID_PREFIXES = {"response": "resp", "reasoning": "rs", "message": "msg", "function_call": "fc"}
 
-MESSAGE_KEYS = {"reasoning": "reasoning_content", "content": "content"}  # By the kind of event.
+
+class TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    content: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseWriter:
-    """Turns the updates of a submission into a response, either streamed or complete."""
+class TextOptions(BaseModel):
+    format: TextFormat = TextFormat()
+    verbosity: Literal["medium"] | None = None
 
-    def __init__(self, request: ChatRequest | TextRequest, submission: Submission, model_name: str) -> None:
-        self._request = request
-        self._submission = submission
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(request, ChatRequest):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
-        response_id = f"{prefix}-{uuid.uuid4().hex}"
-        self._header = {"id": response_id, "object": kind, "created": int(time.time()), "model": model_name}
-        self._sources: Json = {}
-        if (passages := submission.prompts[0].passages) is not None:
-            self._sources = {"sources": [each._asdict() | {"source": each.source} for each in passages]}
+
+class ResponsesRequest(ChatRequest):
+    """The body of a /v1/responses request."""
+
+    SCHEMA_PLACE: ClassVar[str] = "text.format.schema"
+
+    messages: list[dict[str, Any]] = Field(alias="input", min_length=1, max_length=2048)
+    max_completion_tokens: int | None = Field(None, alias="max_output_tokens", ge=1)
+    n: Literal[1] = 1
+    instructions: str = ""
+    text: TextOptions = TextOptions()
+    include: list[str] = []
+    echoed: Json = {}  # What the response repeats, as the client wrote it.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_what_is_echoed(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name in filter(fields.get, STATEFUL_FIELDS):
+            raise ValueError(f"{name} is not supported, since this server stores nothing. Send the whole input")
+        echoed = {name: fields.get(name) for name in ECHOED_FIELDS}
+        defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        echoed |= {name: default if fields.get(name) is None else fields[name] for name, default in defaults.items()}
+        return fields | {"echoed": echoed}
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _items_as_messages(cls, items: Any) -> Any:
+        if isinstance(items, str):
+            return [{"role": "user", "content": items}]
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            raise ValueError("must be a text, or a list of items")
+        messages: list[Json] = []
+        for message in map(_as_message, items):
+            # A reply comes as several items, in this order: its reasoning, its text, and each of its calls.
+            last = messages[-1] if messages else {}
+            is_reply = last.get("role") == message["role"] == "assistant" and "reasoning_content" not in message
+            if is_reply and "tool_calls" in message:
+                last.setdefault("tool_calls", []).extend(message["tool_calls"])
+            elif is_reply and not (last["content"] or "tool_calls" in last):
+                last |= message
+            else:
+                messages.append(message)
+        return messages
+
+    @field_validator("tools")
+    @classmethod
+    def _only_functions(cls, tools: list[Json]) -> list[Json]:
+        for tool in tools:
+            if tool.get("type") != "function":
+                raise ValueError(f"has one of type {tool.get('type')!r:.50}, and only functions are supported")
+        return [{name: value for name, value in tool.items() if name != "type"} for tool in tools]
+
+    @model_validator(mode="after")
+    def _as_chat(self) -> "ResponsesRequest":
+        if self.instructions:
+            self.messages.insert(0, {"role": "system", "content": self.instructions})
+        self.logprobs |= "message.output_text.logprobs" in self.include or bool(self.top_logprobs)
+        return self
+
+    def required_schema(self) -> Schema | None:
+        form = self.text.format
+        if (form.type == "json_schema") != (form.content is not None):
+            raise UserError('text.format needs a schema if its type is "json_schema", and none otherwise')
+        return {"text": super().required_schema(), "json_object": {"type": "object"}}.get(form.type, form.content)
+
+
+def _as_message(item: Json) -> Json:
+    match item:
+        case {"type": "function_call", "name": name, "arguments": arguments}:
+            return {"role": "assistant", "content": "", "tool_calls": [{"name": name, "arguments": arguments}]}
+        case {"type": "function_call_output", "output": output}:
+            return {"role": "tool", "content": output}
+        case {"type": "reasoning"}:
+            parts = item.get("content") or item.get("summary")
+            texts = (
+                [str(part.get("text", "")) for part in parts if isinstance(part, dict)] if type(parts) is list else []
+            )
+            return {"role": "assistant", "content": "", "reasoning_content": "\n".join(texts)}
+        case {"role": role, "content": content} if item.get("type", "message") == "message":
+            return {"role": role, "content": content}
+    kinds = "a whole message, reasoning, function_call or function_call_output"
+    raise ValueError(f"has an item of type {item.get('type', 'message')!r:.50}, but each must be {kinds}")
+
+
+class ResponsesWriter(CompletionWriter):
+    """Turns a chat reply's deltas into events. The last event holds the whole response."""
+
+    _request: ResponsesRequest
 
     async def whole(self) -> Json:
-        """Wait until every choice has finished, and return the complete response."""
-        choices = sorted([choice async for choice in self._choices()], key=lambda choice: choice["index"])
-        return self._header | {"choices": choices, "usage": self._usage()} | self._sources
+        *_, last = [event async for event in self._events()]
+        response: Json = last["response"]
+        return response
 
     async def stream(self) -> AsyncIterator[str]:
-        """Yield the response as server-sent events."""
-        first_only = self._sources
-        try:
-            async for choice in self._choices():
-                yield _server_sent_event(self._header | {"choices": [choice]} | first_only)
-                first_only = {}
-            if self._request.stream_options.include_usage:
-                yield _server_sent_event(self._header | {"choices": [], "usage": self._usage()})
-        except (GenerationFailed, UserError) as error:  # Status 200 has been sent, so the error goes into the stream.
-            yield _server_sent_event(error_body(400 if isinstance(error, UserError) else 500, str(error)))
-        yield "data: [DONE]\n\n"
+        numbers = count()
 
-    async def _choices(self) -> AsyncIterator[Json]:
-        """Yield an entry of `choices` for each update that has something to tell."""
-        request = self._request
-        async for update in self._submission.updates():
-            fields = (
-                _chat_choice(request, update) if isinstance(request, ChatRequest) else _text_choice(request, update)
-            )
-            if any(fields.values()) or update.finish:
-                yield {"index": update.choice, "logprobs": None, "finish_reason": update.finish} | fields
+        def written(event: Json) -> str:
+            return f"event: {event['type']}\ndata: {json.dumps(event | {'sequence_number': next(numbers)})}\n\n"
+
+        try:
+            async for event in self._events():
+                yield written(event)
+        except (GenerationFailed, UserError) as error:  # Status 200 has been sent, so the error goes into the stream.
+            code = "invalid_prompt" if isinstance(error, UserError) else "server_error"
+            yield written(self._with_status("failed", error={"code": code, "message": str(error)}))
+
+    async def _events(self) -> AsyncIterator[Json]:
+        self._output: list[Json] = []
+        self._response = self._request.echoed | self._sources | {"id": _new_id("response"), "object": "response"}
+        self._response |= {"created_at": int(time.time()), "model": self._header["model"], "store": False}
+        self._response |= {"output": self._output, "error": None, "incomplete_details": None, "usage": None}
+        yield self._with_status("in_progress") | {"type": "response.created"}
+        yield self._with_status("in_progress")
+        async for choice in self._choices():
+            for event in self._add(choice):
+                yield event
+        is_cut_off = choice["finish_reason"] == "length"
+        status = "incomplete" if is_cut_off else "completed"
+        for event in self._end_item(status):
+            yield event
+        details = {"reason": "max_output_tokens"} if is_cut_off else None
+        yield self._with_status(status, incomplete_details=details, usage=self._usage())
+
+    def _with_status(self, status: str, **fields: Any) -> Json:
+        return {"type": f"response.{status}", "response": self._response | fields | {"status": status}}
+
+    def _add(self, choice: Json) -> Iterator[Json]:
+        """Yield the events for one more piece of the reply. Each has to be written before the next is made."""
+        message = choice.get("delta") or choice.get("message") or {}
+        calls, logprobs = message.get("tool_calls", []), (choice["logprobs"] or {}).get("content", [])
+        for key, (kind, part_type) in TEXT_ITEMS.items():
+            is_open = bool(self._output) and self._output[-1]["type"] == kind
+            is_empty_reply = kind == "message" and choice["finish_reason"] and not (calls or self._output)
+            if not (text := message.get(key) or "") and not is_empty_reply:
+                continue
+            is_message = kind == "message"
+            if not is_open:
+                yield from self._begin_item(
+                    kind, content=[], **{"role": "assistant"} if is_message else {"summary": []}
+                )
+                part: Json = {"type": part_type, "text": ""} | (
+                    {"annotations": [], "logprobs": []} if is_message else {}
+                )
+                self._output[-1]["content"].append(part)
+                yield self._event("content_part.added", content_index=0, part=part)
+            (part,) = self._output[-1]["content"]
+            part["text"] += text
+            part.get("logprobs", []).extend(logprobs)
+            yield self._event(f"{part_type}.delta", content_index=0, delta=text, logprobs=logprobs)
+        for call in calls:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            yield from self._begin_item("function_call", call_id=call["id"], name=name, arguments="")
+            self._output[-1]["arguments"] = arguments
+            yield self._event("function_call_arguments.delta", delta=arguments)
+
+    def _begin_item(self, kind: str, **fields: Any) -> Iterator[Json]:
+        yield from self._end_item("completed")
+        self._output.append({"id": _new_id(kind), "type": kind, "status": "in_progress", **fields})
+        yield self._event("output_item.added", item=self._output[-1])
+
+    def _end_item(self, status: str) -> Iterator[Json]:
+        for item in self._output[-1:]:
+            item["status"] = status
+            if item["type"] == "function_call":
+                yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            for part in item.get("content", ()):
+                logprobs = part.get("logprobs", [])
+                yield self._event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=logprobs)
+                yield self._event("content_part.done", content_index=0, part=part)
+            yield self._event("output_item.done", item=item)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        place = {"output_index": len(self._output) - 1, "item_id": self._output[-1]["id"]}
+        return {"type": f"response.{kind}", **place, **fields}
 
     def _usage(self) -> Json:
-        """Count the tokens. A prompt that has several choices counts once."""
-        completions, n = [exchange.completion for exchange in self._submission.exchanges], self._request.n
-        by_prompt = [completions[start : start + n] for start in range(0, len(completions), n)]
-        read = sum(len(group[0].prompt) for group in by_prompt)
-        cached = sum(min(completion.reused for completion in group) for group in by_prompt)
-        generated = sum(len(completion.ids) for completion in completions)
-        usage: Json = {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
-        return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+        usage, (exchange,) = super()._usage(), self._submission.exchanges
+        thought = len(exchange.scheduler.model.tokenizer.encode(exchange.parts.reasoning))
+        return {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": min(thought, usage["completion_tokens"])},
+            "total_tokens": usage["total_tokens"],
+        }
 
 
-def _chat_choice(request: ChatRequest, update: Update) -> Json:
-    """Return the fields of a /v1/chat/completions choice. Tool calls are held back until the reply is complete."""
-    exchange = update.exchange
-    message: Json = {} if update.tokens.start else {"role": "assistant", "content": ""}
-    message |= {MESSAGE_KEYS[kind]: text for kind, text in update.events if kind in MESSAGE_KEYS}
-    fields: Json = {"delta" if request.stream else "message": message}
-    if request.logprobs:
-        fields["logprobs"] = chat_logprobs(exchange.scheduler.model.tokenizer, exchange.completion, update.tokens)
-    if not update.finish:
-        return fields
-    if malformed_calls := exchange.text.removeprefix(exchange.parts.content):
-        message["content"] = message.get("content", "") + malformed_calls
-    if calls := exchange.messages[0].get("tool_calls"):
-        message["tool_calls"] = []
-        for index, call in enumerate(calls):
-            function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-            written = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-            message["tool_calls"].append({"index": index, **written} if request.stream else written)
-        if not request.stream:
-            message["content"] = message["content"] or None
-        if update.finish == "stop":
-            fields["finish_reason"] = "tool_calls"
-    return fields
-
-
-def _text_choice(request: TextRequest, update: Update) -> Json:
-    """Return the fields of a /v1/completions choice. With `echo`, its text begins with the prompt."""
-    tokenizer = update.exchange.scheduler.model.tokenizer
-    prompt = request.prompt[update.choice // request.n] if request.echo else ""
-    echo = prompt if isinstance(prompt, str) else spell(tokenizer, prompt)
-    text = "".join(text for kind, text in update.events if kind == "content")
-    fields: Json = {"text": text if update.tokens.start else echo + text}
-    if request.logprobs is not None:
-        fields["logprobs"] = text_logprobs(tokenizer, update.exchange.completion, update.tokens, echo)
-    return fields
-
-
-def _server_sent_event(value: object) -> str:
-    return f"data: {json.dumps(value)}\n\n"  # The JSON is ASCII, because some clients treat U+2028 as a line break.
+def _new_id(kind: str) -> str:
+    return f"{ID_PREFIXES[kind]}_{uuid.uuid4().hex}"

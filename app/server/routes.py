@@ -1,6 +1,6 @@
 """The server's routes, and the HTTP response for each kind of error.
 
-`requests.py` turns a body into `chat`'s prompts, `engine.py` generates their replies, and `responses.py` writes them.
+`requests.py` turns a body into `chat`'s prompts, `engine.py` generates their replies, and `writer.py` writes them.
 """
 
 import asyncio
@@ -25,7 +25,8 @@ from ..listening import error_body, error_response
 from .embeddings import EmbeddingRequest
 from .engine import Engine, GenerationFailed, QueueFull, Submission
 from .requests import ChatRequest, TextRequest
-from .responses import Json, ResponseWriter
+from .responses import ResponsesRequest, ResponsesWriter
+from .writer import CompletionWriter, Json
 
 STALL_SECONDS = 60  # A streaming client that takes nothing for this long is dropped.
 
@@ -60,7 +61,9 @@ def make_app(
         disconnect_watchers.add(watcher)
         watcher.add_done_callback(disconnect_watchers.discard)
 
-        writer = ResponseWriter(request, submission, model_name)
+        writer = (ResponsesWriter if request_type is ResponsesRequest else CompletionWriter)(
+            request, submission, model_name
+        )
         if request.stream:
             return EventStream(writer.stream(), on_end=lambda: engine.release(submission))
         try:
@@ -71,6 +74,10 @@ def make_app(
     @app.post("/v1/chat/completions")
     async def chat_completions(http_request: Request) -> Response:
         return await complete(http_request, ChatRequest)
+
+    @app.post("/v1/responses")
+    async def responses(http_request: Request) -> Response:
+        return await complete(http_request, ResponsesRequest)
 
     @app.post("/v1/completions")
     async def completions(http_request: Request) -> Response:
@@ -126,12 +133,16 @@ async def _release_on_disconnect(http_request: Request, engine: Engine, submissi
     engine.release(submission)
 
 
-def _handle_error(_: Request, error: Exception) -> Response:
+def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         param = str(first["loc"][0])[:100] if first["loc"] else None
         problem = "is not a field that this server knows" if first["type"] == "extra_forbidden" else first["msg"]
-        place = ".".join(map(str, first["loc"]))[:100] if param in ("response_format", "logit_bias") else param
+        place = (
+            ".".join(map(str, first["loc"]))[:100]
+            if param in ("response_format", "logit_bias", "text", "reasoning")
+            else param
+        )
         message = f"{place or 'The request'}: {problem.removeprefix('Value error, ')}"
         return error_response(400, message, param=param)
     if isinstance(error, PromptTooLong):
@@ -141,7 +152,10 @@ def _handle_error(_: Request, error: Exception) -> Response:
     if isinstance(error, QueueFull):
         return JSONResponse(error_body(429, str(error), "queue_full"), 429, {"Retry-After": "1"})
     if isinstance(error, HTTPException):
-        return error_response(error.status_code, error.detail)
+        if "endpoint" in request.scope and error.status_code != 405:
+            return error_response(error.status_code, error.detail)
+        routes = ", ".join(f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
+        return error_response(error.status_code, f"This server has no such route. It has {routes}.")
     if isinstance(error, GenerationFailed):
         return error_response(500, str(error))
     return error_response(500, "The server failed. Its log has the details.")

@@ -94,8 +94,7 @@ class Catalog:
         return self.hub_id(name)
 
     def hub_id(self, name: object) -> str:
-        name = str(name or "").strip()
-        require_hub_id(name)
+        name = require_hub_id(str(name or "").strip())
         if not self._is_public(name):
             raise UserError(f"{name} is a path under {self.root}. Choose one of the listed models, or a Hub id.")
         return name

@@ -13,7 +13,8 @@ import openai
 import pytest
 import torch
 import uvicorn
-from pydantic import BaseModel, Field
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import BaseModel, Field, TypeAdapter
 from uvicorn.protocols.http.flow_control import FlowControl
 
 from families import save_family
@@ -443,7 +444,13 @@ def test_the_server_outlives_a_failure_outside_a_step(client, monkeypatch):
             },
             r"tools\[0\].function.parameters.properties.a is invalid",
         ),
-        ({"temprature": 1}, "temprature"),
+        ({"temprature": 1}, "temprature.*Did you mean temperature"),
+        ({"guided_regex": "a+"}, "guided_regex is not supported"),
+        ({"mirostat": 2}, "mirostat is not supported by this server, except as 0"),
+        ({"prompt": "Once"}, "prompt belongs to another route"),
+        ({"response_format": schema_format({"enum": [1, [2**53 + 1]]})}, r"schema.enum has 9007199254740993"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]}}, "not in tools"),
+        ({"messages": exchange("count", "one"), "response_format": {"type": "json_object"}}, "cannot be continued"),
         ({"tool_choice": "required"}, "tool_choice"),
     ],
 )
@@ -476,7 +483,8 @@ def test_what_is_not_a_request_is_refused_too(client):
     assert raw(client, route, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
     assert raw(client, route, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413
     assert raw(client, "/v1/models", headers={"Host": "elsewhere.invalid"})[0] == 403
-    assert raw(client, "/v1/images")[1]["error"]["message"] == "Not Found"
+    assert raw(client, "/v1/models", headers={"Host": "host.docker.internal:8998"})[0] == 200
+    assert raw(client, "/v1/models", headers={"Host": "host.docker.internal.invalid"})[0] == 403
 
 
 @pytest.mark.parametrize(
@@ -526,3 +534,115 @@ def test_only_named_origins_are_let_in_and_twenty_prompts_are_served(parrot):
         assert [answer("OPTIONS", other), answer("GET", other)] == [(400, None), (401, None)]
         choices = complete(client, [str(number) for number in range(20)], max_tokens=0, echo=True).choices
         assert [choice.text for choice in choices] == [str(number) for number in range(20)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"cache_prompt": True, "keep_alive": "5m", "chat_id": "a", "mirostat": 0, "options": {}, "repeat_penalty": 1},
+        {"max_tokens": -1, "reasoning_effort": "max", "stop": [f"stop {number}" for number in range(20)]},
+    ],
+)
+def test_what_other_servers_take_is_served(client, fields):
+    assert ask(client, "ping", extra_body=fields).choices[0].finish_reason in ("stop", "length")
+
+
+def test_a_last_message_of_the_assistant_is_continued(client, prompts, parrot):
+    assert said(client, exchange("count", "one two")) == " END three"
+    whole = Renderer(load(parrot).tokenizer).examples(exchange("count", "one two END three"))[0].input_ids
+    assert prompts[0] == whole[: len(prompts[0])]
+    assert said(client, exchange("count", "")) == "one two END three"
+
+
+def test_only_the_allowed_tools_are_offered(client, prompts):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "calculate_math"}}]}
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    assert ask(client, "multiply", tools=[other, CALCULATOR], tool_choice=choice).choices[0].message.tool_calls
+    ask(client, "multiply", tools=[CALCULATOR])
+    assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize(("route", "status"), [("/api/chat", 404), ("/v1/responses", 405)])
+def test_an_unknown_route_names_those_that_exist(client, route, status):
+    found, body = raw(client, route)
+    assert found == status and "POST /v1/responses, " in body["error"]["message"]
+
+
+def respond(client, stream, **options):
+    """Return the response. A stream's deltas have to add up to it, and each event has to be as the API declares."""
+    if not stream:
+        return Response.model_validate(client.responses.create(model="parrot", **options).to_dict())
+    with client.responses.stream(model="parrot", **options) as events:
+        events = list(events)
+    for event in client.responses.create(model="parrot", stream=True, **options):
+        TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    response = events[-1].response
+    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == response.output_text
+    assert [each.item.id for each in events if each.type.endswith("item.done")] == [each.id for each in response.output]
+    return response
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("question", "limit"), [("dragon", 80), ("think", 80), ("count", 2), ("unheard of", 9)])
+def test_responses_gives_what_chat_completions_gives(client, question, limit, stream):
+    expected = ask(
+        client, [{"role": "system", "content": "Be brief."}] * (limit == 9) + exchange(question), max_tokens=limit
+    )
+    response = respond(client, stream, input=question, instructions="Be brief." * (limit == 9), max_output_tokens=limit)
+    (choice,) = expected.choices
+    assert response.output_text == choice.message.content
+    thoughts = [item.content[0].text for item in response.output if item.type == "reasoning"]
+    assert "".join(thoughts) == getattr(choice.message, "reasoning_content", "")
+    assert response.status == {"stop": "completed", "length": "incomplete"}[choice.finish_reason]
+    assert response.usage.total_tokens == expected.usage.total_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_calls_a_tool_and_takes_its_items_back(client, stream, prompts):
+    tools = [{"type": "function", **CALCULATOR["function"]}]
+    (call,) = respond(client, stream, input="multiply", tools=tools).output
+    assert (call.name, json.loads(call.arguments)) == ("calculate_math", {"expression": "6*7"})
+    question = {"role": "user", "content": [{"type": "input_text", "text": "multiply"}]}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "42"}
+    assert respond(client, stream, input=[question, call.to_dict(), result], tools=tools).output_text == "It is 42."
+    ask(client, WITH_CALLS[0][:3], tools=[CALCULATOR])
+    assert prompts[-1] == prompts[-2]
+
+
+def test_responses_takes_its_reasoning_back_parses_a_schema_and_scores_tokens(client, prompts):
+    first = client.responses.create(model="parrot", input="think")
+    client.responses.create(model="parrot", input=[*exchange("think"), *first.output, *exchange("ping")])
+    reply = {"role": "assistant", "content": "Done.", "reasoning_content": "Hmm."}
+    ask(client, [*exchange("think"), reply, *exchange("ping")])
+    assert prompts[-1] == prompts[-2]
+    parsed = client.responses.parse(model="parrot", input="ping", text_format=Pet, max_output_tokens=200)
+    assert isinstance(parsed.output_parsed, Pet)
+    scored = client.responses.create(model="parrot", input="ping", include=["message.output_text.logprobs"])
+    assert "".join(each.token for each in scored.output[0].content[0].logprobs) == "pong"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        ({"background": True}, "background is not supported"),
+        ({"tools": [{"type": "web_search"}]}, "tools: has one of type 'web_search'"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input: has an item of type 'item_reference'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        ({"input": 5}, "input: must be"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "text.format.schema is invalid"),
+        ({"text": {"verbosity": "high"}}, "text.verbosity"),
+    ],
+)
+def test_responses_names_what_it_cannot_meet(client, fields, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        client.responses.create(model="parrot", input="ping", extra_body=fields)
+
+
+def test_a_failure_in_a_stream_of_responses_is_its_last_event(client, monkeypatch):
+    monkeypatch.setattr(Scheduler, "add", lambda *_: 1 / 0)
+    *_, last = client.responses.create(model="parrot", input="ping", stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "server_error")

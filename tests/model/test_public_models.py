@@ -1,10 +1,15 @@
 import json
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from kindling.formats.hub import refusal as hub_refusal
+from kindling.formats.hub import without_site
 from kindling.formats.lookup import newest_model, open_model
 from kindling.model import Sampling, generate, load
 from kindling.model.loading import load_saved, save
@@ -146,6 +151,23 @@ def test_a_hub_model_that_cannot_be_had_is_refused(code, message, hub):
     said = process.communicate()[1]
     assert (process.returncode, said.count("\n")) == (2, 1), said
     assert message in said
+
+
+def test_a_pasted_address_is_read_and_a_repository_of_gguf_files_names_them(hub):
+    hub.files = {"model-q4_0.gguf": b"weights", "README.md": b"A model."}
+    said = spawn("chat", load_from="https://huggingface.co/someone/model/tree/main").communicate()[1]
+    assert "only GGUF files. Name one of them: someone/model/model-q4_0.gguf" in said
+    assert without_site("https://hf.co/a/b/resolve/main/c/d.gguf?download=true") == "a/b/c/d.gguf"
+    assert without_site(other := "https://huggingface.co/a/b/tree/another-branch") == other
+    assert "payment is required" in str(hub_refusal("a/b", 402))
+
+
+def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):
+    code = "import kindling.formats.hub as hub; hub.TIMEOUT_SECONDS = 0.1; hub.download('a/b', ['*'])"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)
+    assert "cannot be reached" in said.stderr
 
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub):
