@@ -1,6 +1,7 @@
 """A job is a `kindling` command in its own process, which outlives the web page. All its state is in its folder."""
 
 import json
+import os
 import secrets
 import shutil
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,11 +29,13 @@ JOBS = ".jobs"
 # These are the files in a job's folder.
 DESCRIPTION = "job.json"
 LOG = "log.txt"
+WAITING = "waiting"
 STARTED = "started"
 STOP = "stop"
 EXIT_STATUS = "exit_status"
 LOG_TAIL_BYTES = 16_000
 POLL_SECONDS = 0.5
+GRACE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,17 @@ class Job:
         exit_status = self._read(EXIT_STATUS)
         was_stopped = (self.folder / STOP).exists()
         if is_alive:
-            return "stopping" if was_stopped else "running" if (self.folder / STARTED).exists() else "waiting"
+            is_waiting = (self.folder / WAITING).exists() and not self.has_started
+            return "stopping" if was_stopped else "waiting" if is_waiting else "running"
         if exit_status == "0":
             return "finished"
         if exit_status in ("1", "2"):
             return "failed"
         return "stopped" if was_stopped or exit_status else "dead"
+
+    @property
+    def has_started(self) -> bool:
+        return (self.folder / STARTED).exists()
 
     @property
     def log(self) -> str:
@@ -79,8 +88,7 @@ class Job:
 
     def has_written(self, path: Path) -> bool:
         """Return whether the file has changed since the job's turn came."""
-        started = self.folder / STARTED
-        return started.exists() and path.stat().st_mtime >= started.stat().st_mtime
+        return self.has_started and path.stat().st_mtime >= (self.folder / STARTED).stat().st_mtime
 
     def stop(self) -> None:
         """Ask it to save and stop."""
@@ -148,7 +156,7 @@ def _spawn(runner_arguments: list[str], log: Path) -> int:
 def run_job(root: Path, job_id: str, kind: str, arguments: list[str]) -> None:
     """Wait for the job's turn, run its command as `kindling` would, and record how that ended."""
     folder = root / JOBS / job_id
-    threading.Thread(target=_stop_on_request, args=(folder,), daemon=True).start()
+    threading.Thread(target=_stop_on_request, args=(folder, kind), daemon=True).start()
     if kind == "train":
         _wait_for_turn(root, job_id)
     (folder / STARTED).touch()
@@ -162,27 +170,29 @@ def run_job(root: Path, job_id: str, kind: str, arguments: list[str]) -> None:
         (folder / EXIT_STATUS).write_text(str(exit_status), encoding="utf-8")
 
 
-def _stop_on_request(folder: Path) -> None:
+def _stop_on_request(folder: Path, kind: str) -> None:
     """Turn the stop file into SIGTERM. On Windows, a signal from another process could not be handled."""
     while not (folder / STOP).exists():
         time.sleep(POLL_SECONDS)
     signal.raise_signal(signal.SIGTERM)
+    if kind == "fetch":  # It has nothing to save, and the Hub's library would wait for its downloads to end.
+        time.sleep(GRACE_SECONDS)
+        os._exit(128 + signal.SIGTERM)
 
 
 def _wait_for_turn(root: Path, job_id: str) -> None:
     """Wait for the training jobs that came earlier, and then for any run or recipe that was started in a terminal."""
-    while any(job.folder.name < job_id and job.is_alive for job in list_jobs(root, "train")):
-        time.sleep(POLL_SECONDS)
-    # These import torch, whose memory a job should not take while it waits behind others.
-    from ..trainer.run.locks import is_locked
-    from .commands.runs import find_runs, find_save_dirs
-    from .recipes.results import MANIFEST_FILE
 
-    def is_busy(save_dir: Path) -> bool:
-        return any(map(is_locked, (save_dir / MANIFEST_FILE, *find_runs(save_dir))))
+    def wait_while(is_busy: Callable[[], bool]) -> None:
+        while is_busy():
+            (root / JOBS / job_id / WAITING).touch()
+            time.sleep(POLL_SECONDS)
 
-    while any(map(is_busy, find_save_dirs(root))):
-        time.sleep(POLL_SECONDS)
+    wait_while(lambda: any(job.folder.name < job_id and job.is_alive for job in list_jobs(root, "train")))
+    # This imports torch, whose memory a job should not take while it waits behind others.
+    from ..trainer.run.locks import locked_under
+
+    wait_while(lambda: any(locked_under(root)))
 
 
 if __name__ == "__main__":

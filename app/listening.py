@@ -59,7 +59,10 @@ def run_app(app: ASGIApp, listener: socket.socket, startup_message: Callable[[st
     if ":" in host:
         host = f"[{host}]"  # A URL has an IPv6 address in brackets.
     log.info(startup_message(f"http://{host}:{port}"))
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+    # An open stream, such as a page's, is canceled at the end. That is no fault, though uvicorn logs it as one.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
+    server.run([listener])
 
 
 def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> dict[str, object]:

@@ -4,7 +4,9 @@ It is all stored in run.json, so that a resumed run and a report come to the sam
 """
 
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +17,21 @@ from torch import Tensor
 from ..dataset.fingerprints import hash_text
 from ..dataset.labeled import next_token_sequence
 from ..dataset.records import Conversation
-from ..formats.run import Baselines, Evidence, Recall
+from ..formats.run import Baselines, Evidence, Example, Recall
 from ..model.batching.batch import DeviceBatch
 from ..model.batching.shared_prefix import PrefixGroup
 from ..model.forward import forward_in_batches, labeled_states
 from ..model.language_model import LanguageModel
+from ..text.dialect import QUESTION
 from ..text.renderer import Renderer
 from .match import greedy_replies
 from .statistics import Score
 
 MAX_GROUPS = 1000  # More are merged, which leaves the comparison valid and run.json small.
 REPLY_TOKENS = 32
+MAX_REPLIES = 500
+MAX_EXAMPLES = 10
+MAX_CHARACTERS = 300
 GENERAL_QUESTIONS = (
     "What is photosynthesis?",
     "What is the capital of France?",
@@ -33,6 +39,18 @@ GENERAL_QUESTIONS = (
     "How do I boil an egg?",
     "Hello! Who are you?",
 )
+
+
+class Watched(NamedTuple):
+    prompt: list[int]
+    expected: str = ""
+
+
+class RatedReply(NamedTuple):
+    prompt: str
+    expected: str
+    reply: str
+    rating: float  # More is better.
 
 
 def baselines(score: Score | None, start: Evidence) -> Baselines:
@@ -52,14 +70,54 @@ def record_scores(score: Score | None) -> Evidence:
     return {"totals": _by_group(score, score.totals)} if score else {}
 
 
-def watched_replies(model: LanguageModel, held_out_prompts: Sequence[list[int]]) -> Evidence:
-    """Return how the model's greedy replies begin, to general questions and to these prompts."""
+def watched_replies(model: LanguageModel, watched: Sequence[Watched]) -> tuple[Evidence, list[RatedReply]]:
+    """Return how the model's greedy replies begin, to general questions and to these held-out prompts."""
     renderer = Renderer(model.tokenizer)
     general = [renderer.prompt([{"role": "user", "content": question}]) for question in GENERAL_QUESTIONS]
-    prompts = [prompt[1 - model.context :] for prompt in (*general, *held_out_prompts)]
+    prompts = [prompt[1 - model.context :] for prompt in (*general, *(each.prompt for each in watched))]
     replies = greedy_replies(model, prompts, REPLY_TOKENS, labels=False)
+    held_out = replies[len(general) :]
+    rated = [
+        RatedReply(question_in(renderer, prompt), expected, reply, _likeness(expected, reply))
+        for (prompt, expected), reply in zip(watched, held_out, strict=True)
+    ]
     by_question = dict(zip(GENERAL_QUESTIONS, replies, strict=False))
-    return {"general_replies": by_question, "held_out_replies": replies[len(general) :]}
+    return {"general_replies": by_question, "held_out_replies": list(map(_shortened, held_out))}, rated
+
+
+def _likeness(expected: str, reply: str) -> float:
+    words = reply.lower().split()
+    return SequenceMatcher(None, expected.lower().split()[: max(1, len(words))], words).ratio()
+
+
+def question_in(renderer: Renderer, prompt: list[int]) -> str:
+    """Return a prompt's last turn, without what the template writes around it."""
+    decode = renderer.tokenizer.decode
+    opening, _, closing = decode(renderer.prompt([QUESTION])).rpartition(QUESTION["content"])
+    header = opening[opening.rstrip().rfind("\n") :] if "\n" in opening.rstrip() else opening
+    text = decode(prompt).removesuffix(closing)
+    return (text.rpartition(header)[2] if header.strip() else text).strip()
+
+
+def starting_replies(rated: Sequence[RatedReply]) -> Evidence:
+    return {"held_out_replies": [_shortened(each.reply) for each in rated[:MAX_REPLIES]]} if rated else {}
+
+
+def worst_replies(start: Evidence, rated: Sequence[RatedReply]) -> Evidence:
+    """Of replies that are equally bad, those that were right at the start come first."""
+    examples = [
+        (
+            rating,
+            Example(prompt=_shortened(prompt), expected=_shortened(expected), before=before, after=_shortened(reply)),
+        )
+        for (prompt, expected, reply, rating), before in zip(rated, start.get("held_out_replies", ()), strict=False)
+    ]
+    examples.sort(key=lambda pair: (pair[0], pair[1]["before"] != pair[1]["expected"]))
+    return {"worst": [example for _, example in examples[:MAX_EXAMPLES]]} if examples else {}
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]}…"
 
 
 def recall(model: LanguageModel, rows: Sequence[Conversation]) -> Recall:

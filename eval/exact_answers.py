@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch import Tensor
 from ..dataset.packing import ChatRows, Part
 from ..dataset.tokenizing import TokenizedRecord
 from ..model.language_model import LanguageModel
+from ..text.renderer import Renderer
 from ..text.tokenizer import Tokenizer
+from .evidence import MAX_REPLIES, RatedReply, question_in
 from .match import answer_kind, greedy_replies, is_match, measure_match, reply_limit
 from .statistics import Score
 from .trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
@@ -46,8 +49,8 @@ class HeldOutAnswers:
     all_answers: list[str]  # These include some of the training data's.
     trivial: Trivial
 
-    def measure(self, model: LanguageModel, nats: Tensor) -> tuple[dict[str, float], str, Score]:
-        """Return the metrics, the first reply, and the score. `nats` is each conversation's loss.
+    def measure(self, model: LanguageModel, nats: Tensor) -> tuple[dict[str, float], list[str], Score]:
+        """Return the metrics, the replies, and the score. `nats` is each conversation's loss.
 
         A reply that has a probability over 1/2 is the greedy one, so only the others have to be generated.
         """
@@ -59,7 +62,11 @@ class HeldOutAnswers:
             replies[index] = reply
         score = measure_match(self.expected, replies, self.all_answers)
         metrics = {"exact_match": score.score} | {name: score.extras[name] for name in REPORTED if name in score.extras}
-        return metrics, replies[0], replace(score, trivial=self.trivial)
+        return metrics, replies, replace(score, trivial=self.trivial)
+
+    def rated(self, model: LanguageModel, replies: list[str], score: Score) -> list[RatedReply]:
+        questions = map(partial(question_in, Renderer(model.tokenizer)), self.prompts[:MAX_REPLIES])
+        return list(map(RatedReply, questions, self.expected, replies, score.totals))
 
 
 def held_out_answers(train: Part, held_out: ChatRows, tokenizer: Tokenizer, answers: list[str]) -> HeldOutAnswers:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..base.wording import plural, quoted
 from ..formats.replacement import BEST
-from ..formats.run import Evidence, Run, Validation
+from ..formats.run import Evidence, Example, Run, Validation
 from ..text.messages import excerpt
 from .significance import LOWER_IS_BETTER, Difference, Outcome, compare
 from .trivial import BLIND
@@ -106,6 +106,15 @@ def describe_side_effects(run: Run) -> str:
     return "\n".join(lines)
 
 
+def before_and_after(run: Run) -> list[Example]:
+    """Return the worst replies to held-out prompts, and then the replies to general questions."""
+    before, saved = run.baselines.get("start", {}).get("general_replies", {}), run.saved.evidence
+    general = saved.get("general_replies", {}).items()
+    return saved.get("worst", []) + [
+        Example(prompt=question, expected="", before=before[question], after=reply) for question, reply in general
+    ]
+
+
 def compare_runs(runs: Mapping[Path, Run]) -> list[str]:
     """Compare each run's saved model with the first one that was scored on the same records, in the same way."""
     firsts: dict[str, tuple[Path, Run]] = {}
@@ -146,7 +155,7 @@ def _describe_trivial(trivial: dict[str, Difference], score: float) -> str:
 
 def _describe_preferences(run: Run, saved: Validation) -> str:
     before, after = (evidence.get("held_out_replies") for evidence in (run.baselines["start"], saved.evidence))
-    if not (before and after):
+    if not (before and after and run.stage == "dpo"):
         return ""
     changed = sum(one != other for one, other in zip(before, after, strict=True))
     return (

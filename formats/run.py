@@ -70,12 +70,22 @@ class Recall(TypedDict):
     loss: float
 
 
+class Example(TypedDict):
+    """A held-out prompt, with the replies of the starting weights and of some later ones."""
+
+    prompt: str
+    expected: str  # It is empty where a reward or a preference decides.
+    before: str
+    after: str
+
+
 class Evidence(TypedDict, total=False):
     """What a verdict rests on, for one set of weights."""
 
     totals: list[float]  # The score of each group of held-out records.
     general_replies: dict[str, str]  # By question.
-    held_out_replies: list[str]
+    held_out_replies: list[str]  # The start has these. Later weights have them only to count those that changed.
+    worst: list[Example]  # The worst reply comes first.
     taught: Recall  # Of the answers to learn by heart.
     earlier: Recall  # Of what earlier stages taught.
 

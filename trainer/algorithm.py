@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base.errors import UserError
 from ..device.distributed.world import World
+from ..eval.evidence import RatedReply
 from ..eval.statistics import Score
 from ..formats.config import Task
 from ..model.batching.batch import DeviceBatch
@@ -63,6 +64,7 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]  # Empty if no data is held out.
     sample: Callable[[], str]  # It returns some of the model's output, for a person to read.
     score: Score | None = None  # The metric that measures the job itself, by record. The verdict rests on it.
+    replies: Callable[[], list[RatedReply]] = list  # It returns the held-out replies, if the score needed them.
 
 
 class StepFailed(UserError):

@@ -14,7 +14,8 @@ from ..dataset.packing import ChatRows
 from ..dataset.records import STAGES
 from ..dataset.settings import SplitSettings
 from ..dataset.tokenizing import TokenizedRecord
-from ..eval.exact_answers import exact_answers
+from ..eval.evidence import Watched
+from ..eval.exact_answers import exact_answers, split_last_reply
 from ..eval.statistics import Score, proportion, wins
 from ..eval.trivial import by_length
 from ..formats.lineage import Lineage
@@ -27,6 +28,8 @@ from .settings import TrainSettings
 log = logging.getLogger(__name__)
 
 # A shared prefix needs a mask, which the fastest attention kernels lack. So it must save this part of the tokens.
+MAX_WATCHED = 5
+MAX_WATCHED_TOKENS = 512
 MIN_SHARED_FRACTION = 0.2
 
 
@@ -68,7 +71,7 @@ class TrainingData:
     needs = MemoryNeeds()
     exact_answers: list[str] = []  # A sample of the replies, if they are labels, JSON or a few words.
     text_hashes: np.ndarray  # Those of the training records' fingerprints.
-    prompts_to_watch: Sequence[list[int]] = ()  # The verdict says how many replies to these have changed.
+    watched: Sequence[Watched] = ()  # A report shows the replies to these held-out prompts, before and after.
     is_rewarded = False  # A reward says nothing about other prompts, so nothing else keeps the replies to those.
     bare_prompts: Sequence[list[Message]] = ()  # Training prompts without what an environment adds to them.
     opening = ""  # A first observation of an environment that needs no prompts.
@@ -118,6 +121,9 @@ class ChatData(PackedData):
         seq_len = self.size.row_length
         seed = self._seed = settings.optimization.seed
         self.exact_answers = exact_answers(self.corpus.train, self.tokenizer)
+        if not self.exact_answers:  # Validation generates replies only if those can be matched.
+            some = (split_last_reply(each, self.tokenizer) for each in self.held_out.part.sample(MAX_WATCHED).records())
+            self.watched = [Watched(*each) for each in some if 0 < len(each[0]) <= MAX_WATCHED_TOKENS]
         if not share_prefix:
             return
         self.held_out = _with_shared_prefix(self.held_out, seed)

@@ -36,12 +36,13 @@ MIN_CHARACTERS = 2_000_000  # With less text, a model learns spelling and little
 QUIZ_SIZE = 200
 EXPECTED_ACCURACY = 0.8  # A model that had enough time answers nearly every question correctly.
 GGUF_FILE = "quickstart.gguf"
-RECIPE_FLAGS = {"from_weight", "teacher", "decline", "labels", "embedding_model", "test_path"}
+RECIPE_FLAGS = {"from_weight", "teacher", "decline", "labels", "embedding_model", "test_path", "until"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuickstartSettings(Settings):
     config: str | None = setting(None, f"a recipe to run instead: a TOML file, or one of {', '.join(BUILT_IN_RECIPES)}")
+    until: str | None = setting(None, "stop after the recipe's step of this name, such as synthesize")
     save_dir: str = setting("out", "the folder to save everything in")
     overwrite: bool = setting(False, "replace existing models in that folder when a step has to run again")
     minutes: float = setting(4.0, "the time limit for all training; with --data_path it is 1.7 times this", above=0)
@@ -60,7 +61,8 @@ class QuickstartSettings(Settings):
         return Path(self.save_dir).expanduser()
 
 
-def quickstart(settings: QuickstartSettings) -> None:
+def with_recipe(settings: QuickstartSettings) -> tuple[QuickstartSettings, list[Step]]:
+    """Return the settings with those of --config, and the steps to run if that has any."""
     recipe_steps: list[Step] = []
     if settings.config:
         recipe = read_recipe(settings.config)
@@ -72,7 +74,16 @@ def quickstart(settings: QuickstartSettings) -> None:
         del flags["config"]
         settings = QuickstartSettings.from_flat(shared | flags, explicit=())
         if recipe.tables:  # A file without tables only holds settings for the default steps.
-            recipe_steps = make_steps(recipe, shared, flags)
+            recipe_steps = make_steps(recipe, shared, {name: flags[name] for name in flags if name != "until"})
+    if recipe_steps and settings.until:
+        if settings.until not in (names := [step.name for step in recipe_steps]):
+            raise UserError(f"--until must name one of the recipe's steps: {', '.join(names)}.")
+        del recipe_steps[names.index(settings.until) + 1 :]
+    return settings, recipe_steps
+
+
+def quickstart(settings: QuickstartSettings) -> None:
+    settings, recipe_steps = with_recipe(settings)
     choose_device(settings.hardware.device)  # A wrong --device is reported before any step runs.
     if recipe_steps:
         run_steps(recipe_steps, settings.root)

@@ -24,7 +24,7 @@ ID_PREFIXES = {"response": "resp", "reasoning": "rs", "message": "msg", "functio
 
 class TextFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    content: dict[str, Any] | None = Field(None, alias="schema")
+    content: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class TextOptions(BaseModel):
@@ -169,16 +169,8 @@ class ResponsesWriter(CompletionWriter):
             is_empty_reply = kind == "message" and choice["finish_reason"] and not (calls or self._output)
             if not (text := message.get(key) or "") and not is_empty_reply:
                 continue
-            is_message = kind == "message"
             if not is_open:
-                yield from self._begin_item(
-                    kind, content=[], **{"role": "assistant"} if is_message else {"summary": []}
-                )
-                part: Json = {"type": part_type, "text": ""} | (
-                    {"annotations": [], "logprobs": []} if is_message else {}
-                )
-                self._output[-1]["content"].append(part)
-                yield self._event("content_part.added", content_index=0, part=part)
+                yield from self._begin_text(kind, part_type)
             (part,) = self._output[-1]["content"]
             part["text"] += text
             part.get("logprobs", []).extend(logprobs)
@@ -188,6 +180,16 @@ class ResponsesWriter(CompletionWriter):
             yield from self._begin_item("function_call", call_id=call["id"], name=name, arguments="")
             self._output[-1]["arguments"] = arguments
             yield self._event("function_call_arguments.delta", delta=arguments)
+
+    def _begin_text(self, kind: str, part_type: str) -> Iterator[Json]:
+        part: Json = {"type": part_type, "text": ""}
+        if kind == "message":
+            part |= {"annotations": [], "logprobs": []}
+            yield from self._begin_item(kind, content=[], role="assistant")
+        else:
+            yield from self._begin_item(kind, content=[], summary=[])
+        self._output[-1]["content"].append(part)
+        yield self._event("content_part.added", content_index=0, part=part)
 
     def _begin_item(self, kind: str, **fields: Any) -> Iterator[Json]:
         yield from self._end_item("completed")

@@ -45,6 +45,11 @@ class Model:
         return None
 
     @property
+    def chats(self) -> bool:
+        """Whether it was tuned to chat. A model with no record is taken to be."""
+        return run.lineage.chats if (run := self.run) else True
+
+    @property
     def modified(self) -> float:
         """Return when it was last saved, or 0 if it has no folder here."""
         configs = (Path(self.folder or self.source.root / self.source.load_from, name) for name in CONFIG_FILES)
@@ -55,6 +60,7 @@ class Model:
 class Catalog:
     source: SourceSettings
     hardware: DeviceSettings
+    teacher: str | None = None  # The one that the page was started with, which may be an address.
 
     @property
     def root(self) -> Path:
@@ -79,7 +85,9 @@ class Catalog:
         return models
 
     def text_models(self) -> list[str]:
-        return [name for name, model in self.models().items() if model.writes_text]
+        """Return the names of the models that write text. Those that cannot chat come last, unless requested."""
+        models = [model for model in self.models().values() if model.writes_text]
+        return [model.name for model in sorted(models, key=lambda model: not model.chats)]
 
     def model(self, name: object) -> Model:
         return chosen(self.models(), name, "models")
@@ -87,6 +95,8 @@ class Catalog:
     def reference(self, name: object) -> str:
         """Return what a command takes for a listed model or a Hub id."""
         name = str(name or "").strip()
+        if name == self.teacher:
+            return name
         if model := self.models().get(name):
             if model.source.lora_weight or model.source.tokenizer:
                 raise UserError(f"{name} needs several flags to load. Export it with --format transformers first.")

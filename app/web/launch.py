@@ -22,8 +22,21 @@ from .page import Page
 
 # Gradio's semibold file of this font has no Latin letters, so its bold one takes that place.
 FONTS = (gr.themes.LocalFont("Source Sans Pro", weights=(400, 700)), "system-ui", "sans-serif")
+# Against white, and under white text, this orange has the contrast that WCAG's level AA asks for.
 THEME = gr.themes.Default(primary_hue="orange", font=FONTS).set(
-    block_info_text_color="*neutral_500", button_large_text_size="*text_md", button_large_text_weight="400"
+    **{f"button_primary_background_fill{mode}": "*primary_700" for mode in ("", "_dark")},
+    **{f"button_primary_background_fill_hover{mode}": "*primary_800" for mode in ("", "_dark")},
+    **{f"button_cancel_background_fill{mode}": "#b91c1c" for mode in ("", "_dark", "_hover", "_hover_dark")},
+    button_primary_border_color="*primary_700",
+    color_accent="*primary_700",
+    body_text_color_subdued="*neutral_600",
+    input_placeholder_color="*neutral_500",
+    input_placeholder_color_dark="*neutral_400",
+    block_info_text_color="*neutral_600",
+    block_label_text_color="*neutral_700",
+    block_title_text_color="*neutral_800",
+    button_large_text_size="*text_md",
+    button_large_text_weight="400",
 )
 
 
@@ -33,6 +46,7 @@ class WebSettings(Settings):
         None, "the password to log in with, under any user name or none; also read from KINDLING_PASSWORD"
     )
     max_upload_mb: float = setting(1000.0, "the size of the largest file that the page takes", above=0)
+    teacher: str | None = setting(None, "a teacher for the page to offer, such as http://localhost:11434/v1#NAME")
     address: AddressSettings = AddressSettings(port=7860)
     model: SourceSettings = SourceSettings()
     prefix_cache: PrefixCacheSettings = PrefixCacheSettings()
@@ -41,7 +55,7 @@ class WebSettings(Settings):
     hardware: DeviceSettings = DeviceSettings()
 
     def models(self) -> ModelCache:
-        return ModelCache(Catalog(self.model, self.hardware), self.assistant, self.prefix_cache)
+        return ModelCache(Catalog(self.model, self.hardware, self.teacher), self.assistant, self.prefix_cache)
 
 
 def web(settings: WebSettings) -> None:
@@ -62,7 +76,8 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
         auth=check_login if settings.password else None,
         auth_message="Only the password is needed.",
         theme=THEME,
-        css=resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8"),
+        css=_own_file("style.css"),
+        head=f"<script>{_own_file('page.js')}</script>",
         max_file_size=int(1e6 * settings.max_upload_mb),
         allowed_paths=[str((models.catalog.root / EXPORTS).resolve())],
         footer_links=[],
@@ -74,6 +89,10 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
     mount: Any = app.routes[-1]
     mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _password_alone
     return GuardMiddleware(PageGuard(app), local_only=not settings.password, streamed_route=UPLOAD_ROUTE)
+
+
+def _own_file(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _password_alone(password: Annotated[str, Form()]) -> OAuth2PasswordRequestForm:

@@ -34,14 +34,13 @@ def keep_upload(root: Path, uploaded: Sequence[str | Path] | None) -> str:
     return upload_id
 
 
-def has_upload(root: Path, upload_id: str) -> bool:
+def upload_files(root: Path, upload_id: str) -> list[Path]:
     is_id = re.fullmatch(f"[0-9a-f]{{{ID_LENGTH}}}", upload_id or "")
-    return bool(is_id) and any((root / UPLOADS / upload_id).glob("*"))
+    return sorted((root / UPLOADS / upload_id).glob("*")) if is_id else []
 
 
 def upload_path(root: Path, upload_id: str) -> Path:
     """Return the upload's only file, or its folder if it has several."""
-    if not has_upload(root, upload_id):
+    if not (files := upload_files(root, upload_id)):
         raise UserError("There is no such upload. Add the files again." if upload_id else "Add a file first.")
-    first, *others = (root / UPLOADS / upload_id).glob("*")
-    return first.parent if others else first
+    return files[0].parent if files[1:] else files[0]

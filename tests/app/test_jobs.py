@@ -38,7 +38,7 @@ def test_one_run_trains_while_others_wait_and_a_killed_or_stopped_one_resumes(pr
     with pytest.raises(UserError, match="busy"):
         submit(jobs, "train", "first", ["pretrain"])
     wait_until(lambda: "%  step" in first.log)
-    assert [job.state for job in (first, second, third)] == ["running", "waiting", "waiting"]
+    wait_until(lambda: [job.state for job in (first, second, third)] == ["running", "waiting", "waiting"])
     assert "<progress" in job_status(first, "first")
 
     second.stop()
@@ -91,7 +91,7 @@ def test_a_browser_can_name_no_path_reward_file_or_address(parrot, tmp_path):
     for reward in ("mine.py:score", "answer --tools_file a.py"):
         with pytest.raises(UserError, match="only these rewards"):
             command_line("grpo", {"reward": reward})
-    goal = GOALS["Reinforce with GRPO"]
+    goal = GOALS["Practice for rewards (GRPO)"]
     settings = goal.parse(command_line("grpo", {"system": "--tools_file=a.py", "reward": "match, length:0.1"}))
     assert (settings.data.system, settings.rollout.tools_file) == ("--tools_file=a.py", None)
     assert settings.episodes.reward == ("match", "length:0.1")

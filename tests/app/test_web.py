@@ -1,6 +1,7 @@
 """Chromium against the page's Chat and Compare tabs."""
 
 import os
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,7 +13,10 @@ import pytest
 from playwright.sync_api import expect
 
 from browsing import button, choose, field, open_tab, replies, send, serving, unfold, upload
+from kindling.app.listening import MAX_BODY_BYTES
 from kindling.app.web import WebSettings
+from kindling.app.web.chatting.chat_tab import Conversation
+from kindling.app.web.chatting.compare_tab import Comparison
 from kindling.app.web.chatting.controls import Controls
 from kindling.app.web.chatting.transcript import Turn
 from kindling.app.web.chatting.votes import count_pairs, save_vote, tally
@@ -83,6 +87,53 @@ def test_a_conversation_goes_on_survives_a_reload_and_can_be_retried_or_begun_ag
     expect(page.get_by_test_id("user")).to_have_count(2)
 
 
+def test_each_tab_keeps_its_conversation_and_settings_and_a_closed_one_is_taken_over(visit, address):
+    first, second = open_chat(visit, address), open_chat(visit, address)
+    unfold(first, "Settings")
+    first.get_by_label("System prompt").fill("Be brief.")
+    first.get_by_label("number input for Longest reply").fill("7")
+    send(first, "dragon")
+    send(second, "ping")
+    expect(replies(second)).to_have_text(["pong"])
+    open_tab(first, "Compare")
+    choose(first, "The other model", "parrot")
+    first.reload()
+    expect(first.get_by_test_id("user")).to_have_text(["dragon"])
+    unfold(first, "Settings")
+    expect(first.get_by_label("System prompt")).to_have_value("Be brief.")
+    expect(first.get_by_label("number input for Longest reply")).to_have_value("7")
+    open_tab(first, "Compare")
+    expect(field(first, "The other model")).to_have_value("parrot")
+    second.goto("about:blank")
+    expect(replies(open_chat(visit, address))).to_have_text(["pong"])
+
+
+def test_a_message_is_sent_once_and_what_is_typed_next_or_is_too_long_stays(visit, address):
+    page = open_chat(visit, address)
+    box = page.locator("#message textarea")
+    box.fill("ping")
+    button(page, "Send").dblclick()
+    expect(replies(page)).to_have_text(["pong"])
+    send(page, "again")
+    page.keyboard.type("next")
+    expect(replies(page)).to_have_text(["pong", "pong twice"])
+    expect(box).to_have_value("next")
+    send(page, "word " * 21_000)
+    expect(page.get_by_text("A message can have 100,000 characters")).to_be_visible()
+    assert len(box.input_value()) == 105_000
+    send(page, "ping")
+    expect(page.locator(".caption")).to_have_count(3)
+
+
+def test_the_stored_copy_of_a_conversation_fits_in_a_request():
+    conversation, restored = (
+        Conversation([Turn(f"{number} " * 50_000, "model") for number in range(30)]),
+        Conversation(),
+    )
+    restored.restore(stored := conversation.to_store())
+    assert len(stored) < MAX_BODY_BYTES / 3 and restored.turns[-1].question == conversation.turns[-1].question
+
+
 def test_panels_are_folded_and_all_text_stays_as_it_was_written(visit, address):
     page = open_chat(visit, address)
     for question, reply, panel, inside in (
@@ -142,10 +193,21 @@ def test_a_slow_reply_can_be_stopped_or_cleared_and_another_tab_waits_visibly(vi
 
 def test_replies_draw_on_uploaded_documents_and_name_them(visit, address, tmp_path):
     (tmp_path / "fox.md").write_text("The fox Rufus lives in a den by the mill.")
+    (tmp_path / "owl.md").write_text("An owl sleeps by day.")
+    (tmp_path / "broken.pdf").write_bytes(b"%PDF-1.4 and no more")
     page = open_chat(visit, address)
     unfold(page, "Documents")
+    upload(page, tmp_path / "broken.pdf", box="#documents")
+    expect(page.locator("#documents-problem")).to_contain_text("no text to search in broken.pdf")
     upload(page, tmp_path / "fox.md", box="#documents")
     expect(page.locator("#documents-status")).to_contain_text("1 file: fox.md")
+    page.reload()
+    unfold(page, "Documents")
+    expect(page.locator("#documents-status")).to_contain_text("1 file: fox.md")
+    upload(page, tmp_path / "owl.md", tmp_path / "broken.pdf", box="#documents")
+    expect(page.locator("#documents-status p")).to_have_text(
+        [re.compile("2 files: fox.md, owl.md"), re.compile("Not read.*broken.pdf")]
+    )
     send(page, "Where is Rufus?")
     expect(page.get_by_text("Sources: fox.md")).to_be_visible()
 
@@ -165,6 +227,13 @@ def test_sides_are_blind_until_the_vote_which_is_tallied(visit, address, models)
     expect(page.locator("#tally td").first).to_have_text(winner)
     assert [(row["wins"], row["losses"]) for row in tally(models)] == [(1, 0), (0, 1)]
     expect(page.locator("#tally")).to_contain_text("With 1 vote the data is too little to tell")
+
+
+def test_no_notice_gives_a_side_away_and_a_failure_gets_no_vote():
+    events = [Event("notice", "This model has not been tuned to chat."), Event("content", "Once")]
+    replied, failed = Turn("?", "one", "ended", events=events), Turn("?", "two", "ended", has_failed=True)
+    assert ["tuned" in str(replied.render(blind)) for blind in (True, False)] == [False, True]
+    assert [Comparison([replied, other]).awaits_vote for other in (replied, failed)] == [True, False]
 
 
 def panel(flags):

@@ -1,5 +1,6 @@
 """Chromium takes real, tiny runs from a file to a GGUF, and from votes to DPO."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from browsing import button, choose, field, open_tab, replies, send, serving, un
 from kindling.app.commands.export.llama_cpp import llama_server
 from kindling.app.jobs import list_jobs
 from kindling.trainer.run.locks import exclusive
-from support import exchange, listening, program, read_run, refusal, stories, wait_until, write_rows
+from support import exchange, listening, program, read_run, stories, wait_until, write_rows
 
 
 @pytest.fixture
@@ -79,20 +80,23 @@ def test_a_table_becomes_a_gguf_although_the_tab_is_closed_and_the_server_restar
         expect(field(page, "Model")).to_have_value("labels")
         open_tab(page, "Models")
         expect(field(page, "Model to export or delete")).to_have_value("labels")
-        button(page, "Export as GGUF").click()
+        page.get_by_role("button", name="Export", exact=True).click()
         downloaded = []
         for name in ("labels-q8_0.gguf", "Modelfile"):
             with page.expect_download() as download:
                 page.get_by_role("link", name=f"Download {name}").click(timeout=90_000)
             downloaded.append(Path(download.value.path()))
         expect(page.locator("#export")).to_contain_text("Verified in llama.cpp")
+        expect(page.locator("#export .command").first).to_have_text(
+            re.compile("llama-cli -m labels-q8_0.gguf( --grammar-file labels-q8_0.gbnf)?$")
+        )
     assert "./labels-q8_0.gguf" in downloaded[1].read_text()
     with llama_server(downloaded[0], None, 256) as server:
         reply = server.call("/v1/chat/completions", {"messages": exchange("ping"), "temperature": 0, "max_tokens": 8})
     assert reply["choices"][0]["message"]["content"] == "pong"
 
 
-def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit, root, tmp_path):
+def test_a_wrong_upload_is_refused_in_the_pages_words_and_the_form_stays(visit, root, tmp_path):
     (tmp_path / "odd.csv").write_text(
         'left,"middle, mostly",<b>right</b>\n' + "one two three,four five six,seven eight nine\n" * 3
     )
@@ -101,27 +105,24 @@ def test_a_wrong_upload_gets_the_command_lines_message_and_the_form_stays(visit,
         page = visit(address)
         open_tab(page, "Train")
         choose(page, "Start from", "parrot")
-        page.get_by_label("Name").fill("../mine")
         upload(page, tmp_path / "large.txt")
         expect(page.get_by_text("exceed the maximum allowed size")).to_be_visible()
         upload(page, tmp_path / "odd.csv")
-        expect(page.locator("#preview")).to_contain_text("--columns")
-        (kept,) = root.glob("uploads/*/odd.csv")
-        assert page.locator("#preview .problem").inner_text() in refusal(
-            "inspect", data_path=kept.relative_to(tmp_path)
-        )
+        expect(page.locator("#preview .problem")).to_have_text(re.compile("^odd.csv[^-]*under “Columns”[^-]*$"))
+        page.get_by_role("textbox", name="Name").fill("mine")
+        button(page, "Start training").click()
+        expect(page.locator("#train-problem")).to_contain_text("under “Columns”")
         choose(page, "The prompt's columns", "middle, mostly")
         page.keyboard.press("Escape")
         choose(page, "The reply's columns", "left")
         expect(page.locator("#preview .records .mask-1").first).to_contain_text("one two three")
         field(page, "Goal").click()
         expect(page.get_by_role("option", name="GRPO")).to_be_visible()
-        expect(page.get_by_role("option", name="DPO")).to_have_count(0)
+        expect(page.get_by_role("option", name="Prefer")).to_have_count(0)
         page.keyboard.press("Enter")
 
-        for name, problem in ((None, "must be a plain name"), ("parrot", "already in use")):
-            if name:
-                page.get_by_label("Name").fill(name)
+        for name, problem in (("", "Give the new"), ("../a", "“Name” must be a plain name"), ("parrot", "or tick")):
+            page.get_by_role("textbox", name="Name").fill(name)
             button(page, "Start training").click()
             expect(page.locator("#train-problem")).to_contain_text(problem)
         expect(page.locator("#command")).to_contain_text("--columns 'prompt=middle, mostly,response=left'")
@@ -140,7 +141,8 @@ def test_votes_become_a_dpo_run_which_waits_for_a_terminals_and_can_be_deleted(v
         expect(page.locator("#preview .records .mask-3").first).to_be_visible()
         expect(page.locator("#command")).to_contain_text("kindling dpo")
         limit_steps(page, 2)
-        with exclusive(root / "notes/recipe.json", ""):  # A recipe that was started in a terminal holds this lock.
+        expect(page.locator("#data-files")).to_contain_text("preferences.jsonl")
+        with exclusive(root / "other", ""):  # A run in a terminal holds this lock before it has a folder.
             button(page, "Start training").click()
             expect(page.locator("#run-status")).to_contain_text("waiting")
             button(page, "Stop training").click()
@@ -149,12 +151,16 @@ def test_votes_become_a_dpo_run_which_waits_for_a_terminals_and_can_be_deleted(v
         expect(page.locator("#run-status")).to_contain_text("finished")
         run = read_run(root / "votes")
         assert (run["stage"], run["settings"]["from_weight"], run["settings"]["lora_rank"]) == ("dpo", "out/parrot", 16)
+        page.get_by_text("What the command printed").click()
         log = page.locator("#run-log .log")
         assert log.evaluate("box => box.scrollHeight > box.clientHeight && box.scrollTop == 0")  # That is its bottom.
 
         open_tab(page, "Models")
+        choose(page, "Model to export or delete", "parrot")
+        button(page, "Delete…").click()
+        expect(page.locator("#models-message")).to_contain_text("needs")
+        expect(button(page, "Yes, delete it")).to_be_hidden()
         for name, answer, outcome in (
-            ("parrot", "Yes, delete it", "needs"),
             ("votes", "Keep it", ""),
             ("votes", "Yes, delete it", "votes is deleted"),
         ):

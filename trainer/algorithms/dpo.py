@@ -20,6 +20,7 @@ from ...base.settings import setting
 from ...dataset.starter import starter_pairs
 from ...dataset.tokenizing import TokenizedRecord
 from ...device.distributed.world import World
+from ...eval.evidence import Watched
 from ...model.batching.shared_prefix import PrefixGroup, collate_groups
 from ...model.forward import completion_log_probs, forward_in_batches
 from ...model.language_model import LanguageModel
@@ -119,7 +120,7 @@ class PreferenceData(RecordData):
     def __init__(self, settings: DpoSettings, source: DataSource) -> None:
         self.reference = None if settings.loss_type == "simpo" else Reference(settings)
         super().__init__(settings, source, "dpo")
-        self.prompts_to_watch = [pair.ids[: pair.prompt_len] for pair in self.held_out[:10]]
+        self.watched = [Watched(pair.ids[: pair.prompt_len]) for pair in self.held_out[:10]]
         if self.reference:
             self.size = self.size.depending_on(self.reference.fingerprint)
             self.needs = MemoryNeeds(reference=True)

@@ -7,6 +7,7 @@ What they all begin with, such as a system prompt, is computed once for a micro-
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -117,10 +118,13 @@ class SupervisedFineTuning(NextTokenPrediction):
             metrics["general_bpb"] = general_bits_per_byte(self.model)
         if self.answers is None:
             return Evaluation(metrics, self._sample, self._loss_score(totals))
-        matches, reply, score = self.answers.measure(self.model, nats=totals[:, 0])
+        matches, replies, score = self.answers.measure(self.model, nats=totals[:, 0])
         prompt, expected = self.answers.prompts[0], self.answers.expected[0]
-        sample = f"{prompt_ending(self.model, prompt)} ▸{reply}  (expected: {expected})"
-        return Evaluation(metrics | matches, lambda: sample, score.beside(self.data.held_out_groups, score.trivial))
+        sample = f"{prompt_ending(self.model, prompt)} ▸{replies[0]}  (expected: {expected})"
+        rated = partial(self.answers.rated, self.model, replies, score)
+        return Evaluation(
+            metrics | matches, lambda: sample, score.beside(self.data.held_out_groups, score.trivial), rated
+        )
 
 
 SFT = Stage(

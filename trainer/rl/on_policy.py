@@ -20,6 +20,7 @@ from ...eval.episodes.episode import Episode, RolloutRequest, sample_episodes
 from ...eval.episodes.rewards import Scores, is_correct, score_episodes
 from ...eval.episodes.task import episode_seed
 from ...eval.episodes.user_code import EpisodeFailed
+from ...eval.evidence import RatedReply
 from ...model.batching.batch import DeviceBatch
 from ...model.forward import forward_in_batches, labeled_states, next_token_log_probs
 from ...model.inference.sampling import Sampling
@@ -179,7 +180,11 @@ class OnPolicy(Algorithm[E, B]):
             metrics = {"accuracy": fmean(correct)} | metrics
         if trivial := self.data.trivial:  # The job is to be right, and a reward for the format is only a means.
             score = statistics.proportion("accuracy", correct).beside(prompts.groups, trivial)
-        return Evaluation(metrics, lambda: sample, score)
+        rated = [
+            RatedReply(episode.problem.question, next(iter(episode.problem.answers), ""), episode.transcript, reward)
+            for episode, reward in zip(episodes, rewards, strict=True)
+        ]
+        return Evaluation(metrics, lambda: sample, score, rated.copy)
 
     def sample_held_out(self, temperature: float) -> list[Episode]:
         """Return an episode for each held-out prompt. If there are none, a training prompt gives a sample to show."""

@@ -27,7 +27,7 @@ from ...formats.run import Run, read_run
 from ..settings import OutputSettings
 from .data_sample import SAMPLE_FILE
 from .dependents import dependents, describe_dependent, is_replaced_with, note_sources
-from .locks import exclusive
+from .locks import exclusive, is_locked
 from .logs import METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
@@ -192,17 +192,23 @@ class RunFolder:
         self._open.push(discard)
 
 
+def check_deletable(folder: Path, save_dirs: Iterable[Path]) -> None:
+    if folder.is_symlink() or not read_run(folder):
+        raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
+    if is_locked(folder):
+        raise UserError(f"A run is writing to {folder}. Stop it first.")
+    for save_dir in save_dirs:
+        if dependent := describe_dependent(folder, save_dir, with_toys=True):
+            raise UserError(f"{dependent}.")
+
+
 def delete_run(folder: Path, save_dirs: Iterable[Path]) -> list[Path]:
     """Delete what Kindling wrote in the folder, unless something in `save_dirs` needs it.
 
     Return the user's own files there, which stay.
     """
-    if folder.is_symlink() or not read_run(folder):
-        raise UserError(f"{folder} is a link, or was not written by Kindling. Delete it yourself, if you mean to.")
+    check_deletable(folder, save_dirs)
     with exclusive(folder, f"A run is writing to {folder}. Stop it first."):
-        for save_dir in save_dirs:
-            if dependent := describe_dependent(folder, save_dir, with_toys=True):
-                raise UserError(f"{dependent}.")
         if read_run(staging_folder(folder)):
             remove(staging_folder(folder))
         # After a crash in between, what is left is not taken for a model, and is still known to be Kindling's.

@@ -35,6 +35,13 @@ def is_locked(path: Path) -> bool:
         return True
 
 
+def locked_under(save_dir: Path) -> Iterator[Path]:
+    """Yield what is being written here, or in a recipe's folder. A run locks its folder before it makes that."""
+    for lock in (*save_dir.glob(".*.lock"), *save_dir.glob("[!.]*/.*.lock")):
+        if is_locked(path := lock.with_name(lock.name[1:].removesuffix(".lock"))):
+            yield path
+
+
 def _lock_file(path: Path) -> Path:
     """A folder and its staging folder share one lock."""
     return path.with_name(f".{path.name.removesuffix(STAGING_SUFFIX)}.lock")

@@ -12,10 +12,18 @@ from ...base.files import atomic_write, remove, temporary_path
 from ...device.distributed.sharding import gather_to_main
 from ...device.distributed.world import World
 from ...device.memory import peak_memory
-from ...eval.evidence import baselines, recall, record_scores, watched_replies
+from ...eval.evidence import (
+    RatedReply,
+    baselines,
+    recall,
+    record_scores,
+    starting_replies,
+    watched_replies,
+    worst_replies,
+)
 from ...eval.verdict import verdict
 from ...formats.replacement import BEST, commit_replacement, staging_folder
-from ...formats.run import Run, Validation, read_run, read_training_run
+from ...formats.run import Evidence, Run, Validation, read_run, read_training_run
 from ...model.language_model import LanguageModel
 from ...model.loading import save
 from ..algorithm import Algorithm, Evaluation
@@ -82,7 +90,8 @@ class Validator:
         evaluation = self.evaluate()
         evidence = record_scores(evaluation.score)
         if self._can_generate and self.run.tunes_chat_model and self.model.backbone.config.task == "text":
-            evidence |= watched_replies(self.model, self.data.prompts_to_watch)
+            watched, rated = self._replies(evaluation)
+            evidence |= watched | starting_replies(rated)
         if self._can_generate and self._earlier_rows:
             evidence["earlier"] = recall(self.model, self._earlier_rows)
         self.run.before = evaluation.metrics
@@ -96,8 +105,9 @@ class Validator:
         """Gather the evidence about the current weights, and keep them if they are the best so far."""
         evidence = record_scores(evaluation.score)
         if self._can_generate and (is_last or self.plan.keep == "best"):  # These weights may be the saved ones.
-            if "general_replies" in self.run.baselines.get("start", {}):
-                evidence |= watched_replies(self.model, self.data.prompts_to_watch)
+            if "general_replies" in (start := self.run.baselines.get("start", {})):
+                watched, rated = self._replies(evaluation)
+                evidence |= watched | worst_replies(start, rated)
             if isinstance(self.data, ChatData) and self.data.has_rows_by_heart and self.sample.new:
                 evidence["taught"] = recall(self.model, [row for row in self.sample.new if row.rewords is None])
             if self._earlier_rows:
@@ -142,6 +152,10 @@ class Validator:
         judged = verdict(run, folder)
         run.verdict = {"outcome": judged.outcome, **judged.figures}
         run.write(folder)
+
+    def _replies(self, evaluation: Evaluation) -> tuple[Evidence, list[RatedReply]]:
+        watched, rated = watched_replies(self.model, self.data.watched)
+        return watched, evaluation.replies() or rated
 
     def _keep_if_best(self, validation: Validation, is_last: bool) -> None:
         """Also count the validations since the last improvement."""

@@ -237,12 +237,12 @@ def _export_gguf(settings: ExportSettings, saved: SavedModel, name: str, quant: 
         elif settings.verify is None or settings.verify:
             verify_gguf(saved, temporary_model, temporary_adapter, quant, is_quantized=quant not in FLOATS)
 
-    advice = _how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
+    advice = how_to_run(model_path, adapter_path, grammar_path, modelfile_path, saved.lineage.chats)
     log.info(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB) and {modelfile_path}. {advice}")
     return files
 
 
-def _how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfile: Path, chats: bool) -> str:
+def how_to_run(model: Path, adapter: Path | None, grammar: Path | None, modelfile: Path, chats: bool) -> str:
     command = ["llama-cli" if chats else "llama-completion", "-m", str(model)]
     command += ["--lora", str(adapter)] if adapter else []
     command += ["--grammar-file", str(grammar)] if grammar else []

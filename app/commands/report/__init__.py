@@ -12,7 +12,7 @@ from ....base.errors import UserError
 from ....base.files import atomic_write
 from ....base.settings import Settings, setting
 from ....base.wording import plural
-from ....eval.verdict import compare_runs, describe_side_effects, metric_name, verdict
+from ....eval.verdict import before_and_after, compare_runs, describe_side_effects, metric_name, verdict
 from ....formats.run import Run, read_training_run
 from ....trainer.run.logs import METRICS, SAMPLES, read_log
 from ..runs import RunSummary, find_runs, validations
@@ -87,8 +87,10 @@ def _template_values(folder: Path, run: Run) -> dict[str, Any]:
         "cells": row.cells(),
         "summary": _summary(run, metrics),
         "held_out": [(metric_name(name), value, after.get(name)) for name, value in before.items()],
-        "verdict": verdict(run, Path(row.name)).text if is_judged else None,
-        "side_effects": describe_side_effects(run) if is_judged else "",
+        "verdict": verdict(run, Path(row.name)) if is_judged else None,
+        "side_effects": describe_side_effects(run).partition("\n")[0] if is_judged else "",
+        "examples": before_and_after(run) if is_judged else [],
+        "measure": metric_name(run.baselines.get("measure", "")),
         "history": history,
         "curves": draw_curves(history),
         "samples": read_log(folder / SAMPLES)[-8:],

@@ -1,132 +1,110 @@
 """The Chat tab. Every update draws the conversation as it is then, so a late one cannot bring back a cleared chat."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import gradio as gr
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from ..uploads import has_upload
-from ..widgets import Inputs, Updates, offer, on, picker, then
+from ..widgets import Inputs, Updates, message_box, offer, on, on_message, picker, then
 from .controls import Controls, chat_window
 from .transcript import Turn, stop
 
+TURNS = TypeAdapter(list[Turn])
+MAX_STORED_BYTES = 1_000_000  # The copy has to fit in a request, and in the browser's storage.
 
-class Conversation(BaseModel):
-    """One browser tab's conversation. The browser stores a copy, so that it survives a reload and a restart."""
 
-    model: str | None = None
-    documents: str = ""  # The id of an upload.
-    turns: list[Turn] = []
+@dataclass
+class Conversation:
+    """One browser tab's conversation. The tab stores a copy, so that it survives a reload and a restart."""
 
-    @classmethod
-    def from_json(cls, stored: object) -> "Conversation":
-        """Read the browser's copy. A first visit has none, and another version's may not fit: both start anew."""
-        try:
-            conversation = cls.model_validate_json(str(stored))
-        except ValidationError:
-            return cls()
-        stop(conversation.turns)
-        return conversation
+    turns: list[Turn] = field(default_factory=list)
+    is_restored: bool = False
+
+    def restore(self, stored: str) -> None:
+        """Put the copy's turns first. A first visit has none, and another version's may not fit."""
+        if not self.is_restored:
+            with suppress(ValidationError):
+                stop(earlier := TURNS.validate_json(stored or "[]"))
+                self.turns[:0] = earlier
+        self.is_restored = True
+
+    def to_store(self) -> str:
+        """Return as many of the last turns as fit."""
+        copies = (TURNS.dump_json(self.turns[first:]) for first in range(len(self.turns) + 1))
+        return next(copy for copy in copies if len(copy) <= MAX_STORED_BYTES).decode()
 
 
 class ChatTab:
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self._state = gr.State(None)  # The Conversation. It is None in a server that has restarted under the page.
-        # Gradio encrypts what it stores. The key has to outlast a restart, and the browser is sent it anyway.
-        self._stored = gr.BrowserState("", storage_key="kindling-conversation", secret="kindling")
-        self.model = picker("Model")
-        self.refresh_inputs: list[gr.Component] = [self.model, self._state]
+        self._catalog = controls.models.catalog
+        self._state = gr.State(Conversation())
+        self._stored = gr.Textbox(visible=False)
+        self.model = picker("Model", self._catalog.requested.name if self._catalog.requested else None)
+        self.kept = [self._stored, self.model]
         self.refresh_outputs = [self.model]
-        self._window = chat_window("48vh")
-        self._textbox = gr.Textbox(
-            show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True, elem_id="message"
-        )
+        self._window = chat_window("48vh", "Conversation", show_label=False)
+        self._box = message_box("message", "Type a message", autofocus=True)
         with gr.Row():
             self._buttons = [gr.Button(label, size="sm", min_width=80) for label in ("Stop", "Retry", "New chat")]
 
-    def connect(self, page: gr.Blocks) -> None:
+    def connect(self, restored: Any) -> None:
+        """`restored` is the event at which the browser has put back what it kept."""
         stop_button, retry, clear = self._buttons
-        upload_id = self._controls.upload_id
-        inputs = [self._state, self._stored, self.model, upload_id]
-        view = [self._state, self._stored, self._window]
+        inputs, view = [self._state, self.model], [self._stored, self._window]
         in_order = partial(on, concurrency_id="conversation")
-        in_order(page.load, self._restore, [self._state, self._stored], [*view, self.model, upload_id])
-        in_order([self.model.change, upload_id.change], self._remember, inputs, [self._state, self._stored])
+        then(restored, self._restore, [self._state, self._stored], view, queue="conversation")
         in_order(stop_button.click, self._stop, inputs, view)
         in_order([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
-        box = self._textbox
-        asked = in_order(box.submit, self._ask, [*inputs, box], [*view, box], trigger_mode="multiple")
+        asked = on_message(self._box, self._ask, inputs, view, concurrency_id="conversation")
         for event in (asked, in_order(retry.click, self._retry, inputs, view)):
             then(event, self._reply, [self._state, *self._controls.inputs], view, queue="model")
 
     def refresh(self, values: Inputs) -> Updates:
-        names = self._controls.models.catalog.text_models()
-        conversation: Conversation | None = values[self._state]
-        if conversation is None:  # The page has yet to restore its choice.
-            return {self.model: gr.update(choices=names)}
-        return {self.model: offer(names, values[self.model] or conversation.model)}
+        return {self.model: offer(self._catalog.text_models(), values[self.model])}
 
-    def _restore(self, values: Inputs) -> Updates:
-        conversation = values[self._state] or Conversation.from_json(values[self._stored])
-        catalog = self._controls.models.catalog
-        names = catalog.text_models()
-        if conversation.model not in names or (catalog.requested and not conversation.turns):
-            conversation.model = next(iter(names), None)
-        if not has_upload(catalog.root, conversation.documents):
-            conversation.documents = ""
-        return self._view(conversation) | {
-            self.model: gr.update(choices=names, value=conversation.model),
-            self._controls.upload_id: conversation.documents,
+    def _view(self, values: Inputs) -> Updates:
+        conversation: Conversation = values[self._state]
+        messages = [message for turn in conversation.turns for message in turn.render()]
+        return {
+            self._window: messages,
+            self._stored: conversation.to_store() if conversation.is_restored else gr.skip(),
         }
 
-    def _conversation(self, values: Inputs) -> Conversation:
-        conversation: Conversation = values[self._state] or Conversation.from_json(values[self._stored])
-        first_listed = self._controls.models.catalog.text_models()[:1]  # A question may come before `_restore` has.
-        conversation.model = str(values[self.model] or conversation.model or "".join(first_listed))
-        conversation.documents = values[self._controls.upload_id] or ""
-        return conversation
+    def _new_turn(self, question: str, values: Inputs) -> Turn:
+        """A question may come before the list of models has."""
+        return Turn(question, str(values[self.model] or "".join(self._catalog.text_models()[:1])))
 
-    def _view(self, conversation: Conversation) -> Updates:
-        messages = [message for turn in conversation.turns for message in turn.render()]
-        return {self._state: conversation, self._stored: conversation.model_dump_json(), self._window: messages}
-
-    def _remember(self, values: Inputs) -> Updates:
-        conversation = self._conversation(values)
-        return {self._state: conversation, self._stored: conversation.model_dump_json()}
+    def _restore(self, values: Inputs) -> Updates:
+        values[self._state].restore(values[self._stored])
+        return self._view(values)
 
     def _ask(self, values: Inputs) -> Updates:
-        conversation = self._conversation(values)
-        if values[self._textbox].strip():
-            conversation.turns.append(Turn(values[self._textbox], str(conversation.model)))
-        return self._view(conversation) | {self._textbox: ""}
+        values[self._state].turns.append(self._new_turn(values[self._box], values))
+        return self._view(values)
 
     def _retry(self, values: Inputs) -> Updates:
-        conversation = self._conversation(values)
-        stop(conversation.turns)
-        if conversation.turns:
-            conversation.turns[-1] = Turn(conversation.turns[-1].question, str(conversation.model))
-        return self._view(conversation)
+        stop(turns := values[self._state].turns)
+        turns[-1:] = [self._new_turn(last.question, values) for last in turns[-1:]]
+        return self._view(values)
 
     def _stop(self, values: Inputs) -> Updates:
-        conversation = self._conversation(values)
-        stop(conversation.turns)
-        return self._view(conversation)
+        stop(values[self._state].turns)
+        return self._view(values)
 
     def _clear(self, values: Inputs) -> Updates:
-        conversation = self._conversation(values)
-        stop(conversation.turns)
-        conversation.turns.clear()
-        return self._view(conversation)
+        stop(turns := values[self._state].turns)
+        turns.clear()
+        return self._view(values)
 
     def _reply(self, values: Inputs) -> Iterator[Updates]:
-        conversation: Conversation | None = values[self._state]
-        if conversation is None:
-            raise gr.Error("The server has restarted. Reload the page.", print_exception=False)
-        turns = list(conversation.turns)
+        turns = list(values[self._state].turns)
         for index, turn in enumerate(turns):
             for _ in self._controls.answer(turn, values, turns[:index]):
-                yield self._view(conversation)
-        yield self._view(conversation)
+                yield self._view(values)
+        yield self._view(values)

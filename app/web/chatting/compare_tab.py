@@ -9,7 +9,7 @@ from itertools import zip_longest
 import gradio as gr
 
 from ....base.wording import plural
-from ..widgets import Inputs, Updates, act, fragment, note, offer, on, picker, text_area, then
+from ..widgets import Inputs, Updates, act, fragment, message_box, note, offer, on, on_message, picker, text_area, then
 from .controls import Controls, chat_window
 from .transcript import Turn, stop
 from .votes import count_pairs, save_vote, tally
@@ -21,8 +21,18 @@ class Comparison:
     is_blind: bool = True
 
     @property
+    def has_ended(self) -> bool:
+        return bool(self.turns) and all(turn.state == "ended" for turn in self.turns)
+
+    @property
+    def is_void(self) -> bool:
+        """Whether there is nothing to judge, because a model has failed or neither has said anything."""
+        has_reply = any(turn.history() for turn in self.turns)
+        return self.has_ended and (any(turn.has_failed for turn in self.turns) or not has_reply)
+
+    @property
     def awaits_vote(self) -> bool:
-        return self.is_blind and bool(self.turns) and all(turn.state == "ended" for turn in self.turns)
+        return self.is_blind and self.has_ended and not self.is_void
 
 
 class CompareTab:
@@ -30,16 +40,18 @@ class CompareTab:
         self._controls = controls
         self._root = controls.models.catalog.root
         self._state = gr.State(Comparison())
+        gr.HTML(
+            note("Both models answer, on sides that are drawn at random. They are named after your vote."),
+            padding=False,
+        )
         with gr.Row():
             self.models = [picker(label) for label in ("One model", "The other model")]
         with gr.Row():
-            self._windows = [chat_window("36vh", label, min_width=300) for label in "AB"]
+            self._windows = [chat_window("36vh", f"Reply {side}", min_width=300) for side in "AB"]
         with gr.Row():
             labels = ("A is better", "Neither", "B is better")
             self._votes = [gr.Button(label, interactive=False, min_width=90) for label in labels]
-        self._textbox = gr.Textbox(
-            show_label=False, placeholder="Ask both models", submit_btn=True, stop_btn=True, elem_id="both"
-        )
+        self._textbox = message_box("both", "Ask both models", stop_btn="Stop")
         self.status = text_area("verdict")
         self._tally = text_area("tally")
         self.train = gr.Button("Train on my votes", visible=False)
@@ -49,7 +61,7 @@ class CompareTab:
         """Return the events after which the tally changes."""
         sides = [*self._windows, *self._votes]
         view = [self.status, *sides]
-        asked = on(self._textbox.submit, self._ask, [self._state, self._textbox, *self.models], [*view, self._textbox])
+        asked = on_message(self._textbox, self._ask, [self._state, *self.models], view)
         then(asked, self._reply, [self._state, *self._controls.inputs], view, queue="model")
         on(self._textbox.stop, self._stop, [self._state], view)
         return [
@@ -68,17 +80,19 @@ class CompareTab:
 
     def _view(self, comparison: Comparison) -> Updates:
         sides = zip(self._windows, comparison.turns, strict=False)
-        updates: Updates = {window: turn.render(comparison.is_blind) for window, turn in sides}
+        updates: Updates = {
+            window: turn.render(comparison.is_blind and not comparison.is_void) for window, turn in sides
+        }
+        if comparison.is_void:
+            updates[self.status] = note("There are no two replies to choose between, so there is no vote.")
         return updates | {button: gr.update(interactive=comparison.awaits_vote) for button in self._votes}
 
     def _ask(self, values: Inputs) -> Updates:
         comparison: Comparison = values[self._state]
-        if values[self._textbox].strip():
-            stop(comparison.turns)
-            turns = [Turn(values[self._textbox], str(values[model])) for model in self.models]
-            comparison.turns = random.sample(turns, len(turns))
-            comparison.is_blind = True
-        return self._view(comparison) | {self.status: "", self._textbox: ""}
+        stop(comparison.turns)
+        turns = [Turn(values[self._textbox], str(values[model])) for model in self.models]
+        comparison.turns, comparison.is_blind = random.sample(turns, len(turns)), True
+        return self._view(comparison) | {self.status: ""}
 
     def _stop(self, values: Inputs) -> Updates:
         stop(values[self._state].turns)

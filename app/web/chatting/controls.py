@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -17,18 +18,19 @@ from ....device.turns import device_turn
 from ....model.inference.sampling import Sampling
 from ...inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings
 from ..catalog import Catalog
-from ..uploads import keep_upload, upload_path
-from ..widgets import Inputs, Updates, act, note, on, text_area
+from ..uploads import keep_upload, upload_files, upload_path
+from ..widgets import Inputs, Updates, act, note, on, problem, text_area, then
+from ..wording import in_page_words
 from .transcript import Turn
 
 MAX_LOADED_MODELS = 2  # The Compare tab needs two.
-# Each sampling setting's label, minimum, maximum and step.
+# Each sampling setting's label, hint, minimum, maximum and step.
 SLIDERS = {
-    "temperature": ("Temperature", 0, 2, 0.05),
-    "top_p": ("Top-p", 0.05, 1, 0.05),
-    "top_k": ("Top-k (0 is no limit)", 0, 200, 1),
-    "repetition_penalty": ("Repetition penalty", 1, 2, 0.05),
-    "max_new_tokens": ("Longest reply, in tokens", 1, 4096, 1),
+    "temperature": ("Temperature", "Higher gives more varied replies.", 0, 2, 0.05),
+    "top_p": ("Top-p", "Lower leaves out unlikely words.", 0.05, 1, 0.05),
+    "top_k": ("Top-k", "How many words it chooses among. 0 is no limit.", 0, 200, 1),
+    "repetition_penalty": ("Repetition penalty", "Higher repeats itself less.", 1, 2, 0.05),
+    "max_new_tokens": ("Longest reply, in tokens", "A token is about three quarters of a word.", 1, 4096, 1),
 }
 
 
@@ -72,14 +74,17 @@ class Controls:
         self._uploaded_documents = lru_cache(maxsize=4)(self._index_upload)
         self.upload_id = gr.Textbox(visible=False)
         with gr.Accordion("Documents", open=False):
-            self._files = gr.File(file_count="multiple", show_label=False, height=120, elem_id="documents")
+            self._files = gr.File(file_count="multiple", label="Files to answer from", height=140, elem_id="documents")
+            self._problem = text_area("documents-problem")
             self._status = text_area("documents-status")
             with gr.Row(equal_height=True):
                 self._search = gr.Checkbox(True, label="Search the documents")
                 self._remove = gr.Button("Remove the uploaded documents", size="sm")
         with gr.Accordion("Settings", open=False):
             system = models.chat.system
-            self._system = gr.Textbox(system, label="System prompt", lines=2)
+            self._system = gr.Textbox(
+                system, label="System prompt", info="What the model is told first.", lines=2, max_length=20_000
+            )
             with gr.Row():
                 self._own_system = gr.Checkbox(system is None, label="If that is empty, use the one from training")
                 self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first")
@@ -87,15 +92,18 @@ class Controls:
             with gr.Row():
                 self._sliders = {name: _slider(getattr(self._sampling, name), *form) for name, form in SLIDERS.items()}
         if "temperature" not in self._sampling.given():
-            self._sliders["temperature"].info = "Until you move it, a model that gives exact answers uses 0."
-        switches = {self._own_system, self._thinking, self._tools, self._search}
-        self.inputs: set[Any] = {self._system, self.upload_id, *switches, *self._sliders.values()}
+            self._sliders[
+                "temperature"
+            ].info = "Higher is more varied. Until you move it, a model with exact answers uses 0."
+        switches = [self._own_system, self._thinking, self._tools, self._search]
+        self.inputs: list[Any] = [self._system, self.upload_id, *switches, *self._sliders.values()]
 
     def connect(self) -> None:
-        root, files, upload_id, status = self._root, self._files, self.upload_id, self._status
-        on(self._remove.click, lambda _: {files: None, upload_id: ""}, [self._remove], [files, upload_id])
-        act(files.change, lambda values: {upload_id: keep_upload(root, values[files])}, status, [files], [upload_id])
-        act(upload_id.change, self._describe_documents, status, [upload_id])
+        files, upload_id = self._files, self.upload_id
+        on(self._remove.click, lambda _: {upload_id: ""}, [self._remove], [upload_id])
+        added = act(files.upload, self._add_documents, self._problem, [files, upload_id], [upload_id])
+        then(added, lambda _: {files: None}, [upload_id], [files], queue="documents")
+        act(upload_id.change, self._describe_documents, self._status, [upload_id], [upload_id])
 
     def answer(self, turn: Turn, values: Inputs, earlier_turns: Sequence[Turn] = ()) -> Iterator[None]:
         """Generate the reply into `turn`, and yield whenever the page should be redrawn.
@@ -132,7 +140,8 @@ class Controls:
             history = [message for earlier in earlier_turns for message in earlier.history()]
             yield from turn.generate(assistant, history)
         except UserError as error:
-            turn.events.append(Event("notice", str(error)))
+            turn.events.append(Event("notice", in_page_words(str(error))))
+            turn.has_failed = True
         finally:
             turn.state = "ended"
         yield
@@ -146,25 +155,36 @@ class Controls:
         search = replace(self._search_settings, documents=(str(path),))
         return search.open(str(self._root), self.models.catalog.hardware, in_background=True)
 
-    def _describe_documents(self, values: Inputs) -> Updates:
-        if not (upload_id := values[self.upload_id]):
-            return {}
+    def _add_documents(self, values: Inputs) -> Updates:
+        """Add files to those that are there. One replaces another of its name, and none is taken if nothing is read."""
+        added = [Path(file) for file in values[self._files] or ()]
+        names = {file.name for file in added}
+        earlier = [file for file in upload_files(self._root, values[self.upload_id]) if file.name not in names]
+        upload_id = keep_upload(self._root, [*earlier, *added])
         self._documents(upload_id)
-        path = upload_path(self._root, upload_id)
-        names = sorted(file.name for file in path.iterdir()) if path.is_dir() else [path.name]
-        return {self._status: note(f"Replies draw on {plural(len(names), 'file')}: {', '.join(names)}")}
+        return {self.upload_id: upload_id}
+
+    def _describe_documents(self, values: Inputs) -> Updates:
+        files = upload_files(self._root, values[self.upload_id])
+        if not (files and (documents := self._documents(values[self.upload_id]))):
+            return {self.upload_id: "", self._status: ""}
+        read = documents.index.files_read
+        status = note(f"Replies draw on {plural(len(read), 'file')}: {', '.join(read)}")
+        if unread := [file.name for file in files if file.name not in read]:
+            status += problem(f"Not read, because no text was found: {', '.join(unread)}")
+        return {self._status: status}
 
 
-def _slider(value: float, label: str, minimum: float, maximum: float, step: float) -> gr.Slider:
+def _slider(value: float, label: str, info: str, minimum: float, maximum: float, step: float) -> gr.Slider:
     """A flag's value may lie outside the usual range, which then grows."""
-    return gr.Slider(min(minimum, value), max(maximum, value), value, step=step, label=label, min_width=220)
+    return gr.Slider(min(minimum, value), max(maximum, value), value, step=step, label=label, info=info, min_width=220)
 
 
-def chat_window(height: str, label: str | None = None, min_width: int = 160) -> gr.Chatbot:
+def chat_window(height: str, label: str, show_label: bool = True, min_width: int = 160) -> gr.Chatbot:
     """Return a chat window with Markdown and LaTeX turned off, because it is given HTML that is already escaped."""
     return gr.Chatbot(
         label=label,
-        show_label=bool(label),
+        show_label=show_label,
         height=height,
         min_width=min_width,
         render_markdown=False,

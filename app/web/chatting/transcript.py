@@ -41,6 +41,7 @@ class Turn:
     events: list[Event] = field(default_factory=list)
     messages: list[dict[str, Any]] = field(default_factory=list)  # These are set once the reply has ended.
     is_whole: bool = False  # Whether the model ended the reply itself.
+    has_failed: bool = False
     speed: str = ""
 
     def history(self) -> list[Message]:
@@ -91,7 +92,7 @@ class Turn:
 
     def render(self, blind: bool = False) -> list[gr.ChatMessage]:
         """Return the chat window's messages. `blind` leaves out what would tell which model replied."""
-        events = [event for event in self.events if not (blind and event.kind == "system")]
+        events = [event for event in self.events if not (blind and event.kind in ("system", "notice", "sources"))]
         spoken = [event for event in events if event.kind in ("content", "reasoning") and event.text.strip()]
         # A model that never closes <think> has put its answer there, so that panel stays open.
         unfolded = spoken[-1] if spoken else None
@@ -99,7 +100,7 @@ class Turn:
         messages += [_render_event(event, is_open=event is unfolded) for event in events]
         if not events:
             messages.append(_as_written(PLACEHOLDERS[self.state], "notice"))
-        if self.passages and self.messages:
+        if self.passages and self.messages and not blind:
             messages.append(_as_written(self.passages, metadata={"title": "Passages", "status": "done"}))
         if not blind and self.state == "ended":
             messages.append(_as_written(" · ".join(filter(None, (self.model, self.speed))), "caption"))

@@ -8,7 +8,7 @@ import gradio as gr
 from ....base.settings import Flag
 from ...cli.flags import shown_default
 from ..widgets import Inputs, Updates
-from .goals import DEFAULT_GOAL, GOALS, MODEL_FLAGS, Goal
+from .goals import DEFAULT_GOAL, GOALS, Goal
 
 
 class Advanced:
@@ -19,8 +19,7 @@ class Advanced:
         first = DEFAULT_GOAL.flags
         by_group: dict[str, list[Flag]] = defaultdict(list)
         for name in dict.fromkeys([*first, *flags]):
-            if name not in MODEL_FLAGS:
-                by_group[flags[name].group].append(flags[name])
+            by_group[flags[name].group].append(flags[name])
         self.fields: dict[str, gr.Textbox | gr.Dropdown] = {}
         self._groups: dict[gr.Accordion, list[str]] = {}
         with gr.Accordion("Advanced", open=False):

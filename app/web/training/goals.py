@@ -1,6 +1,8 @@
 """What can be trained from the page, from which public models, and the command line that does it."""
 
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Mapping, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +20,9 @@ from ...commands.doctor.capacity import PUBLIC_SHAPES, ROW_LENGTH
 # A flag that takes free text could name a path or an address. So the page offers only these, and picks models itself.
 TEXT_FLAGS = ("columns", "system", "sheet", "encoding", "lora_targets", "reward")
 MODEL_FLAGS = ("teacher", "reward_model_path")
-# The form has a field of its own for the first, and a button for the second. The others need a terminal.
-LEFT_OUT = ("minutes", "from_resume", "shard", "use_wandb")
-NOTES_MODEL = "answers"  # The step of the notes recipe that makes its model.
+# The form has fields of its own for the first two, and a button for the third. The others need a terminal.
+LEFT_OUT = ("minutes", "overwrite", "from_resume", "shard", "use_wandb")
+RECIPE_MODELS = {"notes": "answers", "faq": "answers", "task": "model"}  # The step that makes each one's model.
 # Each public model, smallest first, with the key of its shape or of one about as large.
 PUBLIC_MODELS = {
     PUBLIC_MODEL: "135M",
@@ -37,20 +39,32 @@ MAX_DEFAULT_PARAMETERS = 2e9  # A larger one learns little in the few minutes of
 
 class Goal(NamedTuple):
     label: str
+    hint: str
     command: str
-    records: str  # How its data is read: a key of dataset.records.STAGES.
+    records: str | None  # How its data is read: a key of dataset.records.STAGES. None if it takes no data.
+    preset: Mapping[str, str] = {}  # The flags that it sets, unless the user does.
+    fields: Sequence[str] = ()  # The flags that it asks for on the form itself.
     has_base: bool = True
-    lora_rank: int | None = None  # For a command whose own default is to train every weight.
+    minutes: int = 5
 
     @property
-    def is_recipe(self) -> bool:
-        return self.command == "quickstart"
+    def recipe(self) -> str | None:
+        return self.preset.get("config")
+
+    @property
+    def is_reviewed(self) -> bool:
+        """Whether it stops once a teacher has written its rows, so that the user can correct them."""
+        return "until" in self.preset
+
+    @property
+    def needs_data(self) -> bool:
+        return self.records is not None and self.recipe != "task"
 
     @property
     def flags(self) -> dict[str, Flag]:
-        """Return the flags of its command that the page offers."""
+        """Return the flags of its command that the page offers under Advanced."""
         flags: dict[str, Flag] = find_command(self.command)[0].flags()
-        return {name: flag for name, flag in flags.items() if _is_offered(flag)}
+        return {name: flag for name, flag in flags.items() if _is_offered(flag) and name not in self.fields}
 
     def parse(self, arguments: list[str]) -> Settings:
         """Check a command line as `kindling` would, and return its settings."""
@@ -59,34 +73,21 @@ class Goal(NamedTuple):
 
     def run_name(self, name: str) -> str:
         """Return the name under which the page lists the model. A recipe gets a folder, with its models inside."""
-        return f"{name}/{NOTES_MODEL}" if self.is_recipe else name
+        return f"{name}/{RECIPE_MODELS[self.recipe]}" if self.recipe else name
 
 
-# For each kind of records, the first goal is the default.
-GOALS = {
-    goal.label: goal
-    for goal in (
-        Goal("Fine-tune with LoRA", "lora", "sft"),
-        Goal("Fine-tune every weight", "sft", "sft"),
-        Goal("Distill a teacher", "distill", "sft"),
-        Goal("Answer from these documents", "quickstart", "pretrain"),
-        Goal("Continue pretraining", "pretrain", "pretrain"),
-        Goal("Pretrain a new model", "pretrain", "pretrain", has_base=False),
-        Goal("DPO with LoRA", "dpo", "dpo", lora_rank=16),
-        Goal("DPO on every weight", "dpo", "dpo"),
-        Goal("Train a reward model", "reward", "dpo"),
-        Goal("Train a process reward model", "prm", "prm"),
-        Goal("Reinforce with GRPO", "grpo", "grpo"),
-        Goal("Reinforce with PPO", "ppo", "grpo"),
-        Goal("Reinforce tool use", "agent", "grpo"),
-    )
-}
+def _read_goals() -> dict[str, Goal]:
+    tables = tomllib.loads(resources.files(__package__).joinpath("goals.toml").read_text(encoding="utf-8"))
+    return {label: Goal(label, **{"records": None} | table) for label, table in tables.items()}
+
+
+GOALS = _read_goals()
 DEFAULT_GOAL = next(iter(GOALS.values()))
 
 
 def _is_offered(flag: Flag) -> bool:
     takes_text = flag.type in (str, tuple) and not flag.limits.choices
-    return flag.name not in LEFT_OUT and (not takes_text or flag.name in (*TEXT_FLAGS, *MODEL_FLAGS))
+    return flag.name not in LEFT_OUT and (not takes_text or flag.name in TEXT_FLAGS)
 
 
 def command_line(command: str, flags: Mapping[str, str | Path]) -> list[str]:

@@ -14,7 +14,9 @@ from ..widgets import fragment, job_status
 from .goals import command_line
 
 MACHINE_FLAGS = ("device", "max_memory", "num_workers")  # --from_resume does not restore these.
-NOTES_WITHOUT_A_JOB = {
+ROWS_FILE = "rows.jsonl"
+NOTES = {
+    "ready": "The teacher has written its rows. Check them below, and then start the training.",
     "running": "It was started in a terminal, which shows its progress.",
     "stopped": "It was stopped or killed before it had finished. No process is working on it.",
 }
@@ -25,11 +27,20 @@ class ListedRun:
     name: str
     folder: Path | None  # None until its job has begun to train.
     job: Job | None
+    attempt: Job | None = None  # A job that was to replace the finished model, and ended before it touched that.
+
+    @property
+    def rows_to_review(self) -> Path | None:
+        """Return the file of rows, if its recipe has stopped so that they can be corrected."""
+        if not (self.job and self.job.state == "finished" and "--until" in self.job.arguments):
+            return None
+        path = Path(self.job.arguments[self.job.arguments.index("--save_dir") + 1]).expanduser() / ROWS_FILE
+        return path if path.is_file() else None
 
     @property
     def state(self) -> str:
         if self.job:
-            return self.job.state
+            return "ready" if self.rows_to_review else self.job.state
         assert self.folder
         if is_locked(self.folder):
             return "running"
@@ -48,10 +59,16 @@ class ListedRun:
         return self.state in ("stopped", "dead", "failed")
 
     def status(self) -> str:
-        if self.job:
-            return job_status(self.job, self.name)
-        detail = NOTES_WITHOUT_A_JOB.get(self.state, "")
-        return fragment("status", title=self.name, state=self.state, percent=None, detail=detail)
+        if self.job and not self.rows_to_review:
+            return job_status(self.job, self.name, can_stop=False)
+        status = fragment("status", title=self.name, state=self.state, percent=None, detail=NOTES.get(self.state, ""))
+        return status + (job_status(self.attempt, "The run that was to replace it") if self.attempt else "")
+
+    def arguments_after_review(self) -> list[str]:
+        if not (self.job and self.rows_to_review):
+            raise UserError(f"{self.name} has no rows that wait to be trained on.")
+        at = self.job.arguments.index("--until")
+        return self.job.arguments[:at] + self.job.arguments[at + 2 :]
 
     def resume_arguments(self) -> list[str]:
         """Return the command that continues it. A recipe, or a run that never began, is simply started again."""
@@ -73,8 +90,19 @@ def list_runs(catalog: Catalog) -> dict[str, ListedRun]:
     """Return the runs by name, most recently active first."""
     folders = catalog.runs()
     jobs = {job.name: job for job in list_jobs(catalog.root, "train") if _is_latest(job, folders.get(job.name))}
-    runs = [ListedRun(name, folders.get(name), jobs.get(name)) for name in folders | jobs]
+    under_way = [job for job in jobs.values() if job.is_alive]
+    runs = [_listed(name, folders.get(name), jobs.get(name), under_way) for name in folders | jobs]
     return {run.name: run for run in sorted(runs, key=lambda run: -run.last_active)}
+
+
+def _listed(name: str, folder: Path | None, job: Job | None, under_way: list[Job]) -> ListedRun:
+    if folder and not job and is_locked(folder):  # It may be a step of a recipe that is named for another step.
+        recipes = (each for each in under_way if each.arguments[0] == "quickstart")
+        job = next((each for each in recipes if each.has_written(folder / RUN_FILE)), None)
+    is_untouched = folder and job and job.state in ("failed", "dead") and not job.has_written(folder / RUN_FILE)
+    if is_untouched and ListedRun(name, folder, None).state == "finished":
+        return ListedRun(name, folder, None, attempt=job)
+    return ListedRun(name, folder, job)
 
 
 def _is_latest(job: Job, folder: Path | None) -> bool:
@@ -82,7 +110,7 @@ def _is_latest(job: Job, folder: Path | None) -> bool:
     if job.is_alive:
         return True
     if folder is None:
-        return job.state != "finished"  # Otherwise its model has been deleted.
+        return job.state != "finished" or "--until" in job.arguments  # Otherwise its model has been deleted.
     return not is_locked(folder) and job.last_active >= _modified(folder)
 
 

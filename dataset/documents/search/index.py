@@ -69,8 +69,8 @@ class DocumentIndex:
             for (warnings,) in connection.execute("SELECT warnings FROM files WHERE warnings != '[]' ORDER BY name"):
                 for warning in json.loads(warnings):
                     log.warning(warning)
-            counts = "SELECT count(DISTINCT file), count(*) FROM passages"
-            num_files, num_passages = connection.execute(counts).fetchone()
+            counts = dict(connection.execute("SELECT file, count(*) FROM passages GROUP BY file"))
+        self.files_read, num_passages = sorted(counts), sum(counts.values())
         if unsupported:
             log.warning(f"Not read, because they are not documents, text or code: {format_paths(unsupported)}.")
         if not num_passages:
@@ -78,7 +78,7 @@ class DocumentIndex:
                 f"There is no text to search in {', '.join(paths)}. Give PDF, DOCX, PPTX, EPUB, HTML, email, text or "
                 "source files, or a table of questions and answers."
             )
-        log.info(f"Documents: {plural(num_passages, 'passage')} from {plural(num_files, 'file')}")
+        log.info(f"Documents: {plural(num_passages, 'passage')} from {plural(len(counts), 'file')}")
         self.vectors = VectorStore(self._database, meanings, in_background) if meanings else None
 
     def search(self, question: str, limit: int) -> list[Passage]:

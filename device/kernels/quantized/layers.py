@@ -33,7 +33,7 @@ class QuantizedLinear(nn.Module):
     def _product(self, x: Tensor) -> Tensor:
         if x.dim() == 2:
             return self.matrix.linear(x)
-        return self.matrix.linear(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return self.matrix.linear(x.flatten(0, -2)).view(*x.shape[:-1], self.matrix.outputs)
 
 
 class FusedLayers:

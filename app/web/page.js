@@ -1,0 +1,45 @@
+// The little that has to happen in the browser, because the server would learn of it too late, or not at all.
+window.kindling = (() => {
+  const KEPT = "kindling-tab", CLOSED = "kindling-closed-tab";
+  let defaults;
+
+  // Each tab keeps its own values. A new tab takes over from the one that was closed last, if none has yet.
+  addEventListener("pagehide", () => sessionStorage[KEPT] && (localStorage[CLOSED] = sessionStorage[KEPT]));
+
+  return {
+    // A value is kept only while its default stays, since a flag of a restarted server may have changed that.
+    restore(values) {
+      const own = sessionStorage[KEPT], closed = localStorage[CLOSED];
+      if (!own || own === closed) localStorage.removeItem(CLOSED);
+      const kept = JSON.parse((sessionStorage[KEPT] = own ?? closed ?? "[]"));
+      defaults = values;
+      return values.map((value, at) => (kept.length === values.length && kept[at][0] === value ? kept[at][1] : value));
+    },
+
+    keep(values) {
+      if (defaults) sessionStorage[KEPT] = JSON.stringify(defaults.map((value, at) => [value ?? null, values[at]]));
+    },
+
+    // Take a message out of its box at once. A second click then finds nothing, and what is typed next stays.
+    take(id, text, limit) {
+      const box = document.querySelector(`#${id} textarea`);
+      if (!text || !box.value.startsWith(text)) return "";
+      if (text.length > limit) return "-".repeat(limit + 1); // The server refuses that, and the text stays.
+      box.value = box.value.slice(text.length);
+      box.dispatchEvent(new Event("input", { bubbles: true }));
+      return text;
+    },
+
+    // Tell the server of a click on a button, or of an edited text, inside a piece of HTML.
+    listen(element, trigger) {
+      element.addEventListener("click", ({ target }) => {
+        const button = target.closest("button[data-action]");
+        if (button) trigger("click", { fields: { ...button.dataset } });
+      });
+      element.addEventListener("change", ({ target }) => {
+        trigger("click", { fields: { ...target.dataset, text: target.value } });
+        target.dataset.was = target.value;
+      });
+    },
+  };
+})();
