@@ -61,6 +61,7 @@ class Catalog:
     source: SourceSettings
     hardware: DeviceSettings
     teacher: str | None = None  # The one that the page was started with, which may be an address.
+    embedding_model: str | None = None  # Set if the page was started with one.
 
     @property
     def root(self) -> Path:

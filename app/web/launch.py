@@ -55,7 +55,8 @@ class WebSettings(Settings):
     hardware: DeviceSettings = DeviceSettings()
 
     def models(self) -> ModelCache:
-        return ModelCache(Catalog(self.model, self.hardware, self.teacher), self.assistant, self.prefix_cache)
+        catalog = Catalog(self.model, self.hardware, self.teacher, self.search.given().get("embedding_model"))
+        return ModelCache(catalog, self.assistant, self.prefix_cache)
 
 
 def web(settings: WebSettings) -> None:

@@ -1,24 +1,30 @@
 """The page's jobs are real processes. What the page says of them comes from their folders alone."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
 from kindling.app.inference_settings import SourceSettings
 from kindling.app.jobs import find_job, list_jobs, submit
 from kindling.app.web.catalog import Catalog
+from kindling.app.web.exports import describe_exports, start_export
 from kindling.app.web.models_tab import start_fetch
+from kindling.app.web.training.form import Form
 from kindling.app.web.training.goals import GOALS, command_line
 from kindling.app.web.training.run_state import list_runs
 from kindling.app.web.uploads import keep_upload, upload_path
 from kindling.app.web.widgets import job_status
+from kindling.app.web.wording import in_page_words
 from kindling.base.errors import UserError
 from kindling.device.settings import DeviceSettings
 from kindling.trainer.run.folder import delete_run
 from kindling.trainer.run.locks import exclusive
-from support import kindling, read_rows, wait_until
+from support import kindling, read_rows, spawn, wait_until
 
 
 def catalog():
@@ -113,3 +119,58 @@ def test_deleting_spares_what_is_needed_in_use_or_the_users_own(parrot, files, t
     assert delete_run(base, catalog().save_dirs()) == [base / "notes.txt"]
     with pytest.raises(UserError, match="not written by Kindling"):
         delete_run(base, catalog().save_dirs())
+
+
+def form(goal="Learn from my examples", upload=(), base="parrot", name="new", **typed):
+    return Form(catalog(), GOALS[goal], keep_upload(Path("out"), upload), base, name, typed)
+
+
+def test_what_could_not_begin_is_refused_on_the_form(parrot, files, tmp_path):
+    shutil.copytree(parrot, "out/parrot")
+    chats = [files / "chats.jsonl"]
+    Path("photo.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
+    Path("twice.csv").write_text("question,answer\nWhy?,Because.\nWhy?,I said so.\n")
+    for refused, words in (
+        (form(upload=["photo.png"]), "photo.png"),
+        (form(upload=["twice.csv"], encoding="no-such"), "“encoding” .under Advanced"),
+        (form(upload=chats, base="no model"), "not a Hub id"),
+        (form(upload=chats, name="parrot"), "tick “Replace"),
+        (form("Teach an FAQ", ["twice.csv"]), "different answers"),
+        (form("Teach an FAQ", chats, teacher="http://127.0.0.1:1/v1"), "not a Hub id"),
+        (form("Teach a job that I describe"), "Describe “The job”"),
+        (form("Practice a guessing game", chats), "takes no data"),
+    ):
+        with pytest.raises(UserError) as caught:
+            refused.check()
+        assert re.search(words, said := in_page_words(str(caught.value))) and "uploads" not in said
+    form("Practice a guessing game").check()
+    form("Teach a job that I describe", system="Rate the day.").check()
+    form("Practice answering under a rule", ["twice.csv"]).check()
+
+
+def test_a_failed_replacement_leaves_the_model_finished_and_every_export_is_listed(parrot, jobs):
+    shutil.copytree(parrot, jobs / "parrot")
+    failed = submit(jobs, "train", "parrot", ["no-such-command"])
+    start_export(catalog(), catalog().model("parrot"), "transformers")
+    wait_until(lambda: not any(job.is_alive for job in list_jobs(jobs)))
+    run = list_runs(catalog())["parrot"]
+    assert (failed.state, run.state, "Dismiss" in run.status()) == ("failed", "finished", True)
+    find_job(jobs, "export", "parrot-transformers").forget()
+    assert "Download model.safetensors" in describe_exports(catalog())
+    assert catalog().text_models() == ["parrot"]
+
+
+def test_a_model_that_chats_is_offered_before_a_newer_one_that_does_not(parrot, pretrained):
+    for name, source in (("chat", parrot), ("text", pretrained)):
+        shutil.copytree(source, f"out/{name}", copy_function=shutil.copyfile)
+    assert catalog().text_models() == ["chat", "text"]
+
+
+@pytest.mark.slow
+def test_the_page_ends_quietly_with_a_stream_open():
+    with spawn("web", port=0) as process:
+        while not (address := re.search(r"http://127.0.0.1:\d+", line := process.stderr.readline())):
+            assert line
+        with httpx.stream("GET", f"{address[0]}/gradio_api/heartbeat/a", trust_env=False):
+            process.terminate()
+            assert "Traceback" not in process.communicate(timeout=60)[1]

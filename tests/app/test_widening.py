@@ -1,18 +1,22 @@
 """`kindling synthesize` on tables and descriptions, and the recipes `faq` and `task`. The teacher is a stand-in."""
 
 import json
+import shutil
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
+from browsing import button, choose, field, open_tab, serving, upload
 from embedders import save_embedder
 from kindling.app.commands.synthesis.settings import SynthesizeSettings
 from kindling.app.commands.synthesis.teacher import TEACHERS, Teacher
 from kindling.app.recipes.reading import make_steps, read_recipe
 from kindling.dataset.fingerprints import plain_form
+from parrot import MARKUP
 from support import kindling, read_rows, read_run, records, refusal, write_rows
 
 FAQ = {"Where do I park my car?": "Behind the shop, in the yard with the two old oaks.", "What is the price?": "$5."}
@@ -231,3 +235,33 @@ def test_the_task_recipe_needs_only_a_description(teacher, parrot):
     run = read_run(Path("out/task/model"))
     assert (run["system"], sorted(run["labels"])) == ("Rate the day.", ["down", "up"])
     assert "out/task/rows.jsonl" in said.out and Path("out/task/model-f16.gguf").exists()
+
+
+def test_on_the_page_generated_rows_are_corrected_before_they_are_trained_on(visit, teacher, embedder, parrot, jobs):
+    shutil.copytree(parrot, jobs / "parrot")
+    with serving(teacher=teacher.named["teacher"], embedding_model=str(embedder)) as address:
+        page = visit(address)
+        open_tab(page, "Train")
+        choose(page, "Start from", "parrot")
+        upload(page, "faq.csv")
+        choose(page, "Goal", "Teach an FAQ")  # The data is still being read.
+        expect(page.locator("#preview")).to_contain_text("2 rows, which begin")
+        expect(field(page, "Goal")).to_have_value("Teach an FAQ")
+        field(page, "Minutes").fill("0.05")
+        button(page, "Write the rows").click()
+        page.get_by_label("Show only rows with").fill("the automobile")
+        first = page.locator(".generated").first
+        expect(first).to_contain_text("tell me about the automobile")
+        removed = first.locator("textarea").first.input_value()
+        assert not (jobs / "faq/answers").exists()
+        first.get_by_role("button").click()
+        expect(first.locator("textarea").first).not_to_have_value(removed)
+        first.locator("textarea").first.fill(MARKUP)
+        button(page, "Train on these rows").click()
+        expect(page.locator("#run-status")).to_contain_text("finished")
+        expect(page.locator("#run .verdict")).to_contain_text("the change, with 95% confidence")
+        expect(page.locator("#run .examples")).to_contain_text("expected")
+        button(page, "Add rows to it").click()
+        expect(field(page, "Start from")).to_have_value("faq/answers")
+    questions = [row["question"] for row in read_rows(jobs / "faq/rows.jsonl")]
+    assert MARKUP in questions and removed not in questions

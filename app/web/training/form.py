@@ -54,6 +54,8 @@ class Form:
         flags |= {"from_weight": catalog.reference(self.base)} if goal.has_base else {}
         flags |= {flag: catalog.reference(flags[flag]) for flag in MODEL_FLAGS if flag in flags}
         flags |= {name: value for name, value in catalog.shared_flags().items() if name not in flags}
+        if goal.recipe and catalog.embedding_model:
+            flags["embedding_model"] = catalog.embedding_model
         if (self.folder / RUN_FILE).exists() and goal.recipe:
             raise UserError(f"{self.name} is a model, and this goal needs a folder of its own. Choose another “Name”.")
         return command_line(

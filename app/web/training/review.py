@@ -48,13 +48,13 @@ class Review:
 
 
 def correct(path: Path, fields: Fields) -> None:
-    """Change or remove one generated row. A removed one leaves an empty line, so the others keep their numbers."""
+    """Change or remove one generated row, if it still has the text that the user saw."""
     lines, number = _lines(path), int(fields["line"])
     texts = _texts(lines[number]) if 0 <= number < len(lines) else {}
     if fields["column"] not in texts or texts[fields["column"]].split() != fields["was"].split():
         raise UserError("That row has changed since it was shown, so nothing was saved. Try again.")
     if fields["action"] == "remove":
-        lines[number] = b""
+        del lines[number]
     elif fields["text"].strip() and is_valid_text(fields["text"]):
         row = json.loads(lines[number]) | {fields["column"]: fields["text"].strip()}
         lines[number] = json.dumps(row, ensure_ascii=False).encode()
