@@ -30,6 +30,7 @@ from ....trainer.top_k import likeliest
 
 log = logging.getLogger(__name__)
 
+DOES_NOT_FIT = "What the export has cost was not measured, because the model does not fit in memory here."
 MOST_ROWS = 300
 MOST_LABELS = 4000
 GROUP_SIZE = 16  # This many rows share one pass over their system prompt.
@@ -43,7 +44,7 @@ def report_cost(saved: SavedModel, path: Path, save_dir: Path) -> None:
 
     runtime = DeviceSettings().runtime()
     if not (model := load_within_memory(saved, runtime)):
-        log.warning("What the export has cost was not measured, because the model does not fit in memory here.")
+        log.warning(DOES_NOT_FIT)
         return
     rows, description = _task_rows(saved, save_dir)
     prose = with_targets(model, sequences_of(saved, map(Passage, general_paragraphs())))
@@ -51,6 +52,7 @@ def report_cost(saved: SavedModel, path: Path, save_dir: Path) -> None:
     del model
     written = replace(open_gguf(path), tokenizer=saved.tokenizer, lineage=saved.lineage, adapter=saved.adapter)
     if not (model := load_within_memory(written, runtime)):
+        log.warning(DOES_NOT_FIT)
         return
     kl = mean_divergence(model, prose, GROUP_SIZE)
     bits = 8 * path.stat().st_size / saved.config.parameters()

@@ -62,7 +62,7 @@ class TrainTab:
         with gr.Row():
             info = "One of yours, a suggested one, or a name on Hugging Face."
             self._base = picker(LABELS["from_weight"], self._suggested_bases[0], info=info, scale=3, min_width=280)
-            self._minutes = gr.Number(DEFAULT_GOAL.minutes, label="Minutes", info="At most.", min_width=110)
+            self._minutes = gr.Number(DEFAULT_GOAL.minutes, label="Minutes", info="For training.", min_width=110)
             self._name = gr.Textbox(label="Name", info="For the new model.", max_lines=1, min_width=130)
         self._replace = gr.Checkbox(label=LABELS["overwrite"], visible=False)
         self._advanced = Advanced()
