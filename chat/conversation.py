@@ -120,9 +120,9 @@ class Assistant:
         )
         prefill = self.prefill if not ids and self.prefill and self.prefill["content"] else None
         if prefill:
-            if structure or self.options.grammar:
+            if structure or self.options.grammar or self.thinking:
                 raise UserError(
-                    "The last message is the assistant's, and cannot be continued in a form that is enforced."
+                    "The last message is the assistant's, and cannot be continued in a set form, or with thinking."
                 )
             ids = self.renderer.unfinished([*messages, prefill], tools)
         ids = check_prompt(self.model, ids or self.renderer.prompt(messages, tools, self.thinking))

@@ -86,8 +86,9 @@ def watched_replies(model: LanguageModel, watched: Sequence[Watched]) -> tuple[E
 
 
 def _likeness(expected: str, reply: str) -> float:
-    words = reply.lower().split()
-    return SequenceMatcher(None, expected.lower().split()[: max(1, len(words))], words).ratio()
+    """Compare as many words as a reply of REPLY_TOKENS has room for."""
+    first_words = (text.lower().split()[: REPLY_TOKENS // 2] for text in (expected, reply))
+    return SequenceMatcher(None, *first_words).ratio() if expected else 0
 
 
 def question_in(renderer: Renderer, prompt: list[int]) -> str:

@@ -30,6 +30,11 @@ def is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not Path(owner).is_dir()
 
 
+def is_hub_model(name: str) -> bool:
+    """Return whether `name` is a Hub id, or one of a repository's GGUF files as owner/name/file.gguf."""
+    return is_hub_id(re.sub(r"^([^/]+/[^/]+)(/\w[\w.-]*)+\.gguf$", r"\1", name))
+
+
 def without_site(name: str) -> str:
     """Return the Hub id in an address that was pasted from a browser. Any other name is returned as it is."""
     return "".join(parts.groups("")) if (parts := PAGE_ADDRESS.fullmatch(name)) else name

@@ -27,9 +27,9 @@ from .settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-# A shared prefix needs a mask, which the fastest attention kernels lack. So it must save this part of the tokens.
 MAX_WATCHED = 5
 MAX_WATCHED_TOKENS = 512
+# A shared prefix needs a mask, which the fastest attention kernels lack. So it must save this part of the tokens.
 MIN_SHARED_FRACTION = 0.2
 
 

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 from ...base.errors import UserError
 from ...base.settings import Settings, setting
-from ...formats.hub import is_hub_id, without_site
+from ...formats.hub import is_hub_model, without_site
 from ...formats.lookup import PUBLIC_MODEL, open_model
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def fetch(settings: FetchSettings) -> None:
 
 def require_hub_id(name: str) -> str:
     """Return the Hub id that was given, or that a page's address has."""
-    if not is_hub_id(name := without_site(name)):
+    if not is_hub_model(name := without_site(name)):
         raise UserError(f"{name!r:.80} is not a Hub id. Give its owner and its name, as in {PUBLIC_MODEL}.")
     return name
 
@@ -44,4 +44,4 @@ def fetched_marker(root: Path, hub_id: str) -> Path:
 def fetched_models(root: Path) -> list[str]:
     """Return the Hub ids of the models that were fetched, newest first."""
     markers = sorted(root.glob(f"{FETCHED}/*"), key=lambda path: path.stat().st_mtime, reverse=True)
-    return [name for name in (unquote(marker.name) for marker in markers) if is_hub_id(name)]
+    return [name for name in (unquote(marker.name) for marker in markers) if is_hub_model(name)]

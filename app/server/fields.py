@@ -11,11 +11,13 @@ log = logging.getLogger(__name__)
 
 # OpenAI's own, which have no effect on the reply.
 METADATA = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
-# llama.cpp's and Ollama's names for settings that the server has.
+# Other servers' names for settings that the server has.
 ALIASES = {
     "repeat_penalty": "repetition_penalty",
     "n_predict": "max_tokens",
     "num_predict": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "stop_sequences": "stop",
     "think": "open_thinking",
     "enable_thinking": "open_thinking",
 }
@@ -23,12 +25,14 @@ ALIASES = {
 UNSUPPORTED: dict[str, object] = {
     "modalities": ["text"],
     "verbosity": "medium",
-    "add_generation_prompt": True,
-    "skip_special_tokens": True,
+    "thinking": {"type": "disabled"},
+    "reasoning_format": "auto",
+    "top_n_sigma": -1,
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "do_sample"), True),
     **dict.fromkeys(("best_of", "typical_p", "typ_p", "tfs_z", "length_penalty"), 1),
     **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_tokens"), 0),
     **dict.fromkeys(("ignore_eos", "use_beam_search", "include_stop_str_in_output", "background"), False),
-    **dict.fromkeys(("suffix", "audio", "functions", "function_call", "web_search_options", "system", "thinking")),
+    **dict.fromkeys(("suffix", "audio", "functions", "function_call", "web_search_options", "system")),
     **dict.fromkeys(("grammar", "json_schema", "format", "structured_outputs", "options", "lora", "samplers")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "chat_template")),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "documents")),
@@ -40,7 +44,11 @@ def own_fields(fields: dict[str, Any], known: Collection[str], elsewhere: Collec
 
     That is also one that looks like a slip of the pen, or that only routes `elsewhere` have. Any other is ignored.
     """
-    given = {ALIASES.get(name, name): value for name, value in fields.items() if value is not None}
+    given = {name: value for name, value in fields.items() if value is not None}
+    for alias in ALIASES.keys() & given.keys():
+        given.setdefault(ALIASES[alias], given.pop(alias))
+    if given.get("continue_final_message") is True:  # vLLM wants to be told both.
+        given.pop("add_generation_prompt", None)
     for name in [name for name in given if name not in known and name not in METADATA]:
         value = given[name]
         if name in UNSUPPORTED:

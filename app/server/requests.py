@@ -1,6 +1,7 @@
 """Turn OpenAI's requests into prompts. A field that would change the reply is honored or rejected, never ignored."""
 
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
@@ -20,6 +21,7 @@ MAX_CHOICES = 16
 MAX_TOP_LOG_PROBS = 20
 MAX_STOP_STRINGS = 128
 MAX_FIELDS = 200
+RESPONSES_FIELDS = ("input", "instructions", "max_output_tokens", "text", "previous_response_id")
 NO_LIMIT = -1  # As `max_tokens` and `top_k`, this is what llama.cpp's and vLLM's clients send for none.
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -27,7 +29,7 @@ StopString = Annotated[str, Field(max_length=256)]
 
 
 class StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class NamedSchema(BaseModel):
@@ -82,7 +84,9 @@ class BaseRequest(BaseModel):
             return fields
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"has more than {MAX_FIELDS} fields")
-        return own_fields(fields, cls.field_names(), ChatRequest.field_names() | TextRequest.field_names())
+        return own_fields(
+            fields, cls.field_names(), {*ChatRequest.field_names(), *TextRequest.field_names(), *RESPONSES_FIELDS}
+        )
 
     @classmethod
     def field_names(cls) -> set[str]:
@@ -205,6 +209,7 @@ class AllowedTools(BaseModel):
 class Reasoning(BaseModel):
     effort: Effort | None = None
     enabled: bool | None = None
+    max_tokens: None = None  # Thinking has no limit of its own.
 
 
 class ChatTemplateKwargs(BaseModel):
@@ -238,7 +243,7 @@ class ChatRequest(BaseRequest):
             raise UserError("max_tokens must be at least 1")
         if self.top_logprobs and not self.logprobs:
             raise UserError("top_logprobs needs logprobs to be true")
-        messages, tools = read_messages(self.messages, self.tools)
+        messages, tools = read_messages(_results_in_order(self.messages), self.tools)
         choice = self.tool_choice
         if isinstance(choice, AllowedTools):
             tools, choice = choice.among(tools), choice.mode
@@ -262,3 +267,14 @@ class ChatRequest(BaseRequest):
         by_effort = effort != "none" if effort else self.reasoning.enabled
         options = (self.open_thinking, kwargs.open_thinking, kwargs.enable_thinking, by_effort)
         return next((option for option in options if option is not None), None)
+
+
+def _results_in_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Put tools' results in the order of their calls. A prompt has no ids, so that order is all that pairs them."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, group in groupby(messages, lambda message: message.get("role") == "tool"):
+        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
+        ids = [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+        places = {str(call_id): place for place, call_id in enumerate(ids)}
+        ordered += sorted(group, key=lambda result: places.get(str(result.get("tool_call_id")), len(ids)))
+    return ordered

@@ -4,13 +4,15 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from ...base.errors import UserError
+from ...chat.conversation import read_messages
 from ...chat.json_schema import Schema
+from ...text.dialect import QUESTION
 from .engine import GenerationFailed
 from .requests import ChatRequest
 from .writer import CompletionWriter, Json
@@ -28,7 +30,7 @@ class TextFormat(BaseModel):
 
 
 class TextOptions(BaseModel):
-    format: TextFormat = TextFormat()
+    format: TextFormat | None = None
     verbosity: Literal["medium"] | None = None
 
 
@@ -55,6 +57,10 @@ class ResponsesRequest(ChatRequest):
         echoed = {name: fields.get(name) for name in ECHOED_FIELDS}
         defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
         echoed |= {name: default if fields.get(name) is None else fields[name] for name, default in defaults.items()}
+        json.dumps(echoed, allow_nan=False)  # Its ValueError refuses what the response could not repeat.
+        match fields.get("input"):
+            case [*_, {"status": "completed"}]:  # One agent's finished reply is the next one's input, and no prefill.
+                fields = {"continue_final_message": False} | fields
         return fields | {"echoed": echoed}
 
     @field_validator("messages", mode="before")
@@ -82,18 +88,23 @@ class ResponsesRequest(ChatRequest):
     def _only_functions(cls, tools: list[Json]) -> list[Json]:
         for tool in tools:
             if tool.get("type") != "function":
-                raise ValueError(f"has one of type {tool.get('type')!r:.50}, and only functions are supported")
+                raise ValueError(
+                    f"has one of type {tool.get('type')!r:.50}, and only functions are supported. Turn it off"
+                )
         return [{name: value for name, value in tool.items() if name != "type"} for tool in tools]
 
     @model_validator(mode="after")
     def _as_chat(self) -> "ResponsesRequest":
-        if self.instructions:
-            self.messages.insert(0, {"role": "system", "content": self.instructions})
+        # Some templates take only one system message, and agents send both instructions and a developer's message.
+        opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), self.messages))
+        texts = [each["content"] for each in read_messages([*opening, QUESTION])[0][:-1]]
+        system = "\n\n".join(filter(None, [self.instructions, *texts]))
+        self.messages[: len(opening)] = [{"role": "system", "content": system}] if system else []
         self.logprobs |= "message.output_text.logprobs" in self.include or bool(self.top_logprobs)
         return self
 
     def required_schema(self) -> Schema | None:
-        form = self.text.format
+        form = self.text.format or TextFormat()
         if (form.type == "json_schema") != (form.content is not None):
             raise UserError('text.format needs a schema if its type is "json_schema", and none otherwise')
         return {"text": super().required_schema(), "json_object": {"type": "object"}}.get(form.type, form.content)
@@ -102,9 +113,10 @@ class ResponsesRequest(ChatRequest):
 def _as_message(item: Json) -> Json:
     match item:
         case {"type": "function_call", "name": name, "arguments": arguments}:
-            return {"role": "assistant", "content": "", "tool_calls": [{"name": name, "arguments": arguments}]}
+            call = {"id": item.get("call_id"), "name": name, "arguments": arguments}
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
         case {"type": "function_call_output", "output": output}:
-            return {"role": "tool", "content": output}
+            return {"role": "tool", "content": output, "tool_call_id": item.get("call_id")}
         case {"type": "reasoning"}:
             parts = item.get("content") or item.get("summary")
             texts = (

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ...base.errors import UserError
 from ...device.settings import DeviceSettings
-from ...formats.hub import is_hub_id
+from ...formats.hub import is_hub_model
 from ...formats.lookup import is_causal_lm, list_models
 from ...formats.replacement import CONFIG_FILES, STAGING_SUFFIX
 from ...formats.run import Run, read_run
@@ -147,4 +147,4 @@ class Catalog:
         return replace(self.source, load_from=load_from, lora_weight=None, tokenizer=None)
 
     def _is_public(self, name: str) -> bool:
-        return is_hub_id(name) and not (self.root / name.partition("/")[0]).exists()
+        return is_hub_model(name) and not (self.root / name.partition("/")[0]).exists()

@@ -9,6 +9,7 @@ from ..jobs import Job, list_jobs, submit
 from .catalog import EXPORTS, Catalog, Model
 from .training.goals import command_line
 from .widgets import fragment, job_status
+from .wording import in_page_words
 
 FOLDER = "transformers"
 FORMATS = {
@@ -19,7 +20,7 @@ FORMATS = {
     "q4_k_m": "GGUF in q4_k_m, which needs llama.cpp",
     FOLDER: "A folder for transformers",
 }
-COST_LINE = re.compile(r"^(?:Cost: |On \d|.*The file is worse).*", re.MULTILINE)
+COST_LINE = re.compile(r"^(?:Cost: |On \d|.*The file is worse|.*was not measured).*", re.MULTILINE)
 
 
 def start_export(catalog: Catalog, model: Model, form: str) -> None:
@@ -56,7 +57,7 @@ def _describe(folder: Path, job: Job | None, model: Model | None) -> str:
         "export",
         title=folder.name,
         is_stale=bool(model and model.modified > files[0].stat().st_mtime),
-        costs=COST_LINE.findall(log),
+        costs=COST_LINE.findall(in_page_words(log)),
         files=[(file.name, megabytes(file.stat().st_size), _address(file)) for file in files],
         usage=usage.splitlines(),
         output=f"$ {job.command_line}\n{log}" if job and log else "",

@@ -24,7 +24,7 @@ class ModelsTab:
         with gr.Row():
             self.model = picker("Model to export or delete", scale=3, min_width=280)
             choices = [(label, name) for name, label in FORMATS.items()]
-            self._format = gr.Dropdown(choices, label="Format", filterable=False, scale=3, min_width=280)
+            self.format = gr.Dropdown(choices, label="Format", filterable=False, scale=3, min_width=280)
         with gr.Row():
             self._export = gr.Button("Export", variant="primary")
             self._delete = gr.Button("Delete…")
@@ -50,7 +50,7 @@ class ModelsTab:
         """Return the events after which the tab's contents change."""
         message, question = self._message, [self._doomed, self._question, self._question_text]
         return [
-            act(self._export.click, self._start_export, message, [self.model, self._format]),
+            act(self._export.click, self._start_export, message, [self.model, self.format]),
             *(on_job_buttons(area, self._catalog.root, message) for area in (self._exported, self._fetching)),
             act([self._fetch.click, self._hub_id.submit], self._start_fetch, self._fetch_problem, [self._hub_id]),
             act(self._delete.click, self._ask, message, [self.model], question),
@@ -87,7 +87,7 @@ class ModelsTab:
         return {"name": name, "kind": kind, "made from": base, "size": size}
 
     def _start_export(self, values: Inputs) -> None:
-        start_export(self._catalog, self._catalog.model(values[self.model]), values[self._format])
+        start_export(self._catalog, self._catalog.model(values[self.model]), values[self.format])
 
     def _start_fetch(self, values: Inputs) -> None:
         start_fetch(self._catalog, values[self._hub_id])
@@ -105,6 +105,8 @@ class ModelsTab:
             if model == self._catalog.requested:
                 raise UserError(f"{name} stays on the list, because the page was started with it.")
             text = f"Take {name} off the list? Its download stays in Hugging Face's cache, which other programs share."
+        else:
+            text = f"Take {name} off the list? It has made no model, and any rows that it wrote stay in their folder."
         return {self._doomed: name, self._question: gr.update(visible=True), self._question_text: note(text, "")}
 
     def _check_unused(self, name: str) -> None:

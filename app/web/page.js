@@ -38,7 +38,6 @@ window.kindling = (() => {
       });
       element.addEventListener("change", ({ target }) => {
         trigger("click", { fields: { ...target.dataset, text: target.value } });
-        target.dataset.was = target.value;
       });
     },
   };

@@ -74,9 +74,6 @@ class Page:
 
             actions.append(act(button.click, follow, area, inputs, [*outputs, self._tabs, *opened]))
 
-        def link_run(button: gr.Button, tab: str, picker: gr.Dropdown) -> None:
-            link(button, tab, lambda values: {picker: values[runs.run]}, runs.problem, [runs.run], [picker])
-
         link(self._welcome.own_data, "Train", lambda _: {}, train.problem, [self._open_tab], [])
         link(
             train.start_button,
@@ -86,8 +83,8 @@ class Page:
             [*train.inputs, self._sent],
             runs.refresh_outputs,
         )
-        link_run(runs.chat, "Chat", chat.model)
-        link_run(runs.export, "Models", models.model)
+        link(runs.chat, "Chat", lambda values: {chat.model: values[runs.run]}, runs.problem, [runs.run], [chat.model])
+        link(runs.export, "Models", self._choose_export, runs.problem, [runs.run], [models.model, models.format])
         link(runs.add_rows, "Train", self._add_rows, runs.problem, [runs.run], train.prefill_outputs)
         link(runs.compare, "Compare", self._pair_with_base, runs.problem, [runs.run], compare.models)
         link(compare.train, "Train", self._train_on_votes, compare.status, compare.models, train.prefill_outputs)
@@ -115,6 +112,12 @@ class Page:
         values[self._sent].clear()
         updates = runs.refresh(dict.fromkeys(runs.refresh_inputs) | {runs.run: name})
         return updates | {runs.run: updates[runs.run] | {"value": name}}
+
+    def _choose_export(self, values: Inputs) -> Updates:
+        """Rounding can turn a close call into another answer, so a model of exact answers is offered in 16 bits."""
+        model = self._catalog.model(values[self._runs.run])
+        is_exact = (run := model.run) and run.lineage.is_greedy
+        return {self._models.model: model.name, self._models.format: "f16" if is_exact else "q8_0"}
 
     def _add_rows(self, values: Inputs) -> Updates:
         return self._train.prefill(self._catalog.model(values[self._runs.run]).name, "lora", [])

@@ -18,7 +18,18 @@ LABELS = {
     "labels": "Labels",
     "decline": "Reply to other questions",
 }
-ADVANCED = ("encoding", "sheet", "skip_bad_rows", "max_seq_len", "batch_size", "learning_rate", "val_fraction")
+ADVANCED = (
+    "encoding",
+    "sheet",
+    "skip_bad_rows",
+    "max_seq_len",
+    "batch_size",
+    "learning_rate",
+    "val_fraction",
+    "epochs",
+    "replay",
+    "reward",
+)
 STAGES = {
     "pretrain": "pretrained on text",
     "sft": "fine-tuned",
@@ -36,6 +47,10 @@ REWORDINGS = {
     UPLOAD_FOLDER: "your files",
     r"(,? as in|:| with) --columns( \w+=.*?(?=\.( |$)|$))?": " under “Columns”",
     r" Choose the place with --save_dir\.": "",
+    r" For the (best|last), use --load_from .*?\.(?= |$)": "",
+    r"A --val_path( or a larger --val_fraction)?": "A larger --val_fraction",
+    r"Check the data with `kindling inspect`": "Check the data on the Train tab",
+    r"Give more --minutes, or --quant q8_0": "Choose a “Format” with more bits",
     r"Use it for \w+": "Choose another “Goal”",
     r"--format transformers instead": "“A folder for transformers” as its “Format”",
     **{rf"--{flag}\b": f"“{LABELS[flag]}”" for flag in ("from_weight", "save_weight", "teacher", "minutes", "columns")},

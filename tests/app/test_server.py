@@ -7,6 +7,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Literal
 
 import openai
@@ -447,6 +448,7 @@ def test_the_server_outlives_a_failure_outside_a_step(client, monkeypatch):
         ({"temprature": 1}, "temprature.*Did you mean temperature"),
         ({"guided_regex": "a+"}, "guided_regex is not supported"),
         ({"mirostat": 2}, "mirostat is not supported by this server, except as 0"),
+        ({"max_output_tokens": 5}, "max_output_tokens belongs to another route"),
         ({"prompt": "Once"}, "prompt belongs to another route"),
         ({"response_format": schema_format({"enum": [1, [2**53 + 1]]})}, r"schema.enum has 9007199254740993"),
         ({"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]}}, "not in tools"),
@@ -609,6 +611,20 @@ def test_responses_calls_a_tool_and_takes_its_items_back(client, stream, prompts
     assert respond(client, stream, input=[question, call.to_dict(), result], tools=tools).output_text == "It is 42."
     ask(client, WITH_CALLS[0][:3], tools=[CALCULATOR])
     assert prompts[-1] == prompts[-2]
+
+
+def test_responses_pairs_results_by_id_joins_instructions_and_answers_a_finished_reply(client, prompts):
+    calls = [{"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"} for name in "ab"]
+    results = [{"type": "function_call_output", "call_id": name, "output": name} for name in "ab"]
+    create = partial(client.responses.create, model="parrot", max_output_tokens=1)
+    create(
+        instructions="One.", input=[{"role": "developer", "content": "Two."}, *exchange("?"), *calls, *results[::-1]]
+    )
+    create(instructions="One.\n\nTwo.", input=[*exchange("?"), *calls, *results])
+    question, reply = exchange("count", "one")
+    create(input=[question, reply | {"status": "completed"}])
+    ask(client, [question, reply], extra_body={"continue_final_message": False})
+    assert (prompts[0], prompts[2]) == (prompts[1], prompts[3])
 
 
 def test_responses_takes_its_reasoning_back_parses_a_schema_and_scores_tokens(client, prompts):

@@ -38,7 +38,8 @@ def is_locked(path: Path) -> bool:
 def locked_under(save_dir: Path) -> Iterator[Path]:
     """Yield what is being written here, or in a recipe's folder. A run locks its folder before it makes that."""
     for lock in (*save_dir.glob(".*.lock"), *save_dir.glob("[!.]*/.*.lock")):
-        if is_locked(path := lock.with_name(lock.name[1:].removesuffix(".lock"))):
+        path = lock.with_name(lock.name[1:].removesuffix(".lock"))
+        if path.name != "export" and is_locked(path):  # Exports take turns by that one.
             yield path
 
 

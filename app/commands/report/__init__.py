@@ -1,6 +1,7 @@
 """`kindling report` writes a self-contained HTML page, without scripts, that shows one run or compares several."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -54,8 +55,13 @@ def report(settings: ReportSettings) -> None:
     log.info(f"Saved {output}")
 
 
-def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = False) -> str:
-    """Return the runs' report as an HTML fragment, or as a whole page. With `compare`, their curves are overlaid."""
+def render_runs(
+    folders: list[Path], whole_page: bool = False, compare: bool = False, reword: Callable[[str], str] = str
+) -> str:
+    """Return the runs' report as an HTML fragment, or as a whole page. With `compare`, their curves are overlaid.
+
+    `reword` is applied to each verdict.
+    """
     records = {folder: read_training_run(folder) for folder in folders}
     runs = [_template_values(folder, records[folder]) for folder in folders]
     # These decide a run's held-out data. The rest of its fingerprint names other models.
@@ -65,6 +71,7 @@ def render_runs(folders: list[Path], whole_page: bool = False, compare: bool = F
     }
     return TEMPLATE.render(
         runs=runs,
+        reword=reword,
         rows=[(run_color(index), run["cells"]) for index, run in enumerate(runs)] if len(runs) > 1 else [],
         overlaid=draw_comparison([run["history"] for run in runs]) if compare else {},
         same_data=len(splits) == 1,

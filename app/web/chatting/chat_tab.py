@@ -24,13 +24,14 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     is_restored: bool = False
 
-    def restore(self, stored: str) -> None:
-        """Put the copy's turns first. A first visit has none, and another version's may not fit."""
+    def restore(self, stored: str) -> list[Turn]:
+        """Return the turns, at first the copy's. A first visit has none, and another version's may not fit."""
         if not self.is_restored:
             with suppress(ValidationError):
-                stop(earlier := TURNS.validate_json(stored or "[]"))
-                self.turns[:0] = earlier
+                self.turns = TURNS.validate_json(stored or "[]")
+            stop(self.turns)
         self.is_restored = True
+        return self.turns
 
     def to_store(self) -> str:
         """Return as many of the last turns as fit."""
@@ -55,9 +56,9 @@ class ChatTab:
     def connect(self, restored: Any) -> None:
         """`restored` is the event at which the browser has put back what it kept."""
         stop_button, retry, clear = self._buttons
-        inputs, view = [self._state, self.model], [self._stored, self._window]
+        inputs, view = [self._state, self._stored, self.model], [self._stored, self._window]
         in_order = partial(on, concurrency_id="conversation")
-        then(restored, self._restore, [self._state, self._stored], view, queue="conversation")
+        then(restored, self._restore, inputs, view, queue="conversation")
         in_order(stop_button.click, self._stop, inputs, view)
         in_order([clear.click, self._window.clear], self._clear, inputs, view)
         # A question is shown at once, and then waits in Gradio's queue, which generates one reply at a time.
@@ -76,29 +77,34 @@ class ChatTab:
             self._stored: conversation.to_store() if conversation.is_restored else gr.skip(),
         }
 
+    def _turns(self, values: Inputs) -> list[Turn]:
+        """A server that has restarted under the page knows the conversation only from the tab's copy."""
+        conversation: Conversation = values[self._state]
+        return conversation.restore(values[self._stored])
+
     def _new_turn(self, question: str, values: Inputs) -> Turn:
         """A question may come before the list of models has."""
         return Turn(question, str(values[self.model] or "".join(self._catalog.text_models()[:1])))
 
     def _restore(self, values: Inputs) -> Updates:
-        values[self._state].restore(values[self._stored])
+        self._turns(values)
         return self._view(values)
 
     def _ask(self, values: Inputs) -> Updates:
-        values[self._state].turns.append(self._new_turn(values[self._box], values))
+        self._turns(values).append(self._new_turn(values[self._box], values))
         return self._view(values)
 
     def _retry(self, values: Inputs) -> Updates:
-        stop(turns := values[self._state].turns)
+        stop(turns := self._turns(values))
         turns[-1:] = [self._new_turn(last.question, values) for last in turns[-1:]]
         return self._view(values)
 
     def _stop(self, values: Inputs) -> Updates:
-        stop(values[self._state].turns)
+        stop(self._turns(values))
         return self._view(values)
 
     def _clear(self, values: Inputs) -> Updates:
-        stop(turns := values[self._state].turns)
+        stop(turns := self._turns(values))
         turns.clear()
         return self._view(values)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from ....base.errors import UserError
 from ....base.files import RUN_FILE
 from ....formats.folder import read_config
-from ....formats.lookup import locate_config
+from ....formats.lookup import is_gguf, locate_config
 from ....trainer.run.folder import RunFolder
 from ....trainer.settings import OutputSettings, TrainSettings
 from ...commands.quickstart import QuickstartSettings, with_recipe
@@ -73,7 +73,8 @@ class Form:
             return render_seeds(goal.parse(command_line(goal.command, {**described, **reading, **goal.preset})))
         if goal.has_base:
             listed = self.catalog.models().get(self.base)
-            flags["load_from" if listed and listed.folder else "tokenizer"] = self.catalog.reference(self.base)
+            is_whole = (listed and listed.folder) or is_gguf(self.base)
+            flags["load_from" if is_whole else "tokenizer"] = self.catalog.reference(self.base)
         return render_preview(inspect_settings(flags), goal.label)
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """Say how a run stands, from its folder and from its job. One that was started in a terminal has no job."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from ....base.errors import UserError
@@ -31,16 +32,22 @@ class ListedRun:
 
     @property
     def rows_to_review(self) -> Path | None:
-        """Return the file of rows, if its recipe has stopped so that they can be corrected."""
-        if not (self.job and self.job.state == "finished" and "--until" in self.job.arguments):
+        """Return a teacher's rows, if their recipe has stopped for them to be corrected, or before it had finished."""
+        flags = self._job_flags
+        has_ended = self.job and not self.job.is_alive and (self.job.state == "finished") == ("--until" in flags)
+        if not (has_ended and "--save_dir" in flags and flags.get("--config") in ("faq", "task")):
             return None
-        path = Path(self.job.arguments[self.job.arguments.index("--save_dir") + 1]).expanduser() / ROWS_FILE
+        path = Path(flags["--save_dir"]).expanduser() / ROWS_FILE
         return path if path.is_file() else None
+
+    @property
+    def _job_flags(self) -> dict[str, str]:
+        return dict(pairwise(self.job.arguments)) if self.job else {}
 
     @property
     def state(self) -> str:
         if self.job:
-            return "ready" if self.rows_to_review else self.job.state
+            return "ready" if "--until" in self._job_flags and self.rows_to_review else self.job.state
         assert self.folder
         if is_locked(self.folder):
             return "running"
@@ -59,7 +66,7 @@ class ListedRun:
         return self.state in ("stopped", "dead", "failed")
 
     def status(self) -> str:
-        if self.job and not self.rows_to_review:
+        if self.job and self.state != "ready":
             return job_status(self.job, self.name, can_stop=False)
         status = fragment("status", title=self.name, state=self.state, percent=None, detail=NOTES.get(self.state, ""))
         return status + (job_status(self.attempt, "The run that was to replace it") if self.attempt else "")
@@ -67,6 +74,8 @@ class ListedRun:
     def arguments_after_review(self) -> list[str]:
         if not (self.job and self.rows_to_review):
             raise UserError(f"{self.name} has no rows that wait to be trained on.")
+        if "--until" not in self.job.arguments:  # What was trained on the rows as they were is replaced.
+            return self.job.arguments + ([] if "--overwrite" in self._job_flags else ["--overwrite", "1"])
         at = self.job.arguments.index("--until")
         return self.job.arguments[:at] + self.job.arguments[at + 2 :]
 
@@ -99,7 +108,9 @@ def _listed(name: str, folder: Path | None, job: Job | None, under_way: list[Job
     if folder and not job and is_locked(folder):  # It may be a step of a recipe that is named for another step.
         recipes = (each for each in under_way if each.arguments[0] == "quickstart")
         job = next((each for each in recipes if each.has_written(folder / RUN_FILE)), None)
-    is_untouched = folder and job and job.state in ("failed", "dead") and not job.has_written(folder / RUN_FILE)
+    is_untouched = (
+        folder and job and job.state in ("failed", "dead", "stopped") and not job.has_written(folder / RUN_FILE)
+    )
     if is_untouched and ListedRun(name, folder, None).state == "finished":
         return ListedRun(name, folder, None, attempt=job)
     return ListedRun(name, folder, job)

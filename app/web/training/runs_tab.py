@@ -24,6 +24,7 @@ from ..widgets import (
     problem,
     text_area,
 )
+from ..wording import in_page_words
 from .review import Review, correct
 from .run_state import ListedRun, list_runs
 
@@ -94,7 +95,7 @@ class RunsTab:
             self.export: chats,
         }
         updates: Updates = {button: gr.update(visible=visible) for button, visible in shown.items()}
-        folders = tuple(each.folder for each in (run, *others) if each.folder and not each.rows_to_review)
+        folders = tuple(each.folder for each in (run, *others) if each.folder and each.state != "ready")
         modified = tuple(path.stat().st_mtime_ns for folder in folders for path in folder.glob("[!.]*.json*"))
         output = f"$ {run.job.command_line}\n{run.job.log}" if run.job else ""
         return updates | {
@@ -127,4 +128,4 @@ class RunsTab:
 @lru_cache(maxsize=8)
 def _report(folders: tuple[Path, ...], _modified: tuple[int, ...]) -> str:
     """Draw the curves only when a file has changed, because drawing slows a run on the same CPU."""
-    return render_runs(list(folders), compare=len(folders) > 1)
+    return render_runs(list(folders), compare=len(folders) > 1, reword=in_page_words)

@@ -41,6 +41,7 @@ class TrainTab:
         self._catalog = catalog
         self._suggested_bases = suggested_bases(runtime)
         self._upload_id, self._suggested_name = gr.Textbox(visible=False), gr.Textbox(visible=False)
+        self._suggested_minutes = gr.Number(DEFAULT_GOAL.minutes, visible=False)
         self._suggested_goal = gr.Textbox(json.dumps([DEFAULT_GOAL.label] * 2), visible=False)
         gr.HTML(fragment("step", number=1, title="Your data"), padding=False)
         label = f"A table, conversations or documents, of up to {max_upload_mb:,g} MB each"
@@ -62,7 +63,7 @@ class TrainTab:
         with gr.Row():
             info = "One of yours, a suggested one, or a name on Hugging Face."
             self._base = picker(LABELS["from_weight"], self._suggested_bases[0], info=info, scale=3, min_width=280)
-            self._minutes = gr.Number(DEFAULT_GOAL.minutes, label="Minutes", info="For training.", min_width=110)
+            self._minutes = gr.Number(DEFAULT_GOAL.minutes, label="Minutes", info="To learn for.", min_width=110)
             self._name = gr.Textbox(label="Name", info="For the new model.", max_lines=1, min_width=130)
         self._replace = gr.Checkbox(label=LABELS["overwrite"], visible=False)
         self._advanced = Advanced()
@@ -102,8 +103,9 @@ class TrainTab:
         suggestion.change(None, [goal, suggestion], goal, js=APPLY_SUGGESTION, **QUIETLY)
         changes = [suggestion.change, goal.change, self._base.change, *edits]
         on(changes, self._show_data, self.inputs, [self._preview], trigger_mode="always_last")
-        shown = [goal, self._base, self._minutes, self.start_button, *self._fields.values(), *self._advanced.components]
-        on(goal.change, self._show_fields, [goal, self._minutes], shown, trigger_mode="always_last")
+        minutes = [self._minutes, self._suggested_minutes]
+        shown = [goal, self._base, *minutes, self.start_button, *self._fields.values(), *self._advanced.components]
+        on(goal.change, self._show_fields, [goal, *minutes], shown, trigger_mode="always_last")
         self._name.change(None, None, self._replace, js="() => false", **QUIETLY)
         changes = [self.start_button.click, *(field.change for field in self.inputs)]
         on(changes, self._show_command, self.inputs, [self._command, self._replace], trigger_mode="always_last")
@@ -193,8 +195,8 @@ class TrainTab:
     def _show_fields(self, values: Inputs) -> Updates:
         goal = GOALS.get(str(values[self._goal]), DEFAULT_GOAL)
         updates: Updates = {field: gr.update(visible=flag in goal.fields) for flag, field in self._fields.items()}
-        if values[self._minutes] in {each.minutes for each in GOALS.values()}:  # Else the user has typed it.
-            updates[self._minutes] = goal.minutes
+        if values[self._minutes] == values[self._suggested_minutes]:  # Else the user has typed it.
+            updates[self._minutes] = updates[self._suggested_minutes] = goal.minutes
         return (
             updates
             | self._advanced.show(goal)

@@ -39,7 +39,7 @@ class TiledMatrix(QuantizedMatrix):
         super().__init__(outputs, tiles.size(1) * BLOCK_SIZE, runtime)
         self._tiles = tiles
         # It outruns a product in float32 at any size, but not one in bfloat16.
-        self.kernel_rows = 64 if runtime.capabilities.native_bfloat16 else ANY_ROWS
+        self.kernel_rows = ANY_ROWS if runtime.prompt_dtype == torch.float32 else 64
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, runtime: Runtime) -> "TiledMatrix":
