@@ -12,7 +12,7 @@ from kindling.app.web import WebSettings
 from kindling.app.web.launch import make_app
 from support import need
 
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager

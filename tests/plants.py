@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 import simulated
 from kindling.device.kernels import accumulation, attention, cross_entropy, norm, prefix_attention, rope, swiglu
-from kindling.device.kernels.quantized import nf4
+from kindling.device.kernels.quantized import int4_x86, nf4
 from kindling.device.proof.fast_path import MODE_VARIABLE
 from kindling.trainer import muon
 from support import attempt, read_rows, read_run
@@ -87,6 +87,9 @@ OTHER_PLANTS = {
     "8-bit token": Plant("decoding in NumPy", None, torch, "from_numpy", applies=lambda array: array.ndim == 4),
     "8-bit rows": Plant("the 8-bit product", "m1", torch, "_weight_int8pack_mm"),
     "4-bit": Plant("the 4-bit product", "m1", torch, "_weight_int4pack_mm"),
+    "4-bit tiles": Plant(
+        "the 4-bit product for x86", None, int4_x86, "_product", written=lambda result, *_: torch.from_numpy(result)
+    ),
     "8-bit blocks": Plant("8-bit blocks", None, torch.ops.quantized, "embedding_bag_byte_prepack"),
 }
 

@@ -1,5 +1,6 @@
 """A fast path is used only where it has been proved, and a run that loses one goes on."""
 
+import platform
 import re
 import subprocess
 import sys
@@ -112,6 +113,8 @@ def use(name, tmp_path):
 @pytest.mark.parametrize("name", OTHER_PLANTS)
 def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_path, monkeypatch, caplog):
     plant = OTHER_PLANTS[name]
+    if name == "4-bit tiles" and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the kernel is for x86")
     if name in ("8-bit blocks", "8-bit token"):
         with_capabilities(monkeypatch, int8_kernel="blocks")
 

@@ -45,7 +45,7 @@ class CompareTab:
             padding=False,
         )
         with gr.Row():
-            self.models = [picker(label) for label in ("One model", "The other model")]
+            self.models = [picker(label, min_width=260) for label in ("One model", "The other model")]
         with gr.Row():
             self._windows = [chat_window("36vh", f"Reply {side}", min_width=300) for side in "AB"]
         with gr.Row():

@@ -32,7 +32,9 @@ class Review:
     def show(self, run: ListedRun | None, search: str | None, page: int | None) -> Updates:
         if not (run and (path := run.rows_to_review)):
             return {self.panel: gr.update(visible=False), self.rows: ""}
-        rows = [(number, texts) for number, line in enumerate(_lines(path)) if (texts := _texts(line))]
+        # What the teacher wrote comes first. The others are the user's own rows in lower case, and splices.
+        lines = sorted(enumerate(_lines(path)), key=lambda pair: b'"teacher"' not in pair[1] or b'"spliced"' in pair[1])
+        rows = [(number, texts) for number, line in lines if (texts := _texts(line))]
         found = [row for row in rows if (search or "").casefold() in " ".join(row[1].values()).casefold()]
         pages = max(1, -(-len(found) // ROWS_ON_A_PAGE))
         page = min(max(1, page or 1), pages)

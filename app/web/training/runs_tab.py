@@ -33,8 +33,8 @@ class RunsTab:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         with gr.Row():
-            self.run = picker("Run")
-            self.overlay = picker("Overlay other runs", multiselect=True)
+            self.run = picker("Run", min_width=260)
+            self.overlay = picker("Overlay other runs", multiselect=True, min_width=260)
         self._status = text_area("run-status")
         with gr.Row():
             self._stop = gr.Button("Stop training", visible=False)

@@ -54,7 +54,7 @@ class TrainTab:
                 "response": picker("The reply's columns", multiselect=True, info="Several are joined."),
             }
         gr.HTML(fragment("step", number=2, title="What the model should learn"), padding=False)
-        self._goal = picker("Goal", DEFAULT_GOAL.label, list(GOALS), info=DEFAULT_GOAL.hint, filterable=False)
+        self._goal = picker("Goal", DEFAULT_GOAL.label, list(GOALS), info=DEFAULT_GOAL.hint)
         self._fields = {
             flag: (picker if flag in MODEL_FLAGS else gr.Textbox)(label=LABELS[flag], info=hint, visible=False)
             for flag, hint in HINTS.items()
