@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := base device text formats model dataset chat eval trainer app benchmarks
 
-.PHONY: quickstart install test test-slow test-all test-families test-gpu test-lowest lint check docs
+.PHONY: quickstart install test test-slow test-all test-bench test-families test-gpu test-lowest lint check docs
 
 quickstart: $(VENV)/installed
 	$(BIN)/kindling quickstart $(FLAGS)
@@ -13,21 +13,24 @@ install: $(VENV)/installed
 
 # The tests' models are too small to gain from threads, so each core runs tests of its own.
 ON_CORES := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-test test-slow test-all test-families test-lowest: export OMP_NUM_THREADS = 1
+test test-slow test-all test-bench test-families test-lowest: export OMP_NUM_THREADS = 1
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -m "not gpu and not slow" $(ON_CORES) $(FLAGS)
+	$(BIN)/pytest -m "not (gpu or slow or bench)" $(ON_CORES) $(FLAGS)
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m "not gpu and slow" $(ON_CORES) $(FLAGS)
 
 # Both in one run, which trains the tests' shared models only once.
 test-all: $(VENV)/installed-dev
-	$(BIN)/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
+	$(BIN)/pytest -m "not (gpu or bench)" $(ON_CORES) $(FLAGS)
+
+test-bench: $(VENV)/installed-dev
+	$(BIN)/pytest -m bench $(ON_CORES) $(FLAGS)
 
 # Every family with every algorithm, and every run on every simulated device. `make check` tries a sample of those pairs.
 test-families: $(VENV)/installed-dev
-	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest -m "not gpu" tests/trainer/test_other_families.py tests/device $(ON_CORES) $(FLAGS)
+	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest -m "not gpu" tests/trainer/test_other_families.py tests/trainer/test_replacing.py tests/app/test_doctor.py tests/device $(ON_CORES) $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)
@@ -37,7 +40,7 @@ test-lowest: | $(BIN)/python
 	$(BIN)/python -m venv build/lowest
 	sed -nE 's/^ *"(torch|transformers)>=(.+)",$$/\1==\2/p' pyproject.toml > build/lowest/floors.txt
 	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -c build/lowest/floors.txt -e ".[dev]"
-	build/lowest/bin/pytest -m "not gpu" $(ON_CORES) $(FLAGS)
+	build/lowest/bin/pytest -m "not (gpu or bench)" $(ON_CORES) $(FLAGS)
 
 # mypy finds packages by folder name, so it is shown the checkout under the name that it installs as.
 lint: $(VENV)/installed-dev

@@ -54,6 +54,8 @@ def job_status(job: Job, title: str, can_stop: bool = True) -> str:
         detail = last_line or "Starting."
     if state == "failed":
         detail = log.rpartition("error: ")[2] if "error: " in log else last_line
+    if state == "finished" and last_line.startswith("With no model"):  # A recipe ends by saying what to use.
+        detail = last_line
     detail = in_page_words(STATE_NOTES.get(state, detail))
     action = "Dismiss" if state in ("failed", "dead", "stopped") else "Stop" if can_stop and job.is_alive else None
     return fragment(

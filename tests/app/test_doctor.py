@@ -11,7 +11,7 @@ from kindling.device.kernels import norm, packed
 from kindling.model import kv_cache as cache
 from kindling.trainer.optimizer import Optimizer
 from simulated import simulate
-from support import attempt, config, kindling, with_capabilities
+from support import attempt, config, kindling, sampled, with_capabilities
 
 pytestmark = pytest.mark.usefixtures("proving")
 
@@ -67,7 +67,9 @@ def forgets_its_momentum(monkeypatch):
     monkeypatch.setattr(Optimizer, "load_state_dict", lambda *_: None)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("dtype",), sampled([("float32",), ("bfloat16",), ("float16",)], lambda name: name != "bfloat16")
+)
 def test_a_sound_device_passes(dtype, quickly, monkeypatch):
     if dtype != "float32":  # On a CPU that emulates a type, its trials take longer than all the rest.
         monkeypatch.setenv("KINDLING_FAST_PATHS", "all")

@@ -24,7 +24,7 @@ def run_in_this_process(module, *arguments):
         train(**json.loads(*arguments))
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_the_report_has_the_runs_that_were_made(tmp_path, monkeypatch):
     monkeypatch.setattr("kindling.benchmarks.pretrain.SPEEDUPS", (1,))
     monkeypatch.setattr("kindling.benchmarks.pretrain.FIRST_SPEEDUP", 1)

@@ -19,7 +19,7 @@ def test_the_benchmark_measures_the_divergence_and_the_memory(tuned, tmp_path):
     assert {worker.arguments["quantize"] for worker in workload.workers.values() if worker} == {"int8"}
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_the_data_benchmark_measures_two_sizes(files, monkeypatch):
     monkeypatch.setattr(data, "FORMATS", {"conversations": data.FORMATS["conversations"]})
     small, large = json.loads(kindling("bench data --json", data_path=files / "text.jsonl", megabytes=10).out)["rows"]
@@ -38,14 +38,14 @@ def test_the_benchmark_counts_only_valid_replies_as_valid(parrot, monkeypatch):
     assert unconstrained["valid"] < unconstrained["finished"]
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_the_serving_benchmark_compares_one_client_with_eight(parrot):
     report = json.loads(kindling("bench serve --json", load_from=parrot, requests=10).out)
     assert [row["clients"] for row in report["rows"]] == [1, 8]
     assert report["figures"]["same_text"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_the_benchmark_of_turns_finds_the_same_text_with_and_without_the_cache(parrot):
     report = json.loads(kindling("bench turns --json", load_from=parrot).out)
     first, second, _ = report["rows"]

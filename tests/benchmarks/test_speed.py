@@ -22,7 +22,7 @@ def work_done(workload):
     return {name: measurement.work for name, (measurement,) in measurements.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_both_sides_count_the_same_real_tokens(parrot, tmp_path):
     """Only one of these fits a row, so every way of packing them is the same."""
     rows = [{"messages": exchange(f"Count to {number}", "one two " * 60)} for number in range(1, 10)]
@@ -35,7 +35,7 @@ def test_both_sides_count_the_same_real_tokens(parrot, tmp_path):
     assert done == {"Kindling": 4 * tokens, "TRL": pytest.approx(4 * tokens, abs=4)}  # TRL keeps the last line break.
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_both_sides_count_the_rows_of_a_table(parrot, tmp_path):
     """A step has whole packed sequences, each with a few rows, so it has about as many rows as TRL's."""
     rows = [{"prompt": f"Text {n} " + "one two " * 6, "completion": f"label {n % 9}"} for n in range(100, 300)]
@@ -46,7 +46,7 @@ def test_both_sides_count_the_rows_of_a_table(parrot, tmp_path):
     assert workload.workers["Kindling"].arguments["flags"]["lora_layers"] == num_blocks
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_both_sides_take_the_same_pairs_and_sample_the_same_number_of_episodes(tuned, tmp_path):
     builder = WorkloadBuilder(BenchSettings(load_from=str(tuned), rounds=1), CPU, tmp_path)
     assert work_done(builder.dpo()) == {"Kindling": 8, "TRL": 8}

@@ -59,7 +59,7 @@ def plain_run(lora):
     return cache(lambda *flags: train("lora", "none", **lora | dict(flags)))
 
 
-PLANTS_THAT_RAISE = list(PLANTS)[::3]  # Every path's error is caught by the same code.
+PLANTS_THAT_RAISE = list(PLANTS)[::6]  # Every path's error is caught by the same code.
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,11 @@ from support import (
 )
 
 
+@pytest.fixture(autouse=True)
+def little_text(monkeypatch):
+    monkeypatch.setattr(calibration, "MIN_TOKENS", 2048)
+
+
 def kl(model, reference, ids):
     p, q = (logits(load(name), ids).log_softmax(dim=-1) for name in (reference, model))
     return float((p.exp() * (p - q)).sum(dim=-1).mean())

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ from kindling.formats import replacement
 from kindling.model import load
 from kindling.trainer.loop import Loop
 from kindling.trainer.run.folder import delete_run
-from support import attempt, interrupted, kindling, program, read_run, refusal, snapshot, spawn, write_rows
+from support import attempt, interrupted, kindling, program, read_run, refusal, sampled, snapshot, spawn, write_rows
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 OUT = Path("out")
@@ -144,6 +144,10 @@ def extension(quick, own_copy):
     return "pretrain", {"from_resume": 1, "max_steps": 3}, "pretrain"
 
 
+def hang_up():
+    signal.raise_signal(signal.SIGHUP)
+
+
 def export_over_an_old_one(quick, own_copy):
     kindling("pretrain", **quick)
     flags = {"format": "transformers", "output": OUT / "shared"}
@@ -184,19 +188,20 @@ def test_a_killed_replacement_is_resumed_to_the_same_model(quick, own_copy):
 
 
 @POSIX
-@pytest.mark.parametrize("scenario", [run_over_an_old_one, export_over_an_old_one])
 @pytest.mark.parametrize(
-    ("fault", "status"),
-    [(fill_the_disk, 2), (lambda: signal.raise_signal(signal.SIGHUP), 129)],
-    ids=["disk", "hang-up"],
+    ("scenario", "fault"),
+    sampled(
+        product([run_over_an_old_one, export_over_an_old_one], [fill_the_disk, hang_up]),
+        lambda scenario, fault: (scenario is run_over_an_old_one) == (fault is fill_the_disk),
+    ),
 )
 @pytest.mark.slow
-def test_after_a_fault_at_any_write_the_old_model_or_the_new_one_loads(scenario, fault, status, quick, own_copy):
+def test_after_a_fault_at_any_write_the_old_model_or_the_new_one_loads(scenario, fault, quick, own_copy):
     command, flags, name = scenario(quick, own_copy)
     old = identity(OUT / name)
     found = set()
     for outcome in outcomes_of_a_fault_at_each_write(fault, command, flags):
-        assert outcome.status in (0, status), outcome.err
+        assert outcome.status in (0, 2 if fault is fill_the_disk else 129), outcome.err
         found.add(identity(OUT / name))
     assert found == {old, identity(OUT / name)}
     assert len(found) == 2
