@@ -81,7 +81,9 @@ class _DequantizedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, dequantize: Dequantizer, product: Product | None) -> Tensor:
         ctx.dequantize = dequantize
-        return product(inputs) if product else F.linear(inputs, dequantize(inputs.dtype))
+        if product:
+            return product(inputs).detach()  # As a view, it could not take an adapter's share in place.
+        return F.linear(inputs, dequantize(inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
