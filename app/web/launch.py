@@ -70,9 +70,10 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
     def check_login(_user: str, given: str) -> bool:
         return secrets.compare_digest(given.encode(errors="replace"), str(settings.password).encode())
 
+    blocks = Page(models, settings.search, settings.max_upload_mb).blocks
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
-        Page(models, settings.search, settings.max_upload_mb).blocks,
+        blocks,
         "/",
         auth=check_login if settings.password else None,
         auth_message="Only the password is needed.",
@@ -87,6 +88,8 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
         ssr_mode=False,
         mcp_server=False,
     )
+    # Gradio would look at its empty queue a thousand times a second.
+    blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.02, 0.5
     mount: Any = app.routes[-1]
     mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _password_alone
     return GuardMiddleware(PageGuard(app), local_only=not settings.password, streamed_route=UPLOAD_ROUTE)

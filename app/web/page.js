@@ -6,6 +6,20 @@ window.kindling = (() => {
   // Each tab keeps its own values. A new tab takes over from the one that was closed last, if none has yet.
   addEventListener("pagehide", () => sessionStorage[KEPT] && (localStorage[CLOSED] = sessionStorage[KEPT]));
 
+  // Gradio's loading animation goes on unseen for good. So while nothing happens, its frames are made to wait.
+  const nextFrame = requestAnimationFrame.bind(window);
+  let lastActive = 0;
+  const noteActivity = () => (lastActive = performance.now());
+  for (const type of ["pointerdown", "keydown", "scroll"]) addEventListener(type, noteActivity, true);
+  window.requestAnimationFrame = (draw) =>
+    performance.now() - lastActive < 2000 ? nextFrame(draw) : (setTimeout(nextFrame, 500, draw), 0);
+
+  new MutationObserver(() => {
+    noteActivity();
+    // Gradio's chat windows scroll, and so have to be reachable by keyboard.
+    for (const log of document.querySelectorAll("[role=log]:not([tabindex])")) log.tabIndex = 0;
+  }).observe(document, { childList: true, subtree: true });
+
   return {
     // A value is kept only while its default stays, since a flag of a restarted server may have changed that.
     restore(values) {

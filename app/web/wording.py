@@ -51,6 +51,8 @@ REWORDINGS = {
     r"A --val_path( or a larger --val_fraction)?": "A larger --val_fraction",
     r"Check the data with `kindling inspect`": "Check the data on the Train tab",
     r"Give more --minutes, or --quant q8_0": "Choose a “Format” with more bits",
+    r" \(holds_answer [^)]*\)": "",
+    r"\(--documents [^)]*\)": "(add the file under “Documents” on the Chat tab)",
     r"Use it for \w+": "Choose another “Goal”",
     r"--format transformers instead": "“A folder for transformers” as its “Format”",
     **{rf"--{flag}\b": f"“{LABELS[flag]}”" for flag in ("from_weight", "save_weight", "teacher", "minutes", "columns")},

@@ -86,7 +86,7 @@ class Controls:
                 system, label="System prompt", info="What the model is told first.", lines=2, max_length=20_000
             )
             with gr.Row():
-                self._own_system = gr.Checkbox(system is None, label="If that is empty, use the one from training")
+                self._own_system = gr.Checkbox(system is None, label="If that is empty, use the one from training", min_width=280)
                 self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first")
                 self._tools = gr.Checkbox(True, label="Offer the model its tools")
             with gr.Row():
@@ -177,7 +177,7 @@ class Controls:
 
 def _slider(value: float, label: str, info: str, minimum: float, maximum: float, step: float) -> gr.Slider:
     """A flag's value may lie outside the usual range, which then grows."""
-    return gr.Slider(min(minimum, value), max(maximum, value), value, step=step, label=label, info=info, min_width=220)
+    return gr.Slider(min(minimum, value), max(maximum, value), value, step=step, label=label, info=info, min_width=290)
 
 
 def chat_window(height: str, label: str, show_label: bool = True, min_width: int = 160) -> gr.Chatbot:

@@ -44,7 +44,7 @@ class TrainTab:
         self._suggested_minutes = gr.Number(DEFAULT_GOAL.minutes, visible=False)
         self._suggested_goal = gr.Textbox(json.dumps([DEFAULT_GOAL.label] * 2), visible=False)
         gr.HTML(fragment("step", number=1, title="Your data"), padding=False)
-        label = f"A table, conversations or documents, of up to {max_upload_mb:,g} MB each"
+        label = f"Tables, chats or texts, up to {max_upload_mb:,g} MB"
         self._files = gr.File(file_count="multiple", label=label, height=140, elem_id="data")
         self._chosen_files = text_area("data-files")
         self._preview = text_area("preview")
