@@ -4,11 +4,14 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from importlib import resources
+from pathlib import Path
 from typing import Annotated, Any
 
 import gradio as gr
 from fastapi import FastAPI, Form
 from fastapi.security import OAuth2PasswordRequestForm
+from gradio.routes import STATIC_TEMPLATE_LIB, templates
+from jinja2 import FunctionLoader
 from starlette.types import ASGIApp
 
 from ...base.settings import Settings, setting
@@ -70,6 +73,7 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
     def check_login(_user: str, given: str) -> bool:
         return secrets.compare_digest(given.encode(errors="replace"), str(settings.password).encode())
 
+    templates.env.loader = FunctionLoader(_with_script)
     blocks = Page(models, settings.search, settings.max_upload_mb).blocks
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
@@ -79,7 +83,6 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
         auth_message="Only the password is needed.",
         theme=THEME,
         css=_own_file("style.css"),
-        head=f"<script>{_own_file('page.js')}</script>",
         max_file_size=int(1e6 * settings.max_upload_mb),
         allowed_paths=[str((models.catalog.root / EXPORTS).resolve())],
         footer_links=[],
@@ -93,6 +96,12 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
     mount: Any = app.routes[-1]
     mount.app.dependency_overrides[OAuth2PasswordRequestForm] = _password_alone
     return GuardMiddleware(PageGuard(app), local_only=not settings.password, streamed_route=UPLOAD_ROUTE)
+
+
+def _with_script(template: str) -> str:
+    """Return one of Gradio's pages with page.js. That has to run before Gradio's own scripts, and so is no `head`."""
+    script = f"{{% raw %}}<script>{_own_file('page.js')}</script>{{% endraw %}}"
+    return Path(STATIC_TEMPLATE_LIB, template).read_text(encoding="utf-8").replace("<head>", f"<head>{script}", 1)
 
 
 def _own_file(name: str) -> str:

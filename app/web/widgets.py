@@ -72,10 +72,9 @@ def on_job_buttons(area: gr.HTML, root: Path, problem_area: gr.HTML) -> Any:
     return on_buttons(area, handle, problem_area)
 
 
-def picker(label: str, value: str | None = None, choices: Sequence[str] = (), **options: Any) -> gr.Dropdown:
+def picker(label: str, value: str | None = None, **options: Any) -> gr.Dropdown:
     """Return a list to choose from. Its handlers check the value, since a restarted server has forgotten the list."""
-    listed = list(choices or filter(None, [value]))
-    return gr.Dropdown(listed, label=label, interactive=True, allow_custom_value=True, **options)
+    return gr.Dropdown([value] if value else [], label=label, interactive=True, allow_custom_value=True, **options)
 
 
 def offer(names: Sequence[str], chosen: object, default: int = 0) -> dict[str, Any]:

@@ -117,8 +117,8 @@ def test_a_wrong_upload_is_refused_in_the_pages_words_and_the_form_stays(visit, 
         choose(page, "The reply's columns", "left")
         expect(page.locator("#preview .records .mask-1").first).to_contain_text("one two three")
         field(page, "Goal").click()
-        expect(page.get_by_role("option", name="GRPO")).to_be_visible()
-        expect(page.get_by_role("option", name="Prefer")).to_have_count(0)
+        expect(page.get_by_role("option", name="GRPO")).not_to_contain_text("not for this data")
+        expect(page.get_by_role("option", name="Score replies")).to_contain_text("not for this data")
         page.keyboard.press("Enter")
 
         for name, problem in (("", "Give the new"), ("../a", "“Name” must be a plain name"), ("parrot", "or tick")):

@@ -86,7 +86,9 @@ class Controls:
                 system, label="System prompt", info="What the model is told first.", lines=2, max_length=20_000
             )
             with gr.Row():
-                self._own_system = gr.Checkbox(system is None, label="If that is empty, use the one from training", min_width=280)
+                self._own_system = gr.Checkbox(
+                    system is None, label="If that is empty, use the one from training", min_width=280
+                )
                 self._thinking = gr.Checkbox(bool(models.chat.open_thinking), label="Think first")
                 self._tools = gr.Checkbox(True, label="Offer the model its tools")
             with gr.Row():

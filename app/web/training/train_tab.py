@@ -54,7 +54,7 @@ class TrainTab:
                 "response": picker("The reply's columns", multiselect=True, info="Several are joined."),
             }
         gr.HTML(fragment("step", number=2, title="What the model should learn"), padding=False)
-        self._goal = picker("Goal", DEFAULT_GOAL.label, list(GOALS), info=DEFAULT_GOAL.hint)
+        self._goal = gr.Dropdown(list(GOALS), label="Goal", info=DEFAULT_GOAL.hint, filterable=False, interactive=True)
         self._fields = {
             flag: (picker if flag in MODEL_FLAGS else gr.Textbox)(label=LABELS[flag], info=hint, visible=False)
             for flag, hint in HINTS.items()
@@ -170,7 +170,7 @@ class TrainTab:
         return {self._name: free, self._suggested_name: free}
 
     def _offer_goals(self, values: Inputs) -> Updates:
-        """List the data's columns and the goals that it suits. A goal that the user chose stays, if it is one."""
+        """List the data's columns, and mark the goals that it does not suit. A suitable one that was chosen stays."""
         form, names, goals = self._form(values), [], list(GOALS.values())
         fit: Goal = form.goal
         with suppress(UserError):  # The preview says what is wrong.
@@ -180,9 +180,11 @@ class TrainTab:
             was_suggested = fit.label == json.loads(values[self._suggested_goal])[1]
             if fit not in goals or (was_suggested and fit.records != goals[0].records):
                 fit = goals[0]
+        # No goal is left out, since Gradio shows wrong entries in a list that shrinks while it is open.
+        marked = [(label if goal in goals else f"{label}: not for this data", label) for label, goal in GOALS.items()]
         return {each: gr.update(choices=names) for each in self._column_pickers.values()} | {
             self._columns: gr.update(visible=bool(names or "columns" in form.typed)),
-            self._goal: gr.update(choices=[goal.label for goal in goals]),
+            self._goal: gr.update(choices=marked),
             self._suggested_goal: json.dumps([form.goal.label, fit.label, form.upload_id]),
         }
 
