@@ -87,8 +87,8 @@ def watched_replies(model: LanguageModel, watched: Sequence[Watched]) -> tuple[E
 
 def _likeness(expected: str, reply: str) -> float:
     """Compare as many words as a reply of REPLY_TOKENS has room for."""
-    first_words = (text.lower().split()[: REPLY_TOKENS // 2] for text in (expected, reply))
-    return SequenceMatcher(None, *first_words).ratio() if expected else 0
+    wanted, found = (text.lower().split()[: REPLY_TOKENS // 2] for text in (expected, reply))
+    return SequenceMatcher(None, wanted, found).ratio() if expected else 0
 
 
 def question_in(renderer: Renderer, prompt: list[int]) -> str:

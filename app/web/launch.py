@@ -4,13 +4,12 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from importlib import resources
-from pathlib import Path
 from typing import Annotated, Any
 
 import gradio as gr
 from fastapi import FastAPI, Form
 from fastapi.security import OAuth2PasswordRequestForm
-from gradio.routes import STATIC_TEMPLATE_LIB, templates
+from gradio.routes import templates
 from jinja2 import FunctionLoader
 from starlette.types import ASGIApp
 
@@ -101,7 +100,8 @@ def make_app(settings: WebSettings, models: ModelCache) -> ASGIApp:
 def _with_script(template: str) -> str:
     """Return one of Gradio's pages with page.js. That has to run before Gradio's own scripts, and so is no `head`."""
     script = f"{{% raw %}}<script>{_own_file('page.js')}</script>{{% endraw %}}"
-    return Path(STATIC_TEMPLATE_LIB, template).read_text(encoding="utf-8").replace("<head>", f"<head>{script}", 1)
+    page = resources.files(gr).joinpath("templates", template).read_text(encoding="utf-8")
+    return page.replace("<head>", f"<head>{script}", 1)
 
 
 def _own_file(name: str) -> str:

@@ -45,6 +45,10 @@ UPLOAD_FOLDER = rf"[^\s'\"]*{UPLOADS}[/\\][0-9a-f]{{{ID_LENGTH}}}"
 REWORDINGS = {
     rf"{UPLOAD_FOLDER}[/\\]": "",
     UPLOAD_FOLDER: "your files",
+    r"the layout is unknown: its fields are ([^,]+)\. Say which is which.*": (
+        r"there is only the column \1, and no reply to learn. Add a column of replies. Or pick this one as the "
+        "prompt's under “Columns”, and choose “Teach a job that I describe”, where a teacher writes them."
+    ),
     r"(,? as in|:| with) --columns( \w+=.*?(?=\.( |$)|$))?": " under “Columns”",
     r" Choose the place with --save_dir\.": "",
     r" For the (best|last), use --load_from .*?\.(?= |$)": "",

@@ -130,7 +130,10 @@ def test_what_could_not_begin_is_refused_on_the_form(parrot, files, tmp_path):
     chats = [files / "chats.jsonl"]
     Path("photo.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
     Path("twice.csv").write_text("question,answer\nWhy?,Because.\nWhy?,I said so.\n")
+    Path("one.csv").write_text("note\nhello there\nsecond line\n")
+    form("Teach a job that I describe", ["one.csv"], system="Rate it.", columns="prompt=note").check()
     for refused, words in (
+        (form(upload=["one.csv"]), "only the column note"),
         (form(upload=["photo.png"]), "photo.png"),
         (form(upload=["twice.csv"], encoding="no-such"), "“encoding” .under Advanced"),
         (form(upload=chats, base="no model"), "not a Hub id"),

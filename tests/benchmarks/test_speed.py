@@ -53,7 +53,7 @@ def test_both_sides_take_the_same_pairs_and_sample_the_same_number_of_episodes(t
     assert all(8 <= tokens <= 8 * 64 for tokens in work_done(builder.grpo()).values())
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_decoding_is_reported_with_a_plot_and_an_absent_baseline_as_absent(tuned, tmp_path, monkeypatch):
     monkeypatch.setattr(workloads, "which", lambda name: None)
     report = json.loads(kindling("bench decode --json", load_from=tuned, rounds=2, plot="speed.svg").out)

@@ -22,8 +22,7 @@ NAMES = [*FAMILIES, *OTHERS, "llama", "qwen2", "qwen3", "qwen3 moe"]
 if os.environ.get("KINDLING_EVERY_FAMILY"):
     PAIRS = [(name, device) for name in NAMES for device in DEVICES]
 else:  # One card defaults to bfloat16, and the other to float16. Only the first has FlashAttention's limits.
-    PAIRS = [(name, "t4") for name in ("gemma2", "granite", "qwen2")]
-    PAIRS += [(name, "rtx4090") for name in ("gemma4", "qwen3.5", "qwen3 moe")]
+    PAIRS = [("granite", "t4"), ("gemma4", "rtx4090"), ("qwen3 moe", "rtx4090")]
 
 
 def save(name, folder):

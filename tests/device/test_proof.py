@@ -115,6 +115,8 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
     plant = OTHER_PLANTS[name]
     if name == "4-bit tiles" and (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("the kernel is for x86")
+    if name == "4-bit tiles":  # torch's kernel would take its place, and round to bfloat16.
+        with_capabilities(monkeypatch, int4_dtypes=())
     if name in ("8-bit blocks", "8-bit token"):
         with_capabilities(monkeypatch, int8_kernel="blocks")
 
@@ -123,7 +125,8 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
         keep_proofs_in(None)
         return use(name, tmp_path)
 
-    expected = result("proved" if name == "8-bit token" else "none")  # With none, its matrices would round otherwise.
+    # With none, the 8-bit matrices of these would round otherwise.
+    expected = result("proved" if name in ("8-bit token", "4-bit tiles") else "none")
     with planted(plant, fault):
         assert torch.allclose(result("proved"), expected, atol=0.1)
         assert f"Going on without {plant.path} (" in caplog.text

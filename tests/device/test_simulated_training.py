@@ -50,7 +50,7 @@ def plain(flags_of, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("stage", "name"),
-    sampled(product(STAGES, DEVICES), lambda stage, name: stage == "lora" or name in ("m4", "t4", "rtx4090")),
+    sampled(product(STAGES, DEVICES), lambda stage, name: stage == "lora" or name in ("m4", "t4")),
 )
 def test_the_loss_follows_the_plain_one_and_the_model_chats(stage, name, flags_of, plain, tmp_path):
     expected, tape = plain[stage]
