@@ -141,12 +141,10 @@ def test_what_could_not_begin_is_refused_on_the_form(parrot, files, tmp_path):
         (form("Teach an FAQ", ["twice.csv"]), "different answers"),
         (form("Teach an FAQ", chats, teacher="http://127.0.0.1:1/v1"), "not a Hub id"),
         (form("Teach a job that I describe"), "Describe “The job”"),
-        (form("Practice a guessing game", chats), "takes no data"),
     ):
         with pytest.raises(UserError) as caught:
             refused.check()
         assert re.search(words, said := in_page_words(str(caught.value))) and "uploads" not in said
-    form("Practice a guessing game").check()
     form("Teach a job that I describe", system="Rate the day.").check()
     form("Practice answering under a rule", ["twice.csv"]).check()
 

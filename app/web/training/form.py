@@ -29,8 +29,6 @@ class Form:
 
     @property
     def data_flags(self) -> dict[str, str | Path]:
-        if self.upload_id and not self.goal.records:
-            raise UserError("This goal takes no data. Remove the files, or choose another “Goal”.")
         has_data = self.upload_id or self.goal.needs_data
         return {**({"data_path": upload_path(self.catalog.root, self.upload_id)} if has_data else {}), **self.typed}
 

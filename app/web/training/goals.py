@@ -41,7 +41,7 @@ class Goal(NamedTuple):
     label: str
     hint: str
     command: str
-    records: str | None  # How its data is read: a key of dataset.records.STAGES. None if it takes no data.
+    records: str  # How its data is read: a key of dataset.records.STAGES.
     preset: Mapping[str, str] = {}  # The flags that it sets, unless the user does.
     fields: Sequence[str] = ()  # The flags that it asks for on the form itself.
     has_base: bool = True
@@ -58,7 +58,7 @@ class Goal(NamedTuple):
 
     @property
     def needs_data(self) -> bool:
-        return self.records is not None and self.recipe != "task"
+        return self.recipe != "task"
 
     @property
     def flags(self) -> dict[str, Flag]:
@@ -78,7 +78,7 @@ class Goal(NamedTuple):
 
 def _read_goals() -> dict[str, Goal]:
     tables = tomllib.loads(resources.files(__package__).joinpath("goals.toml").read_text(encoding="utf-8"))
-    return {label: Goal(label, **{"records": None} | table) for label, table in tables.items()}
+    return {label: Goal(label, **table) for label, table in tables.items()}
 
 
 GOALS = _read_goals()

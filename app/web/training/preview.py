@@ -32,7 +32,7 @@ def inspect_settings(flags: Mapping[str, str | Path]) -> InspectSettings:
 def suitable_goals(data: DataSettings) -> list[Goal]:
     """Return the goals whose reader takes the data's first record. Those of the stage that it is made for lead."""
     detected = detect_stage(data)
-    kinds = {goal.records for goal in GOALS.values() if goal.records}
+    kinds = {goal.records for goal in GOALS.values()}
     readable = {kind for kind in kinds if kind == detected or _reads(data, kind)}
     # Conversations can be read as plain text too, but they are no documents to search.
     goals = [goal for goal in GOALS.values() if goal.records in ({detected} if goal.recipe == "notes" else readable)]
@@ -60,7 +60,6 @@ def render_seeds(settings: Any) -> str:
 @lru_cache(maxsize=4)  # An upload never changes. Start checks the data again, which then takes no time.
 def render_preview(settings: InspectSettings, label: str) -> str:
     goal = GOALS[label]
-    assert goal.records
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         corpus = open_corpus(settings, goal.records, Path(scratch))
         seq_len = settings.max_seq_len or corpus.default_seq_len()
