@@ -77,9 +77,10 @@ def watched_replies(model: LanguageModel, watched: Sequence[Watched]) -> tuple[E
     prompts = [prompt[1 - model.context :] for prompt in (*general, *(each.prompt for each in watched))]
     replies = greedy_replies(model, prompts, REPLY_TOKENS, labels=False)
     held_out = replies[len(general) :]
+    questions = questions_in(renderer, [each.prompt for each in watched])
     rated = [
-        RatedReply(question_in(renderer, prompt), expected, reply, _likeness(expected, reply))
-        for (prompt, expected), reply in zip(watched, held_out, strict=True)
+        RatedReply(question, each.expected, reply, _likeness(each.expected, reply))
+        for question, each, reply in zip(questions, watched, held_out, strict=True)
     ]
     by_question = dict(zip(GENERAL_QUESTIONS, replies, strict=False))
     return {"general_replies": by_question, "held_out_replies": list(map(_shortened, held_out))}, rated
@@ -91,13 +92,13 @@ def _likeness(expected: str, reply: str) -> float:
     return SequenceMatcher(None, wanted, found).ratio() if expected else 0
 
 
-def question_in(renderer: Renderer, prompt: list[int]) -> str:
-    """Return a prompt's last turn, without what the template writes around it."""
+def questions_in(renderer: Renderer, prompts: Sequence[list[int]]) -> list[str]:
+    """Return each prompt's last turn, without what the template writes around it."""
     decode = renderer.tokenizer.decode
     opening, _, closing = decode(renderer.prompt([QUESTION])).rpartition(QUESTION["content"])
     header = opening[opening.rstrip().rfind("\n") :] if "\n" in opening.rstrip() else opening
-    text = decode(prompt).removesuffix(closing)
-    return (text.rpartition(header)[2] if header.strip() else text).strip()
+    texts = (decode(prompt).removesuffix(closing) for prompt in prompts)
+    return [(text.rpartition(header)[2] if header.strip() else text).strip() for text in texts]
 
 
 def starting_replies(rated: Sequence[RatedReply]) -> Evidence:

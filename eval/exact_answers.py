@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +11,7 @@ from ..dataset.tokenizing import TokenizedRecord
 from ..model.language_model import LanguageModel
 from ..text.renderer import Renderer
 from ..text.tokenizer import Tokenizer
-from .evidence import MAX_REPLIES, RatedReply, question_in
+from .evidence import MAX_REPLIES, RatedReply, questions_in
 from .match import answer_kind, greedy_replies, is_match, measure_match, reply_limit
 from .statistics import Score
 from .trivial import MAX_TRAINING_ROWS, Row, Trivial, by_answers
@@ -65,7 +64,7 @@ class HeldOutAnswers:
         return metrics, replies, replace(score, trivial=self.trivial)
 
     def rated(self, model: LanguageModel, replies: list[str], score: Score) -> list[RatedReply]:
-        questions = map(partial(question_in, Renderer(model.tokenizer)), self.prompts[:MAX_REPLIES])
+        questions = questions_in(Renderer(model.tokenizer), self.prompts[:MAX_REPLIES])
         return list(map(RatedReply, questions, self.expected, replies, score.totals))
 
 

@@ -120,15 +120,13 @@ def act(
     return on(triggers, lambda values: _caught(partial(handler, values), area), inputs, [area, *outputs], **more)
 
 
-def on_buttons(
-    html: gr.HTML, handler: Callable[[Fields], Updates | None], area: gr.HTML, outputs: Sequence[Any] = (), **more: Any
-) -> Any:
+def on_buttons(html: gr.HTML, handler: Callable[[Fields], Updates | None], area: gr.HTML, **more: Any) -> Any:
     """Do the same when a button in a `text_area` is clicked, or a text in it is edited."""
 
     def handle(event: gr.EventData) -> Updates:
         return _caught(partial(handler, event.fields), area)
 
-    return html.click(handle, None, [area, *outputs], trigger_mode="multiple", **QUIETLY, **more)
+    return html.click(handle, None, [area], trigger_mode="multiple", **QUIETLY, **more)
 
 
 def _caught(handler: Callable[[], Updates | None], area: gr.HTML) -> Updates:

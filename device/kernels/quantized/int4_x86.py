@@ -23,7 +23,7 @@ from ...compiler import cpp_compiler
 from ...proof.fast_path import FastPath
 from ...proof.trial import Case
 from ...runtime import Runtime
-from .int4 import plain_products, random_blocks, sliced_products
+from .int4 import KERNEL_ROWS, plain_products, random_blocks, sliced_products
 from .matrix import ANY_ROWS, BLOCK_SIZE, Floats, QuantizedMatrix, pad_outputs, padded
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class TiledMatrix(QuantizedMatrix):
         super().__init__(outputs, tiles.size(1) * BLOCK_SIZE, runtime)
         self._tiles = tiles
         # It outruns a product in float32 at any size, but not one in bfloat16.
-        self.kernel_rows = ANY_ROWS if runtime.prompt_dtype == torch.float32 else 64
+        self.kernel_rows = ANY_ROWS if runtime.prompt_dtype == torch.float32 else KERNEL_ROWS
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, runtime: Runtime) -> "TiledMatrix":
