@@ -82,9 +82,7 @@ class Controls:
                 self._remove = gr.Button("Remove the uploaded documents", size="sm")
         with gr.Accordion("Settings", open=False):
             system = models.chat.system
-            self._system = gr.Textbox(
-                system, label="System prompt", info="What the model is told first.", lines=2, max_length=20_000
-            )
+            self._system = gr.Textbox(system, label="System prompt", info="What the model is told first.", lines=2)
             with gr.Row():
                 self._own_system = gr.Checkbox(
                     system is None, label="If that is empty, use the one from training", min_width=280
@@ -94,9 +92,8 @@ class Controls:
             with gr.Row():
                 self._sliders = {name: _slider(getattr(self._sampling, name), *form) for name, form in SLIDERS.items()}
         if "temperature" not in self._sampling.given():
-            self._sliders[
-                "temperature"
-            ].info = "Higher is more varied. Until you move it, a model with exact answers uses 0."
+            temperature = self._sliders["temperature"]
+            temperature.info = "Higher is more varied. Until you move it, a model with exact answers uses 0."
         switches = [self._own_system, self._thinking, self._tools, self._search]
         self.inputs: list[Any] = [self._system, self.upload_id, *switches, *self._sliders.values()]
 
