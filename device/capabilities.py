@@ -45,6 +45,7 @@ class Capabilities:
     slow_vector_products: bool = False  # Whether a matrix times a single row runs on one core.
     int8_kernel: Literal["blocks", "rows"] | None = None  # The layout of 8-bit weights that it has a product for.
     int4_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)  # The inputs that its int4 product is fast for, if any.
+    x86_kernels: bool = False  # Whether those of kernels/x86/ can run, once they are compiled.
 
     # Launching work.
     graphs: bool = False  # CUDA graphs.
@@ -102,13 +103,17 @@ def _detect_cpu(device: torch.device) -> Capabilities:
         native_bfloat16=torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported(),
         slow_vector_products=torch.backends.mkl.is_available() and "AuthenticAMD" in vendor,
         int8_kernel=_cpu_int8_kernel(),
+        x86_kernels=sys.platform == "linux" and _has_avx2(),
     )
+
+
+def _has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _cpu_int8_kernel() -> Literal["blocks", "rows"] | None:
     """On x86, FBGEMM's embedding bags are vectorized. On Arm, torch's own 8-bit product is."""
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if has_avx2 and "fbgemm" in torch.backends.quantized.supported_engines:
+    if _has_avx2() and "fbgemm" in torch.backends.quantized.supported_engines:
         return "blocks"
     return "rows" if platform.machine().lower() in ("arm64", "aarch64") else None
 

@@ -124,7 +124,7 @@ class Backbone(nn.Module, ABC):
     def fill(self, weights: Weights, device: torch.device) -> Self:
         """Allocate the parameters of a meta model and copy `weights` in. Each keeps its dtype, and ties are kept."""
         for name, tensor in stored_tensors(self):
-            value = torch.empty_like(tensor, device=device)
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)  # `empty_like` would import SymPy.
             for stored_name, view in self.named_weights({name: value}).items():
                 view.copy_(weights[stored_name].detach())
             torch.utils.swap_tensors(tensor, nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value)

@@ -49,7 +49,9 @@ class KVCache:
 
     def share_prefix(self, length: int) -> None:
         """Make the first row's first `length` positions the prefix of every row, and empty the rows."""
-        self.prefix = self.block[:, :, 0, :, :length].to(torch.float32, copy=True)
+        self.prefix = self.block[:, :, 0, :, :length].to(
+            torch.float32, copy=True, memory_format=torch.contiguous_format
+        )
         self.prefix_len = length
         self.free_rows()
 

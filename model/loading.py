@@ -26,8 +26,8 @@ from .language_model import LanguageModel
 from .lora import attach
 from .quantized.filling import QUANTIZATIONS, fill_quantized
 from .quantized.frozen import LayerMaker, fill_frozen, frozen_layer
-from .quantized.single_token import SingleTokenRunner, has_single_token_path
 from .transformer import Transformer
+from .x86_runner import X86Runner
 
 
 def load(
@@ -115,8 +115,8 @@ def _load(saved: SavedModel, runtime: Runtime, build: Callable[[Runtime], Backbo
         from .hf.probe import measure_fast_paths
 
         model.runner_class = measure_fast_paths(model)
-    elif saved.quantize and has_single_token_path(backbone, runtime):
-        model.runner_class = SingleTokenRunner
+    elif runtime.capabilities.x86_kernels:
+        model.runner_class = X86Runner
     return model
 
 

@@ -27,11 +27,12 @@ class Rope(nn.Module):
 
     def forward(self, position_ids: Tensor, dtype: torch.dtype) -> Rotate:
         """Return the function that rotates every layer's queries and keys. `position_ids` is [rows, length]."""
+        return rotation.by(*self.cos_and_sin(position_ids), dtype, is_decoding=position_ids.size(1) == 1)
+
+    def cos_and_sin(self, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         angles = position_ids.reshape(-1, 1, 1) * self.frequencies  # [tokens, 1, pairs]
         cos, sin = angles.cos(), angles.sin()
-        if self.gain != 1:
-            cos, sin = cos * self.gain, sin * self.gain
-        return rotation.by(cos, sin, dtype, is_decoding=position_ids.size(1) == 1)
+        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
 
 def frequencies(config: ModelConfig) -> Tensor:

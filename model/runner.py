@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..device.kernels.cuda_graphs import CudaGraphs
 from ..device.kernels.matmul import linear
+from ..device.kernels.x86.library import has_kernels
 from ..device.memory import free_memory
 from ..device.proof.trial import Case
 from ..device.runtime import Runtime
@@ -19,6 +20,7 @@ from .kv_cache import cache_bytes
 from .prefix_cache import RowState
 
 IDLE_CACHE_BYTES = 1 << 28
+SPARE_TOKENS = 7
 SMALLEST_WINDOW = 256  # This applies on an accelerator, where each window size needs its own kernels.
 
 
@@ -64,6 +66,15 @@ class ModelRunner:
     def can_share_prefix(self) -> bool:
         return self.can_rewind and self.cache.can_share_prefix
 
+    def spare_tokens(self, rows: int) -> int:
+        """Return how many more tokens each row can bring to `decode_runs`, for little more than one token's time.
+
+        That holds while a step is bound by reading the weights. In half precision, the text could change.
+        """
+        is_exact = self._runtime.dtype == torch.float32 and self.can_rewind
+        is_cheap = rows == 1 and not self._backbone.config.num_experts and has_kernels(self._runtime.device)
+        return SPARE_TOKENS if is_exact and is_cheap else 0
+
     def copy_row(self, source: int, target: int, length: int) -> None:
         """Copy a row's first `length` tokens. Unless the runner `can_rewind`, those must be all that it holds."""
         self.cache.copy_row(source, target, length)
@@ -94,7 +105,11 @@ class ModelRunner:
 
     @torch.no_grad()
     def prefill(self, rows: Sequence[int], input_ids: Sequence[Sequence[int]], starts: Sequence[int]) -> None:
-        """Fill these rows of the cache from runs of tokens, each with its own start position.
+        """Fill these rows of the cache from runs of tokens, each with its own start position."""
+        self._read_runs(rows, input_ids, starts)
+
+    def _read_runs(self, rows: Sequence[int], input_ids: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
+        """Add the runs to the cache, and return their hidden states.
 
         The runs are padded to one length. What padding leaves in the cache is overwritten before it is read.
         """
@@ -106,7 +121,8 @@ class ModelRunner:
         ids, position_ids = put(np.stack([padded, np.add.outer(starts, range(length))])[:, repeated])
         attend = self.cache.prefill_attention(position_ids, window, put(np.array(rows)[repeated]))
         with self._autocast():
-            self._backbone(ids, attend, position_ids)
+            hidden: Tensor = self._backbone(ids, attend, position_ids).hidden
+        return hidden
 
     @torch.no_grad()
     def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -132,6 +148,14 @@ class ModelRunner:
             with nullcontext() if self._runtime.is_accelerator else torch.inference_mode():
                 logits = next_logits(on_device)
         return logits[:, : self._vocab_size]  # An embedding table may have spare rows that stand for no token.
+
+    @torch.no_grad()
+    def decode_runs(self, runs: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
+        """Return the logits that follow every token of a run in each of the first rows, one run after another."""
+        if max(map(len, runs)) == 1:
+            return ModelRunner.decode(self, [token for (token,) in runs], starts)
+        hidden = self._read_runs(range(len(runs)), runs, starts)
+        return self._padded_logits(torch.cat([row[: len(run)] for row, run in zip(hidden, runs, strict=False)]))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self._head.dtype)

@@ -22,9 +22,10 @@ from torch.nn.attention import varlen
 from torch.utils._pytree import tree_leaves
 
 import simulated
-from kindling.device.kernels import accumulation, attention, cross_entropy, norm, prefix_attention, rope, swiglu
-from kindling.device.kernels.quantized import int4_x86, nf4
+from kindling.device.kernels import accumulation, attention, cross_entropy, matmul, norm, prefix_attention, rope, swiglu
+from kindling.device.kernels.quantized import nf4, tiles
 from kindling.device.proof.fast_path import MODE_VARIABLE
+from kindling.model import x86_runner
 from kindling.trainer import muon
 from support import attempt, read_rows, read_run
 
@@ -84,12 +85,11 @@ OTHER_PLANTS = {
     "strips": Plant("products in strips", None, torch, "bmm", applies=lambda left, _=None, **__: left.stride(0) == 0),
     "one pass": Plant("the one-pass norm", None, torch.Tensor, "rsqrt_", written=lambda result, _: result.flatten()),
     "shared prefix": Plant("attention with a shared prefix", None, prefix_attention, "sliced_matmul"),
-    "8-bit token": Plant("decoding in NumPy", None, torch, "from_numpy", applies=lambda array: array.ndim == 4),
+    "x86 blocks": Plant("decoding for x86", None, x86_runner, "_run_blocks"),
+    "x86 rows": Plant("the product of a few rows for x86", None, matmul, "_run_linear"),
     "8-bit rows": Plant("the 8-bit product", "m1", torch, "_weight_int8pack_mm"),
     "4-bit": Plant("the 4-bit product", "m1", torch, "_weight_int4pack_mm"),
-    "4-bit tiles": Plant(
-        "the 4-bit product for x86", None, int4_x86, "_product", written=lambda result, *_: torch.from_numpy(result)
-    ),
+    "4-bit tiles": Plant("quantized products for x86", None, tiles, "_product"),
     "8-bit blocks": Plant("8-bit blocks", None, torch.ops.quantized, "embedding_bag_byte_prepack"),
 }
 

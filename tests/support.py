@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import platform
 import re
 import shutil
 import signal
@@ -36,6 +37,7 @@ from kindling.trainer.loop import Loop
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("KINDLING_TEST_DATA", ROOT.parent / "shared" / "data"))
 CPU = Runtime(torch.device("cpu"))
+on_x86 = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the kernel is for x86")
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "max_seq_len": 64}  # Flags for a model that trains at once.
 MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
 

@@ -103,7 +103,7 @@ class Tokenizer:
             if index in added and self.is_byte_level:
                 return token.encode()
             if self.is_byte_level:
-                return b"".join(_UNICODE_TO_BYTE.get(char) or char.encode() for char in token)
+                return token.translate(_UNICODE_TO_BYTE).encode(errors="surrogateescape")
             if byte_token := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
                 return bytes.fromhex(byte_token[1])
             return token.replace(SPACE_MARK, " ").encode()
@@ -200,12 +200,12 @@ def _without_leading_space(step: Any) -> Any:
     return {key: disabled[key] if key in disabled else _without_leading_space(value) for key, value in step.items()}
 
 
-def _unicode_to_byte() -> dict[str, bytes]:
+def _unicode_to_byte() -> dict[int, str]:
     """Return the inverse of GPT-2's bytes_to_unicode: printable bytes stand for themselves, the rest from U+0100 on."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     unprintable = [byte for byte in range(256) if byte not in printable]
-    table = {chr(byte): bytes([byte]) for byte in printable}
-    return table | {chr(256 + index): bytes([byte]) for index, byte in enumerate(unprintable)}
+    table = {byte: byte for byte in printable} | dict(enumerate(unprintable, 256))
+    return {char: bytes([byte]).decode(errors="surrogateescape") for char, byte in table.items()}
 
 
 _UNICODE_TO_BYTE = _unicode_to_byte()

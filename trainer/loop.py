@@ -5,7 +5,7 @@ import math
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -20,6 +20,7 @@ from ..base.wording import plural
 from ..dataset.order import shuffled
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
+from ..device.kernels.x86.products import integers_are_faster, multiplying_in_integers
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
@@ -70,7 +71,12 @@ class Loop:
                 block.compile()  # The blocks are alike, so one compilation serves them all.
         # Only the passes that compute gradients are worth compiling, and `_try_accumulate` turns it on for them.
         eager = torch.compiler.set_stance("force_eager") if self.use_compile else nullcontext()
-        with training_on(self.model.runtime.device, self.plan.max_memory), eager, monitor.watching():
+        with (
+            training_on(self.model.runtime.device, self.plan.max_memory),
+            self._arithmetic(),
+            eager,
+            monitor.watching(),
+        ):
             if self.use_compile and self.plan.shard and self.state.step:
                 self._idle_with_other_ranks(1)  # Compiled blocks use the fast paths that an uncompiled pass has proved.
                 self.optimizer.zero_grad()
@@ -78,6 +84,16 @@ class Loop:
                 learning_rate = self.plan.optimizer.learning_rate * monitor.learning_rate_factor()
                 metrics = self.step(self.world.broadcast(learning_rate))
                 monitor.after_step(metrics)
+
+    def _arithmetic(self) -> AbstractContextManager[None]:
+        """Every rank must round alike, or their weights would drift apart."""
+        runtime, width = self.model.runtime, self.model.backbone.config.hidden_size
+        if not all(
+            self.world.all_gather(runtime.dtype == torch.float32 and integers_are_faster(runtime.device, width))
+        ):
+            return nullcontext()
+        log.info("Large products are faster in integers here: 16 bits in the forward pass, and 8 in the backward one.")
+        return multiplying_in_integers()
 
     def step(self, learning_rate: float) -> dict[str, float]:
         """Train on the next batch of data, and return the metrics to log."""

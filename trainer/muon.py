@@ -14,6 +14,7 @@ from torch import Tensor
 from ..device.capabilities import capabilities
 from ..device.kernels.matmul import frobenius_norms
 from ..device.kernels.optimizers import foreach
+from ..device.kernels.x86.products import quick_bmm, symmetric_bmm, uses_integers
 from ..device.proof.fast_path import FastPath
 from ..device.runtime import Runtime
 
@@ -36,8 +37,10 @@ def orthogonalize(x: Tensor) -> Tensor:
 def _orthogonalize_quickly(x: Tensor) -> Tensor:
     """Iterate in the type of `x`, which may be bfloat16, and on the Gram matrix alone where that is cheaper."""
     is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
-    if is_narrow and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
-        return x @ _inverse_square_root(x.mT @ x) if x.size(1) > x.size(2) else _inverse_square_root(x @ x.mT) @ x
+    if (is_narrow or uses_integers()) and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
+        if x.size(1) > x.size(2):  # The last product feeds no further step, so 8 bits do for it.
+            return quick_bmm(x, _inverse_square_root(symmetric_bmm(x.mT, x)), bits=8)
+        return quick_bmm(_inverse_square_root(symmetric_bmm(x, x.mT)), x, bits=8)
     return orthogonalize(x)
 
 
@@ -61,18 +64,19 @@ def _inverse_square_root(gram: Tensor) -> Tensor:
     """Return the product of all the iteration's polynomials, which is about gram^(-1/2).
 
     The iteration then stays on the small Gram matrix, and takes less arithmetic. But it takes more kernels, and it
-    squares the range of the numbers, so it suits only float32 on a CPU.
+    squares the range of the numbers, so it suits only float32 on a CPU. Polynomials of one symmetric matrix commute, so
+    all of these products are symmetric.
     """
     bound = _norm_bound(gram.diagonal(dim1=1, dim2=2).sum(dim=1).sqrt())  # The trace is the squared Frobenius norm.
     gram = gram / bound.square()
     polynomials: list[Tensor] = []
     for a, b, c in NEWTON_SCHULZ:
         if polynomials:
-            gram = polynomials[-1] @ gram @ polynomials[-1]
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            gram = symmetric_bmm(symmetric_bmm(polynomials[-1], gram), polynomials[-1])
+        polynomial = symmetric_bmm(gram, gram).mul_(c).add_(gram, alpha=b)
         polynomial.diagonal(dim1=1, dim2=2).add_(a)
         polynomials.append(polynomial)
-    return reduce(torch.bmm, polynomials).div_(bound)
+    return reduce(symmetric_bmm, polynomials).div_(bound)
 
 
 def _norm_bound(norms: Tensor) -> Tensor:

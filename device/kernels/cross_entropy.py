@@ -19,6 +19,7 @@ from ..proof.trial import Draw
 from .accumulation import gradient_buffer
 from .matmul import add_product, sliced_matmul, strip_height
 from .quantized.weight import QuantizedWeight
+from .x86.library import has_kernels, kernels
 
 IGNORED = -100  # The label of a position that is not trained on.
 KEPT_CHUNKS = 2  # The logits' gradients of this many chunks are kept for the backward pass.
@@ -83,6 +84,8 @@ def _score_chunk(hidden: Tensor, head: Tensor, targets: Tensor, needs_gradient: 
     That gradient is softmax - one_hot, and it is written over the logits. Only one strip at a time is held in float32.
     """
     logits = F.linear(hidden, head)
+    if logits.dtype == torch.float32 and len(logits) and has_kernels(logits.device):
+        return _score_on_x86(logits, targets.long().contiguous()), logits if needs_gradient else None
     height = strip_height(logits)
     target_log_probs = []
     for strip, strip_targets in zip(logits.split(height), targets.split(height), strict=True):
@@ -91,6 +94,15 @@ def _score_chunk(hidden: Tensor, head: Tensor, targets: Tensor, needs_gradient: 
         if needs_gradient:
             strip.copy_(log_probs.exp_().scatter_(1, strip_targets, target_log_probs[-1].expm1()))
     return torch.cat(target_log_probs), logits if needs_gradient else None
+
+
+def _score_on_x86(logits: Tensor, targets: Tensor) -> Tensor:
+    if targets.max() >= logits.size(1):
+        raise IndexError("A label is outside the vocabulary.")
+    log_probs = logits.new_empty(targets.shape)
+    addresses = logits.data_ptr(), targets.data_ptr(), log_probs.data_ptr()
+    kernels().cross_entropy(*addresses, *logits.shape, torch.get_num_threads())
+    return log_probs
 
 
 def _targets_and_mask(labels: Tensor) -> tuple[Tensor, Tensor]:

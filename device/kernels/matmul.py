@@ -10,9 +10,12 @@ from torch import Tensor
 from ..capabilities import SAFE_REDUCTION, capabilities
 from ..precision import compute_dtype
 from ..proof.fast_path import FastPath
+from .x86.library import has_kernels, kernels
 
 FEW_ROWS = 24
+FEW_ROWS_ON_X86 = 64
 FEW_ROWS_IF_LARGE = 128
+SMALL_WEIGHT = 1 << 16
 LARGE_WEIGHT = 1 << 22  # Such a weight is copied through main memory, so strips pay for more rows.
 STRIP_HEIGHT = 32
 CPU_STRIP_SIZE = 1 << 19  # This many float32 numbers stay in a CPU's cache.
@@ -25,23 +28,48 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """Compute `F.linear` of `inputs` [..., width], faster when a CPU decodes a few tokens.
 
     For several rows, a CPU's library first copies the whole weight into a layout of its own, which takes twice as long
-    as reading it. Thin strips of the weight are multiplied where they lie. In half precision, that is no faster.
+    as reading it. So the weight is multiplied where it lies: by our own kernel, or else in thin strips. In half
+    precision, that is no faster.
     """
     rows = inputs.shape[0]
     if torch.is_grad_enabled() or not isinstance(weight, Tensor):  # A quantized one has a kernel.
         return F.linear(inputs, weight, bias)
-    few = FEW_ROWS_IF_LARGE if weight.numel() >= LARGE_WEIGHT else FEW_ROWS
-    if rows > few or compute_dtype(inputs) != torch.float32:
+    if rows > FEW_ROWS_IF_LARGE or compute_dtype(inputs) != torch.float32:
         return F.linear(inputs, weight, bias)
     if inputs.dim() != 2:
         return linear(inputs.reshape(-1, inputs.size(-1)), weight, bias).view(*inputs.shape[:-1], -1)
-    device = capabilities(inputs.device)
-    outputs, width = weight.shape
-    is_small = outputs * width <= 1 << 16
-    if device.accelerator or is_small or outputs % STRIP_HEIGHT or (rows == 1 and not device.slow_vector_products):
+    product = _product_in_place(inputs, weight)
+    if product is None:
         return F.linear(inputs, weight, bias)
-    output = STRIP_PRODUCT(inputs, weight)
+    output = product(inputs, weight)
     return output if bias is None else output + bias
+
+
+def _product_in_place(inputs: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    device, rows, size = capabilities(inputs.device), len(inputs), weight.numel()
+    if device.accelerator or size <= SMALL_WEIGHT or inputs.dtype != torch.float32 or torch.compiler.is_compiling():
+        return None
+    if 0 < rows <= FEW_ROWS_ON_X86 and suits_x86(weight) and has_kernels(inputs.device):
+        return X86_PRODUCT
+    is_few = rows <= FEW_ROWS or size >= LARGE_WEIGHT
+    return (
+        STRIP_PRODUCT
+        if is_few and len(weight) % STRIP_HEIGHT == 0 and (rows > 1 or device.slow_vector_products)
+        else None
+    )
+
+
+def suits_x86(weight: Tensor) -> bool:
+    return weight.dtype is torch.float32 and weight.size(0) % 4 == weight.size(1) % 8 == 0 and weight.is_contiguous()
+
+
+def _run_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    (rows, width), outputs = inputs.shape, len(weight)
+    assert width == weight.size(1)
+    output = inputs.new_empty(rows, outputs)
+    addresses = inputs.data_ptr(), weight.data_ptr(), output.data_ptr()
+    kernels().linear(*addresses, rows, width, outputs, torch.get_num_threads())
+    return output
 
 
 def _multiply_strips(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -57,6 +85,13 @@ STRIP_PRODUCT = FastPath(
     F.linear,
     lambda draw, width, lone_row: (draw(1 if lone_row else 8, width), draw(8 * STRIP_HEIGHT, width)),
     lambda inputs, _: {"width": inputs.shape[1], "lone_row": inputs.shape[0] == 1},
+)
+X86_PRODUCT = FastPath(
+    "the product of a few rows for x86",
+    lambda inputs, weight: _run_linear(inputs.contiguous(), weight),
+    F.linear,
+    lambda draw, width: (draw(8, width), draw(8 * STRIP_HEIGHT, width)),
+    lambda inputs, _: {"width": inputs.shape[1]},
 )
 
 

@@ -15,7 +15,7 @@ from .ledger import Proof
 from .trial import Case, Draw
 
 LARGEST_SIZES = (2048, 4096)  # A wider layer is tried at these, since its trial has to fit beside the model.
-LEAST_GAIN = 1.1  # How much faster bfloat16 has to be, on a device that does not say whether it emulates it.
+LEAST_GAIN = 1.1  # How much faster a rounder arithmetic has to be, where only a trial can tell whether it is.
 
 
 def _layer(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -30,7 +30,7 @@ def _layer_in_float32(x: Tensor, weight: Tensor, _: torch.dtype) -> list[Tensor]
     return _layer(x.float(), weight.float(), torch.float32)
 
 
-def _layer_example(draw: Draw, tokens: int, width: int, inner: int) -> tuple[Tensor, Tensor, torch.dtype]:
+def layer_example(draw: Draw, tokens: int, width: int, inner: int) -> tuple[Tensor, Tensor, torch.dtype]:
     """In training the weights are float32, and for generation they are in the type that is computed in."""
     stored = torch.float32 if draw.case.training else draw.case.dtype
     return (
@@ -65,7 +65,7 @@ def allowing_tf32() -> Iterator[None]:
         yield
 
 
-def _layer_with_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def layer_with_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
     output = _layer(x, weight, dtype)[0]
     return [output.detach(), *torch.autograd.grad(output.square().sum(), (x, weight))]
 
@@ -86,16 +86,16 @@ FLOAT32 = FastPath(
     max_slowdown=math.inf,
     reference_dtype=torch.float64,
 )
-HALF_PRECISION = FastPath("half precision", _layer, _layer_in_float32, _layer_example, max_slowdown=math.inf)
-TF32 = FastPath("TF32", allowing_tf32()(_layer_with_gradients), _layer_with_gradients, _layer_example)
+HALF_PRECISION = FastPath("half precision", _layer, _layer_in_float32, layer_example, max_slowdown=math.inf)
+TF32 = FastPath("TF32", allowing_tf32()(layer_with_gradients), layer_with_gradients, layer_example)
 LOSS_SCALING = FastPath(
     "loss scaling", _scale_and_unscale, torch.neg, lambda draw: (draw(8, 64),), max_slowdown=math.inf
 )
 
 
-def layer_case(device: torch.device, dtype: torch.dtype) -> Case:
+def layer_case(device: torch.device, dtype: torch.dtype, tokens: int = 128) -> Case:
     """Return the case of a layer that is large enough for its time to be its arithmetic's."""
-    tokens = 2048 if capabilities(device).accelerator else 128
+    tokens = 2048 if capabilities(device).accelerator else tokens
     return Case(device, dtype, (("tokens", tokens), ("width", 512), ("inner", 1024)), training=True)
 
 

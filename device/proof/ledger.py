@@ -101,7 +101,8 @@ def _fingerprint(device: torch.device) -> str:
 def _source_hash() -> str:
     """Return a hash of the fast paths and of the equations that they stand for, so that an edit voids the proofs."""
     root = Path(__file__).parents[2]
-    files = sorted(file for layer in ("device", "model", "trainer") for file in (root / layer).rglob("*.py"))
+    layers = (root / layer for layer in ("device", "model", "trainer"))
+    files = sorted(file for layer in layers for file in layer.rglob("*") if file.suffix in (".py", ".cpp"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple
 
@@ -78,6 +79,18 @@ class Claim(Generic[*Arguments, Result]):
     always_trains: bool = False  # Whether a call without gradients goes by the trial with them.
 
 
+UNDER_WAY: list[object] = []  # The claims that are being tried. One trial may lead to another.
+
+
+@contextmanager
+def _under_way(path: object) -> Iterator[None]:
+    UNDER_WAY.append(path)
+    try:
+        yield
+    finally:
+        UNDER_WAY.pop()
+
+
 class Trial:
     def __init__(self, path: Claim[*tuple[Any, ...], Any], case: Case, arguments: tuple[Any, ...]) -> None:
         self.path = path
@@ -91,6 +104,7 @@ class Trial:
     def run(self) -> Proof:
         """Run the trial. It may begin in the middle of a forward pass, so it sets aside that pass's modes and hooks."""
         with (
+            _under_way(self.path),
             torch.inference_mode(self.path.example is None and torch.is_inference_mode_enabled()),
             torch.set_grad_enabled(self.case.training),
             torch.amp.autocast(HOST.type, enabled=False),

@@ -54,6 +54,10 @@ class Grammar:
             raise ConstraintFailed(self, "no token can come next")
         return np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(np.bool_)
 
+    def forced_tokens(self) -> list[int]:
+        """Return the tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # A failure stays in the matcher, and `allowed_tokens` reports it.
 

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from random import Random
+
+from torch import Tensor
 
 from ...base.errors import UserError
 from ...formats.config import TASK_NAMES
@@ -11,7 +13,8 @@ from ..language_model import LanguageModel
 from .completion import Completion, TextStream, TokenOptions
 from .constraints import ConstraintFailed
 from .context import check_prompt
-from .decode import sampling_groups
+from .decode import SamplingGroup, sampling_groups
+from .drafts import draft
 from .labels import label_constraint
 from .log_probs import score_prompt
 from .prefill import PREFILL_CHUNK, Prefiller
@@ -35,6 +38,7 @@ class Scheduler:
         record_log_probs: bool = False,
         use_graphs: bool = True,
         interleave: bool = False,
+        use_drafts: bool = True,
     ) -> None:
         """`interleave` is for a server. Prompts are then read one at a time, in chunks between the others' tokens."""
         if model.backbone.config.task != "text":
@@ -50,6 +54,7 @@ class Scheduler:
         self._scheduled: list[Completion] = []  # Those that are being computed.
         self._records_log_probs = record_log_probs
         self._interleaves = interleave and self.runner.can_resume
+        self._uses_drafts = use_drafts
         self._prefix: list[int] = []
         self._prefiller = Prefiller(model, self.runner, self.running)
         self._tokens_between_steps = PREFILL_CHUNK if model.runtime.is_accelerator else CPU_TOKENS_BETWEEN_STEPS
@@ -125,7 +130,7 @@ class Scheduler:
             self.runner.shrink()
 
     def step(self) -> list[Completion]:
-        """Read new prompts, give one more token to each completion that is ready for it, and return those."""
+        """Read new prompts, give a token or more to each completion that is ready for it, and return those."""
         scored = self._score_prompt(self._to_score.popleft()) if self._to_score else []
         self.prefill()
         return scored + self.decode()
@@ -165,7 +170,7 @@ class Scheduler:
                 self._prefiller.copy_prompt(source, row)
 
     def decode(self) -> list[Completion]:
-        """Give one more token to each completion whose prompt has been read, and return those completions.
+        """Give a token or more to each completion whose prompt has been read, and return those completions.
 
         The batch has no holes, so a row whose prompt is still being read takes part too, with its next prompt token.
         """
@@ -174,9 +179,14 @@ class Scheduler:
         if not ready:
             return []
         groups = sampling_groups(self.model, batch, ready)
-        logits = self.runner.decode([each.next_input for each in batch], [each.cached for each in batch])
-        for group in groups:
-            group.sample(logits, self._records_log_probs)
+        runs = [[completion.next_input, *self._draft(completion)] for completion in batch]
+        starts = [completion.cached for completion in batch]
+        if any(run[1:] for run in runs):
+            self._sample_along(runs, self.runner.decode_runs(runs, starts), groups)
+        else:
+            logits = self.runner.decode([token for (token,) in runs], starts)
+            for group in groups:
+                group.sample(logits, self._records_log_probs)
         for row, completion in enumerate(batch):
             if completion.unread:
                 completion.cached += 1
@@ -185,6 +195,28 @@ class Scheduler:
             if completion.finish and not completion.keep_cache:
                 self.remove(completion)
         return [batch[row] for row in ready]
+
+    def _draft(self, completion: Completion) -> list[int]:
+        if completion.unread or not self._uses_drafts:
+            return []
+        room = min(completion.sampling.max_new_tokens - len(completion.ids), self.model.context - completion.length)
+        return draft(completion, min(self.runner.spare_tokens(len(self.running)), room - 1))
+
+    def _sample_along(self, runs: list[list[int]], logits: Tensor, groups: list[SamplingGroup]) -> None:
+        """Sample from each run's logits in turn, for as long as the sampled tokens are the ones that were guessed."""
+        batch, firsts = self.running, list(accumulate(map(len, runs), initial=0))
+        rows = [row for row, completion in enumerate(batch) if not completion.unread]
+        for index in range(max(map(len, runs))):
+            at_index = logits[[first + min(index, len(run) - 1) for first, run in zip(firsts, runs, strict=False)]]
+            for group in groups:
+                group.sample(at_index, self._records_log_probs)
+            rows = [row for row in rows if not batch[row].finish and runs[row][index + 1 :][:1] == batch[row].ids[-1:]]
+            try:
+                groups = sampling_groups(self.model, batch, rows)
+            except ConstraintFailed:  # It is raised again in the next step, when no other completion is half done.
+                return
+            if not rows:
+                return
 
     def _score_prompt(self, completion: Completion) -> list[Completion]:
         """Score a prompt, and return its completion if that has finished. One token needs no other pass or cache."""

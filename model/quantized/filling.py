@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...device.kernels.quantized import int8
 from ...device.kernels.quantized.int4 import Int4Matrix, kernel_dtype
-from ...device.kernels.quantized.int4_x86 import TiledMatrix, has_tiled_product
 from ...device.kernels.quantized.layers import QuantizedLinear, fused_layers
 from ...device.kernels.quantized.matrix import STRIP_HEIGHT, QuantizedMatrix
+from ...device.kernels.quantized.tiles import TiledMatrix, has_tiled_product
 from ...device.kernels.quantized.weight import QuantizedWeight
 from ...device.runtime import Runtime
 from ...formats.blocks import Blocks

@@ -1,6 +1,5 @@
 """A fast path is used only where it has been proved, and a run that loses one goes on."""
 
-import platform
 import re
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 from kindling.app import api
 from kindling.base.errors import UserError
 from kindling.device.kernels.norm import with_norm_kernels
+from kindling.device.kernels.x86.library import has_kernels
 from kindling.device.proof import trial
 from kindling.device.proof.fast_path import MODE_VARIABLE, FastPath, keep_proofs_in
 from kindling.device.runtime import Runtime
@@ -85,12 +85,12 @@ def use(name, tmp_path):
     runtime = Runtime(CPU.device, torch.bfloat16 if name == "grouped" else torch.float32)
     shape = MOE | {"num_experts_per_tok": 4} if name == "grouped" else {"hidden_size": 256, "intermediate_size": 512}
     model = random_model(runtime=runtime, **shape)
-    if "-bit" in name:
+    if "-bit" in name or name == "x86 blocks":
         save(model, tmp_path / "model")
         model = load(
             tmp_path / "model",
             dtype="float32",
-            quantize=f"int{name[0]}",
+            quantize=f"int{name[0]}" if "-bit" in name else None,
             save_dir=tmp_path / str(len(list(tmp_path.iterdir()))),
         )
     ids = random_ids(1, 12)[0].tolist()
@@ -99,9 +99,6 @@ def use(name, tmp_path):
             model, [next_token_group(ids[:4], [LabeledCompletion(ids[4:], ids[4:])])], token_log_probs
         )[:8]
     runner = Scheduler(model).runner
-    if name == "8-bit token":
-        runner.prefill([0], [ids], [0])
-        return runner.decode(ids[:1], [12])
     if name == "shared prefix":
         runner.share_prefix(ids[:3], 3)
     start = runner.cache.prefix_len
@@ -113,11 +110,13 @@ def use(name, tmp_path):
 @pytest.mark.parametrize("name", OTHER_PLANTS)
 def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_path, monkeypatch, caplog):
     plant = OTHER_PLANTS[name]
-    if name == "4-bit tiles" and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if "x86" not in plant.path:
+        with_capabilities(monkeypatch, x86_kernels=False)
+    elif not has_kernels(CPU.device):
         pytest.skip("the kernel is for x86")
     if name == "4-bit tiles":  # torch's kernel would take its place, and round to bfloat16.
-        with_capabilities(monkeypatch, int4_dtypes=())
-    if name in ("8-bit blocks", "8-bit token"):
+        with_capabilities(monkeypatch, int4_dtypes=(), int8_kernel=None)
+    if name == "8-bit blocks":
         with_capabilities(monkeypatch, int8_kernel="blocks")
 
     def result(mode):
@@ -125,8 +124,7 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
         keep_proofs_in(None)
         return use(name, tmp_path)
 
-    # With none, the 8-bit matrices of these would round otherwise.
-    expected = result("proved" if name in ("8-bit token", "4-bit tiles") else "none")
+    expected = result("none")
     with planted(plant, fault):
         assert torch.allclose(result("proved"), expected, atol=0.1)
         assert f"Going on without {plant.path} (" in caplog.text
@@ -138,11 +136,11 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
 
 
 def test_every_fast_path_has_a_plant():
-    """The compiler's is in test_recovery.py, and TF32's and the plain form's are below."""
+    """The compiler's is in test_recovery.py, the integers' in test_x86.py, and TF32's and the plain form's below."""
     files = (path for layer in ("device", "model", "trainer") for path in (ROOT / layer).rglob("*.py"))
     names = {name for path in files for name in re.findall(r'FastPath\(\s*"(.+?)"', path.read_text(encoding="utf-8"))}
     planted_paths = {plant.path for plant in (PLANTS | OTHER_PLANTS).values()}
-    assert names == planted_paths | {"torch.compile", "TF32", "float32 arithmetic"}
+    assert names == planted_paths | {"torch.compile", "TF32", "float32 arithmetic", "products in integers"}
 
 
 def test_an_edited_equation_is_what_runs_with_or_without_gradients(caplog):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import subprocess
 import sys
 import zlib
@@ -15,8 +14,8 @@ import torch
 
 from families import save_family
 from kindling.device.kernels.quantized.int4 import Int4Matrix
-from kindling.device.kernels.quantized.int4_x86 import TiledMatrix, has_tiled_product
 from kindling.device.kernels.quantized.layers import QuantizedLinear
+from kindling.device.kernels.quantized.tiles import TiledMatrix, has_tiled_product
 from kindling.formats.gguf.container import GgufFile
 from kindling.formats.lookup import open_model
 from kindling.formats.rounding import round_to_nearest
@@ -29,6 +28,7 @@ from support import (
     MOE,
     kindling,
     logits,
+    on_x86,
     random_ids,
     random_model,
     read_rows,
@@ -40,7 +40,6 @@ from support import (
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
 LONG = random_ids(4, 24)  # So many rows are multiplied as floats, and not by the kernel.
-on_x86 = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the kernel is for x86")
 
 
 @pytest.fixture(params=[(torch.bfloat16,), ()], ids=["kernel", "none"])
@@ -114,7 +113,7 @@ def test_without_a_working_compiler_torchs_kernel_serves(compiler, tmp_path):
     said = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"CXX": compiler}, capture_output=True, text=True
     )
-    assert "Int4Matrix" in said.stdout and "4 bits will be slow" in said.stderr
+    assert "Int4Matrix" in said.stdout and "The CPU will be slower" in said.stderr
 
 
 @pytest.mark.parametrize("shape", [WIDE, WIDE | {"model_type": "qwen2", "tie_word_embeddings": False}, MOE])
@@ -151,7 +150,7 @@ def test_other_families_run_in_4_bits(family, tmp_path):
 
 @pytest.mark.parametrize(("layout", "bits"), [pytest.param("blocks", [4.5, 4.5], marks=on_x86), ("rows", [5, 4.5])])
 def test_the_blocks_take_4_and_a_half_bits_and_torchs_kernel_half_a_bit_more(layout, bits, tmp_path, monkeypatch):
-    with_capabilities(monkeypatch, int8_kernel=layout)
+    with_capabilities(monkeypatch, int8_kernel=layout, x86_kernels=layout == "blocks")
     save(random_model(**WIDE), tmp_path / "model")
     generating, training = load("model", quantize="int4"), load_frozen(open_model("model", tmp_path), CPU, "int4")
     sizes = [model.backbone.layers[0].mlp.down_proj.weight.nbytes for model in (generating, training)]

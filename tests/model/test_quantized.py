@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from families import FAMILIES, OTHERS, save_family
-from kindling.app import api
 from kindling.base.errors import UserError
 from kindling.device.kernels.quantized import int8
 from kindling.device.kernels.quantized.matrix import FEWEST_PROMPT_ROWS
@@ -18,14 +17,13 @@ from kindling.model import Sampling, generate, load
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import load_saved, save
 from kindling.model.quantized.filling import weight_bytes
-from kindling.model.quantized.single_token import SINGLE_TOKEN, SingleTokenRunner
-from kindling.model.runner import ModelRunner
 from simulated import simulate
 from support import (
     CPU,
     MOE,
     kindling,
     logits,
+    on_x86,
     random_ids,
     random_model,
     refusal,
@@ -43,9 +41,10 @@ GREEDY = Sampling(temperature=0, max_new_tokens=6)
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12, 13, 14], [20, 21], [30]]
 
 
-@pytest.fixture(params=["blocks", "rows", None])
+@pytest.fixture(params=[pytest.param("tiles", marks=on_x86), "blocks", "rows", None])
 def kernel(request, monkeypatch):
-    with_capabilities(monkeypatch, int8_kernel=request.param, native_bfloat16=False)
+    layout = "blocks" if request.param == "tiles" else request.param
+    with_capabilities(monkeypatch, int8_kernel=layout, x86_kernels=request.param == "tiles", native_bfloat16=False)
     return request.param
 
 
@@ -79,11 +78,11 @@ def test_every_product_is_that_of_the_dequantized_matrix(shape, kernel, monkeypa
     weight = torch.randn(shape)
     matrix = int8.quantize(weight, CPU)
     values = matrix.dequantize()
-    assert 0 < (values - weight).abs().max() <= weight.abs().max() / 254 * 1.001  # Half of a step.
+    assert 0 < (values - weight).abs().max() <= weight.abs().max() / 254 * 1.01  # Half of a step.
     torch.testing.assert_close(matrix.rows(torch.tensor([2, 0, len(weight) - 1])), values[[2, 0, -1]])
     for rows in (0, 1, 3, 200):
         x = torch.randn(rows, shape[1])
-        torch.testing.assert_close(matrix.linear(x), x @ values.T, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(matrix.linear(x), x @ values.T, atol=2e-3 if kernel == "tiles" else 1e-4, rtol=1e-4)
 
 
 def test_an_outlier_in_one_row_does_not_reach_another(kernel):
@@ -102,23 +101,6 @@ def test_our_transformer_stays_close_and_decodes_alike_alone_and_in_a_batch(shap
     for prompt, in_batch in zip(PROMPTS, generate(model, PROMPTS, GREEDY), strict=True):
         assert in_batch.ids == generate(model, [prompt], GREEDY)[0].ids
         assert in_batch.ids == greedy_without_cache(model, prompt, len(in_batch.ids))
-
-
-@pytest.mark.parametrize("shape", ["fused", "biases", "padded"])
-def test_the_single_token_path_is_the_transformer(shape, blocks, tmp_path):
-    folder = saved(tmp_path / "model", **SHAPES[shape])
-    model = api.load(folder, quantize="int8", inference_rope_scaling=shape == "biases")
-    fast, plain = (
-        kind(model.backbone, model.runtime, len(model.tokenizer)) for kind in (model.runner_class, ModelRunner)
-    )
-    assert isinstance(fast, SingleTokenRunner)
-    for runner in (fast, plain):
-        runner.prefill([0], [[5, 6, 7]], [0])
-    for position in range(3, 10):  # The cache grows twice.
-        found, expected = (runner.decode([position], [position]) for runner in (fast, plain))
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert SINGLE_TOKEN.works(fast._case)
-    fast.prefill([0], [[5, 6, 7]], [0])  # The grown cache takes the next prompt.
 
 
 @pytest.mark.parametrize("family", FAMILIES | OTHERS)
@@ -154,7 +136,7 @@ def test_a_long_prompt_is_read_in_bfloat16_only_where_that_is_native_and_no_dtyp
     weight, x = torch.randn(64, 64), torch.randn(FEWEST_PROMPT_ROWS, 64)
 
     def error(native, dtype, rows=None):
-        with_capabilities(monkeypatch, native_bfloat16=native)
+        with_capabilities(monkeypatch, native_bfloat16=native, x86_kernels=False)
         matrix = int8.quantize(weight, Runtime.choose("cpu", dtype))
         return relative_error(matrix.linear(x[:rows]), x[:rows] @ matrix.dequantize().T)
 

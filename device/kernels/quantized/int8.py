@@ -1,8 +1,7 @@
-"""Matrices in 8 bits, in a layout for x86 and in one for other devices."""
+"""Matrices in 8 bits, for torch's own kernels: in a layout for x86 and in one for other devices."""
 
-from functools import cache
+from functools import cache, partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,16 +9,18 @@ from torch import Tensor
 from ...proof.fast_path import FastPath
 from ...proof.trial import Case, Draw
 from ...runtime import Runtime
-from .matrix import STRIP_HEIGHT, Floats, QuantizedMatrix, pad_outputs, padded, slice_height
+from .matrix import BLOCK_SIZE, STRIP_HEIGHT, QuantizedMatrix, pad_outputs, padded, slice_height
+from .tiles import TiledMatrix, has_tiled_product
 
 LARGEST_TRIED = 4096  # A matrix with more outputs is tried with this many.
 
 
 class BlockMatrix(QuantizedMatrix):
-    """The layout for x86. A block is one input's weights for a strip of 64 outputs, with their own scale and minimum.
+    """The layout for x86 where Kindling's own kernels cannot be built, as on Windows.
 
-    A strip's outputs are the sum of its blocks, each weighted by its input. That is what a quantized embedding bag
-    computes, and torch has no faster kernel that multiplies bytes by floats: it nearly reaches the memory's bandwidth.
+    A block is one input's weights for a strip of 64 outputs, with their own scale and minimum. A strip's outputs are
+    the sum of its blocks, each weighted by its input. That is what a quantized embedding bag computes, and torch has no
+    faster kernel that multiplies bytes by floats.
     """
 
     kernel_rows = 7
@@ -63,16 +64,10 @@ class BlockMatrix(QuantizedMatrix):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._strips().mT.flatten(0, 1)[: self.outputs].to(dtype)
 
-    def times_vector(self, x: Floats) -> Floats:
-        weights = torch.from_numpy(x.repeat(self._num_strips, axis=0).ravel())  # Each bag reads its own copy.
-        # Keywords would slow the call down. The last argument says that the offsets include the last bag's end.
-        sums: Tensor = self._sum_bags(self._table, self._indices, self._offsets, False, 0, False, weights, None, True)
-        row = sums.numpy().reshape(1, -1)
-        return row if row.size == self.outputs else row[:, : self.outputs]
-
     def _kernel_product(self, x: Tensor) -> Tensor:
-        products = [self.times_vector(row) for row in x.detach().float().numpy()[:, None]]
-        return torch.from_numpy(np.concatenate(products)).to(x.dtype)
+        by_bag = x.detach().float().repeat(1, self._num_strips)  # Each bag reads its own copy of a row.
+        bags = partial(self._sum_bags, self._table, self._indices, self._offsets, include_last_offset=True)
+        return torch.stack([bags(per_sample_weights=row).flatten()[: self.outputs] for row in by_bag]).to(x.dtype)
 
     def _float_product(self, x: Tensor, output: Tensor) -> None:
         strips = self._strips().to(x.dtype)
@@ -131,6 +126,8 @@ class RowMatrix(QuantizedMatrix):
 
 def quantize(weight: Tensor, runtime: Runtime) -> QuantizedMatrix:
     """Return `weight` [outputs, inputs] on the runtime's device, in the layout that its kernel reads."""
+    if weight.size(1) % BLOCK_SIZE == 0 and has_tiled_product(runtime):
+        return TiledMatrix.quantize(weight, runtime)
     case = Case(runtime.device, runtime.dtype, (("inputs", weight.size(1)),))
     has_blocks = runtime.capabilities.int8_kernel == "blocks" and BLOCK_PRODUCT.works(case)
     return (BlockMatrix if has_blocks else RowMatrix).quantize(weight.detach(), runtime)

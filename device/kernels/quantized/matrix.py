@@ -9,10 +9,8 @@ floats.
 import sys
 from abc import ABC, abstractmethod
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...runtime import Runtime
@@ -21,8 +19,6 @@ BLOCK_SIZE = 32  # In 4 bits, this many weights of a row share a scale.
 ANY_ROWS = sys.maxsize
 STRIP_HEIGHT = 64  # Matrices are padded to a multiple of this many outputs, and are sliced only there.
 FEWEST_PROMPT_ROWS = 128  # From this many rows on, a product is computed in the runtime's `prompt_dtype`.
-
-Floats = NDArray[np.float32]
 
 
 class QuantizedMatrix(ABC):
@@ -67,10 +63,6 @@ class QuantizedMatrix(ABC):
 
     @abstractmethod
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor: ...
-
-    def times_vector(self, x: Floats) -> Floats:
-        """Multiply one row, [1, inputs], on the CPU."""
-        return self.linear(torch.from_numpy(x)).numpy()
 
     @abstractmethod
     def _kernel_product(self, x: Tensor) -> Tensor: ...

@@ -1,0 +1,1 @@
+"""Kernels in C++ for x86 processors with AVX2, under Linux."""

@@ -1,0 +1,59 @@
+"""Compile the C++ files of this folder, joined in alphabetical order, into one library."""
+
+import ctypes
+import hashlib
+import logging
+import re
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...capabilities import capabilities
+from ...compiler import cpp_compiler
+
+log = logging.getLogger(__name__)
+
+FOLDER = Path(__file__).parent
+FLAGS = "-x c++ -std=c++17 -O3 -mavx2 -mfma -mf16c -fopenmp -shared -fPIC"
+FLAGS += " -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+
+
+def has_kernels(device: torch.device) -> bool:
+    return capabilities(device).x86_kernels and kernels() is not None
+
+
+@cache
+def kernels() -> Any:
+    """Return the library, or None if it cannot be built. Its functions take addresses, and check no size.
+
+    It is kept in the user's cache, and never beside a model, where it would be code that came with a download.
+    """
+    source = "\n".join(path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.cpp")))
+    digest = hashlib.sha256(f"{cpp_compiler()} {FLAGS} {source}".encode()).hexdigest()[:16]
+    path = Path(torch.hub.get_dir()).with_name("kindling") / f"x86-{digest}.so"
+    try:
+        if not path.is_file():
+            _build(source, path)
+        library = ctypes.CDLL(str(path))
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning(f"The CPU will be slower than it could be, because {cpp_compiler()} cannot build {path}: {error}")
+        return None
+    for name, parameters in re.findall(r'extern "C" void (\w+)\((.*?)\)', source, re.DOTALL):
+        getattr(library, name).argtypes = [_c_type(parameter) for parameter in parameters.split(",")]
+    return library
+
+
+def _build(source: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Other processes may be building it too.
+        command = [cpp_compiler(), *FLAGS.split(), "-", "-o", path.name]
+        subprocess.run(command, input=source, cwd=folder, capture_output=True, text=True, check=True)
+        Path(folder, path.name).replace(path)
+
+
+def _c_type(parameter: str) -> Any:
+    return ctypes.c_void_p if "*" in parameter else ctypes.c_float if "float" in parameter else ctypes.c_long

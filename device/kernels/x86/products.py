@@ -1,0 +1,129 @@
+"""Train in float32 with faster matrix products: large ones in integers, and thin ones by a kernel for their shape.
+
+The forward pass uses 16 bits, which are to a CPU what TF32 is to a GPU. The backward pass uses 8, since a
+gradient is far noisier than that rounding. The kernels take the place of torch's own, so they serve every family's
+layers, autograd and the compiler alike.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...proof.arithmetic import LEAST_GAIN, layer_case, layer_example, layer_with_gradients
+from ...proof.fast_path import FastPath, ledger
+from ...proof.trial import UNDER_WAY
+from .library import has_kernels, kernels
+
+OPERATORS = ("mm", "mm.out", "bmm", "bmm.out", "addmm", "addmm.out", "addmm_", "baddbmm")
+SHORTEST_SIDE = 64  # In a thinner product, the rounding costs what the integers save.
+FEWEST_MULTIPLICATIONS = 1 << 20
+NARROWEST_MODEL = 128
+
+_libraries: list[torch.library.Library] = []  # It has one for as long as the kernels are in place.
+
+
+def integers_are_faster(device: torch.device, width: int) -> bool:
+    """Return whether a model of this width should train in integers. With AVX-512, floats are often as fast."""
+    if width < NARROWEST_MODEL or not has_kernels(device):
+        return False
+    proof = INTEGER_PRODUCTS.prove(layer_case(device, torch.float32, tokens=512))
+    if proof.is_fault:
+        ledger(device).report(proof)
+    return proof.outcome == "passed"
+
+
+@contextmanager
+def multiplying_in_integers() -> Iterator[None]:
+    with ExitStack() as stack:
+        _libraries.append(library := torch.library.Library("aten", "IMPL"))
+        stack.callback(lambda: _libraries.pop()._destroy())
+        with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+            for name in OPERATORS:
+                original = torch.library.get_kernel(f"aten::{name}", "CPU")
+                library.impl(name, partial(_dispatch, original, name.endswith("_")), "CPU", with_keyset=True)
+        yield
+
+
+def uses_integers() -> bool:
+    """Another path's trial needs torch's own kernels, to have a result to go by."""
+    return bool(_libraries) and UNDER_WAY in ([], [INTEGER_PRODUCTS])
+
+
+def quick_bmm(a: Tensor, b: Tensor, is_symmetric: bool = False, bits: int = 16) -> Tensor:
+    """Return `torch.bmm`. In integers it has so many bits, and only half of a symmetric result is computed."""
+    is_wide = min(*a.shape[1:], b.size(2)) >= SHORTEST_SIDE
+    if not (uses_integers() and a.is_cpu and _is_large(a, b) and is_wide):
+        return torch.bmm(a, b)
+    is_halved = is_symmetric and a.size(1) == b.size(2) and a.size(1) % 8 == 0
+    return _in_integers(a, b, a.new_empty(*a.shape[:2], b.size(2)), 1, 0, bits, is_halved)
+
+
+symmetric_bmm = partial(quick_bmm, is_symmetric=True)
+
+
+def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, **options: Any) -> Any:
+    """`tensors` are the two factors, after the addend if the operator has one.
+
+    Whatever torch would refuse is left to it, and so is an output that it would have to resize or reorder.
+    """
+    *addend, a, b = tensors
+    output = addend[0] if is_in_place else options.get("out")
+    are_floats = all(each.dtype is torch.float32 for each in (*addend, a if output is None else output))
+    if _is_large(a, b) and are_floats and uses_integers():
+        shape = (*a.shape[:-1], b.size(-1))
+        is_thin = min(*shape[-2:], a.size(-1)) < SHORTEST_SIDE
+        has_kernel = not is_thin or (
+            a.dim() == 2 and b.size(1) % 8 == 0 and (b.is_contiguous() or b.numel() < a.numel())
+        )
+        if has_kernel and (output is None or (output.shape == shape and output.is_contiguous())):
+            output = a.new_empty(shape) if output is None else output
+            if addend:
+                output.copy_(addend[0])
+            alpha, beta = options.get("alpha", 1), options.get("beta", 1) if addend else 0
+            if is_thin:
+                return _in_floats(a, b, output, alpha, beta)
+            # Gradient checkpointing repeats a forward pass inside the backward one, with gradients on.
+            is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
+            return _in_integers(a, b, output, alpha, beta, 8 if is_backward else 16, is_symmetric=False)
+    return original.call_boxed(keys, *tensors, **options)
+
+
+def _is_large(a: Tensor, b: Tensor) -> bool:
+    are_factors = 2 <= a.dim() == b.dim() <= 3 and b.shape[:-1] == (*a.shape[:-2], a.size(-1))
+    return are_factors and a.dtype is b.dtype is torch.float32 and a.numel() * b.size(-1) >= FEWEST_MULTIPLICATIONS
+
+
+def _in_integers(
+    a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float, bits: int, is_symmetric: bool
+) -> Tensor:
+    a_strides, b_strides, sizes = (0, *a.stride())[-3:], (0, *b.stride())[-3:], (1, *a.shape, b.size(-1))[-4:]
+    factors = a.data_ptr(), *a_strides, b.data_ptr(), *b_strides
+    kernels().matmul(*factors, output.data_ptr(), *sizes, alpha, beta, bits, is_symmetric, torch.get_num_threads())
+    return output
+
+
+def _in_floats(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float) -> Tensor:
+    b = b.contiguous()
+    addresses = a.data_ptr(), *a.stride(), b.data_ptr(), output.data_ptr()
+    kernels().thin_matmul(*addresses, *a.shape, b.size(1), alpha, beta, torch.get_num_threads())
+    return output
+
+
+def _products(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    thin = x @ weight[:8].T @ weight[8:16]
+    return [*layer_with_gradients(x, weight, dtype), thin.detach(), symmetric_bmm(x[None].mT, x[None]).detach()]
+
+
+INTEGER_PRODUCTS = FastPath(
+    "products in integers",
+    multiplying_in_integers()(_products),
+    _products,
+    layer_example,
+    tolerance=12,  # That is for a gradient that has passed through two products in 8 bits.
+    max_slowdown=1 / LEAST_GAIN,
+)
