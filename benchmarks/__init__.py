@@ -11,6 +11,7 @@ from rich.table import Table
 from ..base.errors import UserError
 from .data import bench_data
 from .documents import bench_documents
+from .drafts import bench_drafts
 from .kernels import bench_kernels
 from .plot import draw_speeds
 from .pretrain import bench_pretrain
@@ -31,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[BenchSettings], Report]] = {
     "serve": bench_serve,
     "turns": bench_turns,
     "structured": bench_structured,
+    "drafts": bench_drafts,
     "data": bench_data,
     "documents": bench_documents,
 }

@@ -34,7 +34,7 @@ def write_dataset(stage: str, path: str | None, renderer: Renderer, count: int, 
     """Write the first `count` records that fit in SEQ_LEN tokens and have no tools, in a format that TRL reads too."""
     usable = (
         record
-        for record in (_read_records(stage, path) if path else _synthetic_records(stage))
+        for record in (read_records(stage, path) if path else _synthetic_records(stage))
         if isinstance(record, Conversation | Pair | Problem)
         and not record.tools
         and tokenize_record(record, renderer)[0].max_len <= SEQ_LEN
@@ -47,7 +47,7 @@ def write_dataset(stage: str, path: str | None, renderer: Renderer, count: int, 
 
 def write_labeled_dataset(path: str | None, renderer: Renderer, folder: Path) -> BenchDataset:
     """Write a random sample of a table's rows, each with a system prompt that lists all of the table's labels."""
-    records = _read_records("sft", path) if path else islice(_synthetic_records("labels"), MAX_RECORDS)
+    records = read_records("sft", path) if path else islice(_synthetic_records("labels"), MAX_RECORDS)
     exchanges = [record.messages[-2:] for record in records if isinstance(record, Conversation)]
     labels = sorted({exchange[-1]["content"] for exchange in exchanges})
     if len(labels) > MAX_LABELS:
@@ -57,7 +57,7 @@ def write_labeled_dataset(path: str | None, renderer: Renderer, folder: Path) ->
     return _write([Conversation([system, *exchange]) for exchange in sample], renderer, folder / "labels.jsonl")
 
 
-def _read_records(stage: str, path: str) -> Iterator[Record]:
+def read_records(stage: str, path: str) -> Iterator[Record]:
     data = DataSettings(data_path=(path,))
     return (placed.record for placed in Reader(data.files(), data, stage))
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 WORKLOADS: dict[str, list[Callable[[WorkloadBuilder], Workload]]] = {
     "flops": [partial(WorkloadBuilder.pretraining, preset=preset) for preset in ("26m", "64m")],
+    "steps": [partial(WorkloadBuilder.small_steps, preset=preset) for preset in ("5m", "26m")],
     "sft": [partial(WorkloadBuilder.sft, lora_rank=0)],
     "lora": [partial(WorkloadBuilder.sft, lora_rank=LORA_RANK)],
     "labels": [WorkloadBuilder.labels],
@@ -31,6 +32,11 @@ WORKLOADS: dict[str, list[Callable[[WorkloadBuilder], Workload]]] = {
     "decode": [WorkloadBuilder.decoding],
     "int8": [partial(WorkloadBuilder.quantized_decoding, quantize="int8")],
     "int4": [partial(WorkloadBuilder.quantized_decoding, quantize="int4")],
+    "batch": [
+        partial(WorkloadBuilder.decoding, quantize=quantize, replies=replies)
+        for quantize in ("int8", "int4")
+        for replies in (8, 32)
+    ],
     "moe": [WorkloadBuilder.moe],
 }
 

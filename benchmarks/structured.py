@@ -109,7 +109,7 @@ def _generate(model: LanguageModel, tasks: list[str]) -> tuple[list[Completion],
         seconds[work] += time.perf_counter() - start
 
     renderer = Renderer(model.tokenizer)
-    decoders = {name: Scheduler(model, BATCH_ROWS) for name in ("constrained", "free")}
+    decoders = {name: Scheduler(model, BATCH_ROWS, use_drafts=False) for name in ("constrained", "free")}
     constrained, free = decoders.values()
     twins = {}
     for stream_id, task in enumerate(tasks):

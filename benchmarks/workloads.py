@@ -12,6 +12,9 @@ from typing import Any
 import torch
 
 from ..base.errors import UserError
+from ..base.files import write_json
+from ..dataset.reader import text_sample
+from ..dataset.settings import DataSettings
 from ..dataset.starter import starter_text
 from ..device.precision import dtype_name
 from ..device.runtime import Runtime
@@ -19,6 +22,7 @@ from ..formats.config import Config
 from ..formats.lookup import open_model
 from ..formats.saved_model import SavedModel
 from ..text.renderer import Renderer
+from ..text.vocabulary import train_bpe
 from ..trainer.planning.plan import choose_compile
 from ..trainer.planning.presets import PRESETS, VOCAB_SIZE, with_experts
 from .limits import matmul_flops, memory_bandwidth
@@ -32,6 +36,7 @@ PRETRAIN_BATCH_SIZE = 32
 SFT_BATCH_SIZE = 4
 LABELS_BATCH_SIZE = 32
 DPO_BATCH_SIZE = 8
+GRPO_PROMPTS = 8
 NUM_GENERATIONS = 8
 REPLY_TOKENS = 64
 LORA_RANK = 8
@@ -64,11 +69,25 @@ class WorkloadBuilder:
 
     def pretraining(self, preset: str) -> Workload:
         """Pretraining has no baseline. It is compared with the machine's peak FLOP/s."""
-        config = PRESETS[preset]
-        # Causal attention has two matmuls, each over half of the sequence on average.
-        attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * SEQ_LEN
-        cost = _flops_per_token(config, FORWARD_BACKWARD) + FORWARD_BACKWARD * attention
-        return Workload(f"pretraining, {preset}", "tokens", {"Kindling": self._pretrain_worker(preset=preset)}, cost)
+        workers: dict[str, Worker | None] = {"Kindling": self._pretrain_worker(preset=preset)}
+        return Workload(f"pretraining, {preset}", "tokens", workers, _pretraining_flops(PRESETS[preset], SEQ_LEN))
+
+    def small_steps(self, preset: str) -> Workload:
+        """Both take steps as small as a short run's, in which Muon costs the most. Neither compiles."""
+        rows, length, steps = 64 if self.runtime.is_accelerator else 4, 256, 10 if preset == "5m" else 3
+        folder, data = self.folder / f"peer-{preset}", starter_text(self.folder)
+        train_bpe(text_sample(DataSettings(data_path=(str(data),)), "pretrain"), VOCAB_SIZE).save(folder)
+        write_json(folder / "config.json", PRESETS[preset].to_json())
+        ours = self._pretrain_worker(
+            preset=preset, max_seq_len=length, batch_size=rows, accumulation_steps=1, use_compile=0
+        )
+        ours.arguments["steps_per_round"] = steps
+        peer = {"folder": str(folder), "data": str(data), "packs": True, "batch_size": rows, "seq_len": length}
+        peer |= {"learning_rate": 1e-3, "seconds": 1e6, "steps_per_round": steps}
+        peer |= {name: ours.arguments["flags"][name] for name in ("device", "dtype")}
+        workers: dict[str, Worker | None] = {"Kindling": ours, "packed recipe": Worker("peer_pretraining", peer)}
+        title = f"pretraining, {preset}, steps of {rows * length:,} tokens"
+        return Workload(title, "tokens", workers, _pretraining_flops(PRESETS[preset], length))
 
     def moe(self) -> Workload:
         workers: dict[str, Worker | None] = {
@@ -135,14 +154,16 @@ class WorkloadBuilder:
         data = self._dataset("grpo", self.settings.prompts_path)
         reward_file = self.folder / "reward.py"
         reward_file.write_text("def spaces(reply):\n    return reply.count(' ')\n", encoding="utf-8")
-        flags = {
-            "batch_size": 1,
+        flags: dict[str, Any] = {
+            "batch_size": GRPO_PROMPTS if self.runtime.is_accelerator else 1,
+            "accumulation_steps": 1 if self.runtime.is_accelerator else GRPO_PROMPTS,
             "num_generations": NUM_GENERATIONS,
             "max_gen_len": REPLY_TOKENS,
             "reward": f"{reward_file}:spaces",
         }
         trl_options = {
-            "per_device_train_batch_size": NUM_GENERATIONS,
+            "per_device_train_batch_size": NUM_GENERATIONS * flags["batch_size"],
+            "gradient_accumulation_steps": flags["accumulation_steps"],
             "num_generations": NUM_GENERATIONS,
             "max_completion_length": REPLY_TOKENS,
         }
@@ -151,23 +172,26 @@ class WorkloadBuilder:
         prompt_cost = _flops_per_token(self._model.config, per_weight, label_fraction=0) * data.mean_tokens
         # A prompt's cost is spread over all the tokens that are sampled from it.
         cost = _flops_per_token(self._model.config, per_weight) + prompt_cost / (NUM_GENERATIONS * REPLY_TOKENS)
-        return Workload(f"GRPO, {NUM_GENERATIONS} x {REPLY_TOKENS} tokens", "sampled tokens", workers, cost)
+        title = f"GRPO, {GRPO_PROMPTS * NUM_GENERATIONS} x {REPLY_TOKENS} tokens"
+        return Workload(title, "sampled tokens", workers, cost)
 
     def quantized_decoding(self, quantize: str) -> Workload:
         """llama.cpp runs q8_0, or the same blocks in q4_0. transformers has no such weights, so it runs floats."""
         figures = compare_with_float32(self._model, self.settings.hardware.runtime(), quantize)
         return replace(self.decoding(quantize), figures=figures)
 
-    def decoding(self, quantize: str | None = None) -> Workload:
-        """Decoding reads every active weight for each token, so it is compared with the memory bandwidth."""
-        prompt = Renderer(self._model.tokenizer).prompt(
-            [{"role": "user", "content": "Write a long story about the sea."}]
-        )
+    def decoding(self, quantize: str | None = None, replies: int = 1) -> Workload:
+        """Decoding reads every active weight for each step, so it is compared with the memory bandwidth."""
+        questions = [
+            "Write a long story about the sea.",
+            *(f"{n} sailors set out. Tell their story." for n in range(2, replies + 1)),
+        ]
+        renderer = Renderer(self._model.tokenizer)
         dtype = self.settings.hardware.runtime().dtype  # Training may use another dtype.
         arguments = {
             "folder": str(self._model.path),
-            "prompt": prompt,
-            "max_new_tokens": 2 * REPLY_TOKENS,
+            "prompts": [renderer.prompt([{"role": "user", "content": question}]) for question in questions],
+            "max_new_tokens": REPLY_TOKENS * (2 if replies == 1 else 1),
             "device": str(self.runtime.device),
             "dtype": dtype_name(dtype),
             "quantize": quantize,
@@ -177,10 +201,11 @@ class WorkloadBuilder:
         }
         if not which("llama-server"):
             workers["llama.cpp"] = None
-        cost = self._model.config.parameters(active=True) * (1 if quantize else dtype.itemsize)
-        return Workload(
-            f"decoding, batch 1, {quantize or dtype_name(dtype)}", "tokens", workers, cost, memory_bandwidth
-        )
+        if replies > 1:
+            del workers["transformers"]
+        cost = self._model.config.parameters(active=True) * {None: dtype.itemsize, "int8": 1, "int4": 0.5}[quantize]
+        title = f"decoding, batch {replies}, {quantize or dtype_name(dtype)}"
+        return Workload(title, "tokens", workers, cost / replies, memory_bandwidth)
 
     @cached_property
     def _model(self) -> SavedModel:
@@ -241,6 +266,12 @@ class WorkloadBuilder:
 
     def _dataset(self, stage: str, path: str | None, count: int = MAX_RECORDS) -> BenchDataset:
         return write_dataset(stage, path, Renderer(self._model.tokenizer), count, self.folder)
+
+
+def _pretraining_flops(config: Config, length: int) -> float:
+    """Causal attention has two matmuls, each over half of the sequence on average."""
+    attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * length
+    return _flops_per_token(config, FORWARD_BACKWARD) + FORWARD_BACKWARD * attention
 
 
 def _flops_per_token(config: Config, per_weight: int, label_fraction: float = 1) -> float:

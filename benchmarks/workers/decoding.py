@@ -1,9 +1,10 @@
-"""The benchmark worker for decoding. Each round is one greedy reply to the same short prompt, including its prefill."""
+"""The benchmark worker for decoding. Each round is a greedy reply to each of some short prompts, with their prefill."""
 
 import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +20,12 @@ from ...model.inference.scheduler import generate
 from ...model.loading import load
 from .protocol import RoundTimer
 
-GenerateOnce = Callable[[], int]  # This generates one reply, and returns its number of tokens.
+GenerateOnce = Callable[[], int]  # This generates the replies, and returns their number of tokens.
 
 
 class Workload(NamedTuple):
     folder: str
-    prompt: list[int]
+    prompts: list[list[int]]
     max_new_tokens: int
     quantize: str | None
 
@@ -33,7 +34,7 @@ class Workload(NamedTuple):
 def kindling(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
     model = load(workload.folder, str(runtime.device), dtype_name(runtime.dtype), quantize=workload.quantize)
     sampling = Sampling(temperature=0, max_new_tokens=workload.max_new_tokens)
-    yield lambda: len(generate(model, [workload.prompt], sampling)[0].ids)
+    yield lambda: sum(len(reply.ids) for reply in generate(model, workload.prompts, sampling))
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def transformers(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]
 
     model: Any = AutoModelForCausalLM.from_pretrained(workload.folder, dtype=runtime.dtype)
     model.to(runtime.device)
-    input_ids = torch.tensor([workload.prompt], device=runtime.device)
+    input_ids = torch.tensor(workload.prompts, device=runtime.device)
     options = {
         "attention_mask": torch.ones_like(input_ids),
         "do_sample": False,
@@ -51,7 +52,7 @@ def transformers(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]
 
     @torch.inference_mode()
     def generate_once() -> int:
-        return len(model.generate(input_ids, **options)[0]) - len(workload.prompt)
+        return len(model.generate(input_ids, **options)[0]) - input_ids.size(1)
 
     yield generate_once
 
@@ -69,14 +70,21 @@ def llama_cpp(workload: Workload, runtime: Runtime) -> Iterator[GenerateOnce]:
             "verify": False,
         }
         export(ExportSettings.from_flat(flags))
-        with llama_server(file, flags=() if runtime.is_accelerator else ("--device", "none")) as server:
-            request = {
-                "prompt": workload.prompt,
-                "n_predict": workload.max_new_tokens,
-                "temperature": 0,
-                "cache_prompt": False,
-            }
-            yield lambda: server.call("/completion", request)["tokens_predicted"]
+        slots = len(workload.prompts)
+        options = ["--parallel", str(slots), "--cache-ram", "0"]
+        if not runtime.is_accelerator:
+            options += ["--device", "none", "--threads", str(torch.get_num_threads())]
+        # In a batch, Kindling reads what the prompts begin with only once, and so llama.cpp may keep what it can.
+        request = {"n_predict": workload.max_new_tokens, "temperature": 0, "cache_prompt": slots > 1}
+        with (
+            llama_server(file, context=256 * slots, flags=options, spin=True) as server,
+            ThreadPoolExecutor(slots) as pool,
+        ):
+
+            def count_tokens(prompt: list[int]) -> int:
+                return int(server.call("/completion", request | {"prompt": prompt})["tokens_predicted"])
+
+            yield lambda: sum(pool.map(count_tokens, workload.prompts))
 
 
 def run(engine: str, device: str, dtype: str, **workload: Any) -> None:

@@ -21,6 +21,7 @@ from ...device.memory import peak_memory
 from ...device.runtime import Runtime
 from ...device.training import reusing_memory, tensor_cores
 from ...trainer.planning.schedule import learning_rate_factor
+from .protocol import RoundTimer
 
 Row = tuple[list[int], list[int]]  # The input ids and the labels, which transformers shifts itself.
 
@@ -52,7 +53,9 @@ def train(
     learning_rate: float,
     seq_len: int,
     seconds: float,
+    steps_per_round: int | None = None,
 ) -> None:
+    """With `steps_per_round`, it is timed in turns with other workers."""
     runtime = Runtime.choose(device, dtype)
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -64,7 +67,7 @@ def train(
     make_rows, schedule = (packed_rows, learning_rate_factor) if packs else (padded_rows, cosine_factor)
     rows = make_rows(map(tokenizer.encode, cycle(texts)), seq_len, tokenizer.pad_token_id)
 
-    tokens = 0
+    timer, steps, tokens = RoundTimer(runtime), 0, 0
     start = time.perf_counter()
     while (progress := (time.perf_counter() - start) / seconds) < 1:
         input_ids, labels = map(torch.tensor, zip(*islice(rows, batch_size), strict=True))
@@ -78,6 +81,10 @@ def train(
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+        if steps_per_round and steps % steps_per_round == 0:
+            timer.end_round(tokens)
+            tokens = 0
+        steps += 1
     runtime.synchronize()
     result = {"seconds": time.perf_counter() - start, "tokens": tokens, "peak_memory": peak_memory(runtime.device)}
     model.save_pretrained(folder)

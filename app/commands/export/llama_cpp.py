@@ -68,7 +68,11 @@ class LlamaServer:
 
 @contextmanager
 def llama_server(
-    model: Path, adapter: Path | None = None, context: int = 1024, flags: Sequence[str] = FULL_PRECISION_FLAGS
+    model: Path,
+    adapter: Path | None = None,
+    context: int = 1024,
+    flags: Sequence[str] = FULL_PRECISION_FLAGS,
+    spin: bool = False,
 ) -> Iterator[LlamaServer]:
     """Start llama-server on a free loopback port, yield a client, and stop the server afterward."""
     with socket.socket() as probe:
@@ -79,7 +83,8 @@ def llama_server(
     if adapter:
         command += ["--lora", adapter.name]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Threads that spin are very slow on a busy machine.
+    if not spin:  # Threads that spin are fastest on an idle machine, and very slow on a busy one.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
