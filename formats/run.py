@@ -53,6 +53,7 @@ class TrainerState:
     validations_since_best: int = 0
     cooldown: list[int] | None = None  # If the run ends early, the steps between which the rate falls to 0.
     has_learned: bool = False  # Whether it ends early because the model gives back all of its rows.
+    in_integers: bool = False  # Whether large products are computed in integers, which a timing decided at the start.
 
     @property
     def has_cooled_down(self) -> bool:

@@ -20,7 +20,7 @@ from ..base.wording import plural
 from ..dataset.order import shuffled
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
-from ..device.kernels.x86.products import integers_are_faster, multiplying_in_integers
+from ..device.kernels.x86.products import multiplying_in_integers, suits_integers
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
@@ -86,13 +86,14 @@ class Loop:
                 monitor.after_step(metrics)
 
     def _arithmetic(self) -> AbstractContextManager[None]:
-        """Every rank must round alike, or their weights would drift apart."""
-        runtime, width = self.model.runtime, self.model.backbone.config.hidden_size
-        if not all(
-            self.world.all_gather(runtime.dtype == torch.float32 and integers_are_faster(runtime.device, width))
-        ):
+        """Every rank must round alike, or their weights would drift apart. So must a run after it is resumed."""
+        runtime, width, is_new = self.model.runtime, self.model.backbone.config.hidden_size, self.state.step == 0
+        may_use = runtime.dtype == torch.float32 and (is_new or self.state.in_integers)
+        suits = may_use and suits_integers(runtime.device, width, must_be_faster=is_new)
+        self.state.in_integers = all(self.world.all_gather(suits))
+        if not self.state.in_integers:
             return nullcontext()
-        log.info("Large products are faster in integers here: 16 bits in the forward pass, and 8 in the backward one.")
+        log.info("Large products are faster in integers here: 16 bits in the forward pass, and 8 for gradients.")
         return multiplying_in_integers()
 
     def step(self, learning_rate: float) -> dict[str, float]:

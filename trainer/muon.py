@@ -14,7 +14,7 @@ from torch import Tensor
 from ..device.capabilities import capabilities
 from ..device.kernels.matmul import frobenius_norms
 from ..device.kernels.optimizers import foreach
-from ..device.kernels.x86.products import quick_bmm, symmetric_bmm, uses_integers
+from ..device.kernels.x86.products import symmetric_bmm, uses_integers
 from ..device.proof.fast_path import FastPath
 from ..device.runtime import Runtime
 
@@ -38,9 +38,9 @@ def _orthogonalize_quickly(x: Tensor) -> Tensor:
     """Iterate in the type of `x`, which may be bfloat16, and on the Gram matrix alone where that is cheaper."""
     is_narrow = max(x.shape[1:]) >= 2 * min(x.shape[1:])
     if (is_narrow or uses_integers()) and x.dtype == torch.float32 and not capabilities(x.device).accelerator:
-        if x.size(1) > x.size(2):  # The last product feeds no further step, so 8 bits do for it.
-            return quick_bmm(x, _inverse_square_root(symmetric_bmm(x.mT, x)), bits=8)
-        return quick_bmm(_inverse_square_root(symmetric_bmm(x, x.mT)), x, bits=8)
+        if x.size(1) > x.size(2):
+            return x @ _inverse_square_root(symmetric_bmm(x.mT, x))
+        return _inverse_square_root(symmetric_bmm(x, x.mT)) @ x
     return orthogonalize(x)
 
 

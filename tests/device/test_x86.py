@@ -1,4 +1,5 @@
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,10 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
+from kindling.device.kernels.accumulation import AccumulatingLinear
 from kindling.device.kernels.cross_entropy import label_log_probs
-from kindling.device.kernels.x86 import products
-from kindling.device.kernels.x86.products import integers_are_faster, multiplying_in_integers, symmetric_bmm
-from support import CPU, kindling, on_x86, read_rows, with_capabilities
+from kindling.device.kernels.matmul import dequantized_linear
+from kindling.device.kernels.x86 import library, products
+from kindling.device.kernels.x86.products import multiplying_in_integers, suits_integers, symmetric_bmm
+from kindling.device.proof.ledger import Proof
+from kindling.trainer.muon import QUICK_ITERATION, orthogonalize
+from support import CPU, interrupted, kindling, on_x86, read_rows, with_capabilities
 
 pytestmark = on_x86
 sides = st.sampled_from([1, 8, 16, 24, 64, 67, 130, 257, 600, 1100])
@@ -81,12 +86,20 @@ def test_zeros_stay_zero_and_what_is_not_a_number_spoils_only_its_row(is_backwar
     assert not found[0].any() and not found[1:3].isfinite().any() and found[3:].isfinite().all()
 
 
-def test_only_the_backward_pass_has_8_bits_and_torchs_kernels_return():
+@pytest.mark.parametrize(
+    "layer",
+    [
+        torch.mm,
+        lambda x, weight: dequantized_linear(x, lambda _: weight.T.contiguous()),
+        lambda x, weight: AccumulatingLinear.apply(x, weight.T.contiguous(), torch.zeros_like(weight)),
+    ],
+)
+def test_only_gradients_have_8_bits_and_torchs_kernels_return(layer):
     x, weight = torch.randn(128, 128, requires_grad=True), torch.randn(128, 128)
     exact, forwards = x.detach() @ weight, []
 
     def forward(x):
-        forwards.append(x @ weight)
+        forwards.append(layer(x, weight))
         return forwards[-1].square().sum()
 
     with pytest.raises(RuntimeError, match="cannot be multiplied"), multiplying_in_integers():
@@ -95,6 +108,38 @@ def test_only_the_backward_pass_has_8_bits_and_torchs_kernels_return():
     assert torch.equal(*forwards) and 1e-5 < error(forwards[0].detach(), exact) < 3e-4
     assert 3e-3 < error(x.grad, 2 * exact @ weight.T) < 0.02
     assert torch.equal(x.detach() @ weight, exact)
+
+
+def test_logits_that_are_computed_again_give_as_good_a_gradient():
+    torch.manual_seed(0)
+    hidden, head, labels = torch.randn(256, 128), torch.randn(512, 128) / 4, torch.randint(512, (256,))
+    hidden[:, :2], head[:, :2] = 100, 0  # Such outliers would swamp their blocks in 8 bits.
+
+    def gradient():
+        return torch.autograd.grad(label_log_probs(hidden.requires_grad_(), head, labels, 64).sum(), hidden)[0]
+
+    expected = gradient()
+    with multiplying_in_integers():
+        assert 1e-3 < error(gradient(), expected) < 0.025
+
+
+@pytest.mark.parametrize("rank", [1, 4, 256])
+def test_muon_bears_the_rounding_at_any_rank(rank):
+    torch.manual_seed(0)
+    x = torch.randn(2, 256, rank) @ torch.randn(2, rank, 256)
+    expected = orthogonalize(x.double())
+    with multiplying_in_integers():
+        assert 1e-4 < error(QUICK_ITERATION(x), expected) < 0.1
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+def test_the_kernels_are_built_anew_if_their_copy_is_of_no_use(trouble, tmp_path):
+    path = tmp_path / "cache" / "kernels.so"
+    if trouble == "damaged":
+        path.parent.mkdir()
+    (path if trouble == "damaged" else path.parent).write_text("no library")
+    assert library._load('extern "C" int answer() { return 42; }', path).answer() == 42
+    assert trouble == "unwritable" or library._load("no source", path).answer() == 42
 
 
 def test_the_result_does_not_depend_on_the_number_of_threads():
@@ -121,7 +166,7 @@ def test_integers_are_used_only_where_they_are_right_and_faster(fault, proving, 
         "slow": lambda *a, **k: time.sleep(0.05) or kernel(*a, **k),
     }
     monkeypatch.setattr(products, "_in_integers", faults[fault])
-    assert not integers_are_faster(CPU.device, 512)
+    assert not suits_integers(CPU.device, 512)
     assert ("Going on without products in integers" in caplog.text) == (fault == "wrong")
 
 
@@ -140,3 +185,18 @@ def test_a_run_in_integers_learns_as_one_in_floats(files, tmp_path, monkeypatch)
         [row["loss"] for row in read_rows(tmp_path / f"out/{name}/metrics.jsonl")] for name in ("integers", "floats")
     )
     assert found != expected and found == pytest.approx(expected, rel=0.01) and found[-1] < 0.9 * found[0]
+
+
+@pytest.mark.parametrize("first", ["passed", "slow"])
+def test_a_resumed_run_keeps_its_arithmetic_whatever_a_new_trial_says(first, pretraining, monkeypatch):
+    flags = pretraining | {
+        "hidden_size": 128,
+        "num_hidden_layers": 1,
+        "batch_size": 1,
+        "max_steps": 4,
+        "save_interval": 2,
+    }
+    outcomes = iter([first, "slow" if first == "passed" else "passed"])
+    monkeypatch.setattr(products, "INTEGER_PRODUCTS", Mock(prove=lambda _: Proof("", "", next(outcomes))))
+    interrupted(monkeypatch, "pretrain", 3, **flags)
+    assert ("integers" in kindling("pretrain", **flags, from_resume=1).err) == (first == "passed")

@@ -14,7 +14,9 @@ static inline float exponential(float x) {
     const float power = shifted - 12582912, rest = x - power * 0.693359375f + power * 2.12194440e-4f;
     float series = 1;
     for (int term = 7; term > 0; term--) series = 1 + series * rest * (1.0f / term);
-    return x < -60 ? 0 : series * __builtin_bit_cast(float, (__builtin_bit_cast(unsigned, shifted) + 127) << 23);
+    union { float number; unsigned bits; } two_to_power = {shifted};
+    two_to_power.bits = (two_to_power.bits + 127) << 23;
+    return x < -60 ? 0 : series * two_to_power.number;
 }
 
 static inline float sum(__m256 lanes) {

@@ -132,7 +132,7 @@ struct alignas(64) Bytes {
 static void transpose(const float *x, long stride, __m256 *columns) {
     for (int k = 0; k < 8; k += 4) {
         __m256 rows[4], twos[4];
-        for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(x + (i + 4) * stride + k, x + i * stride + k);
+        for (int i = 0; i < 4; i++) rows[i] = _mm256_set_m128(_mm_loadu_ps(x + (i + 4) * stride + k), _mm_loadu_ps(x + i * stride + k));
         for (int i = 0; i < 4; i += 2)
             twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
         for (int i = 0; i < 2; i++) {

@@ -4,14 +4,17 @@ import ctypes
 import hashlib
 import logging
 import re
+import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ....base.files import atomic_write
 from ...capabilities import capabilities
 from ...compiler import cpp_compiler
 
@@ -36,23 +39,33 @@ def kernels() -> Any:
     digest = hashlib.sha256(f"{cpp_compiler()} {FLAGS} {source}".encode()).hexdigest()[:16]
     path = Path(torch.hub.get_dir()).with_name("kindling") / f"x86-{digest}.so"
     try:
-        if not path.is_file():
-            _build(source, path)
-        library = ctypes.CDLL(str(path))
+        library = _load(source, path)
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning(f"The CPU will be slower than it could be, because {cpp_compiler()} cannot build {path}: {error}")
+        reason = next((line for line in (getattr(error, "stderr", "") or "").splitlines() if "error" in line), error)
+        log.warning(
+            f"The CPU will be slower than it could be, because {cpp_compiler()} cannot build its kernels: {reason}"
+        )
         return None
     for name, parameters in re.findall(r'extern "C" void (\w+)\((.*?)\)', source, re.DOTALL):
         getattr(library, name).argtypes = [_c_type(parameter) for parameter in parameters.split(",")]
     return library
 
 
-def _build(source: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Other processes may be building it too.
-        command = [cpp_compiler(), *FLAGS.split(), "-", "-o", path.name]
-        subprocess.run(command, input=source, cwd=folder, capture_output=True, text=True, check=True)
-        Path(folder, path.name).replace(path)
+def _load(source: str, path: Path) -> ctypes.CDLL:
+    with suppress(OSError):  # It is not built yet, or is damaged.
+        return ctypes.CDLL(str(path))
+    log.info("Building the kernels for this CPU, which takes a few seconds, once.")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, path.name)
+        command = [cpp_compiler(), *FLAGS.split(), "-", "-o", str(built)]
+        subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as temporary:
+                shutil.copy(built, temporary)
+        except OSError as error:
+            log.info(f"{path.parent} cannot be written ({error.strerror}), so they are built in every run.")
+        return ctypes.CDLL(str(built))
 
 
 def _c_type(parameter: str) -> Any:

@@ -1,8 +1,8 @@
 """Train in float32 with faster matrix products: large ones in integers, and thin ones by a kernel for their shape.
 
-The forward pass uses 16 bits, which are to a CPU what TF32 is to a GPU. The backward pass uses 8, since a
-gradient is far noisier than that rounding. The kernels take the place of torch's own, so they serve every family's
-layers, autograd and the compiler alike.
+The forward pass and Muon use 16 bits, which are to a CPU what TF32 is to a GPU. The linear layers' gradients use 8,
+since a batch's gradient is far noisier than that rounding. The kernels take the place of torch's own, so they serve
+every family's layers, autograd and the compiler alike.
 """
 
 import warnings
@@ -27,14 +27,14 @@ NARROWEST_MODEL = 128
 _libraries: list[torch.library.Library] = []  # It has one for as long as the kernels are in place.
 
 
-def integers_are_faster(device: torch.device, width: int) -> bool:
+def suits_integers(device: torch.device, width: int, must_be_faster: bool = True) -> bool:
     """Return whether a model of this width should train in integers. With AVX-512, floats are often as fast."""
     if width < NARROWEST_MODEL or not has_kernels(device):
         return False
     proof = INTEGER_PRODUCTS.prove(layer_case(device, torch.float32, tokens=512))
     if proof.is_fault:
         ledger(device).report(proof)
-    return proof.outcome == "passed"
+    return proof.outcome == "passed" or (proof.outcome == "slow" and not must_be_faster)
 
 
 @contextmanager
@@ -54,16 +54,12 @@ def uses_integers() -> bool:
     return bool(_libraries) and UNDER_WAY in ([], [INTEGER_PRODUCTS])
 
 
-def quick_bmm(a: Tensor, b: Tensor, is_symmetric: bool = False, bits: int = 16) -> Tensor:
-    """Return `torch.bmm`. In integers it has so many bits, and only half of a symmetric result is computed."""
-    is_wide = min(*a.shape[1:], b.size(2)) >= SHORTEST_SIDE
+def symmetric_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """Return `torch.bmm` of matrices whose products are symmetric. In integers, only half of each is computed."""
+    is_wide = min(a.shape[1:]) >= SHORTEST_SIDE and a.size(1) == b.size(2) and a.size(1) % 8 == 0
     if not (uses_integers() and a.is_cpu and _is_large(a, b) and is_wide):
         return torch.bmm(a, b)
-    is_halved = is_symmetric and a.size(1) == b.size(2) and a.size(1) % 8 == 0
-    return _in_integers(a, b, a.new_empty(*a.shape[:2], b.size(2)), 1, 0, bits, is_halved)
-
-
-symmetric_bmm = partial(quick_bmm, is_symmetric=True)
+    return _in_integers(a, b, a.new_empty(*a.shape[:2], a.size(1)), 1, 0, is_symmetric=True)
 
 
 def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, **options: Any) -> Any:
@@ -85,11 +81,7 @@ def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, 
             if addend:
                 output.copy_(addend[0])
             alpha, beta = options.get("alpha", 1), options.get("beta", 1) if addend else 0
-            if is_thin:
-                return _in_floats(a, b, output, alpha, beta)
-            # Gradient checkpointing repeats a forward pass inside the backward one, with gradients on.
-            is_backward = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
-            return _in_integers(a, b, output, alpha, beta, 8 if is_backward else 16, is_symmetric=False)
+            return (_in_floats if is_thin else _in_integers)(a, b, output, alpha, beta)
     return original.call_boxed(keys, *tensors, **options)
 
 
@@ -98,9 +90,17 @@ def _is_large(a: Tensor, b: Tensor) -> bool:
     return are_factors and a.dtype is b.dtype is torch.float32 and a.numel() * b.size(-1) >= FEWEST_MULTIPLICATIONS
 
 
-def _in_integers(
-    a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float, bits: int, is_symmetric: bool
-) -> Tensor:
+def _is_gradient(b: Tensor) -> bool:
+    """Return whether this is the right factor of a linear layer's gradient: `upstream @ weight` or `upstream.T @ x`.
+
+    A backward pass also repeats forward products, which must come out as they did. Those have gradients on, or a
+    batch, or a transposed weight.
+    """
+    return torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled() and b.dim() == 2 and b.stride(1) == 1
+
+
+def _in_integers(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float, is_symmetric: bool = False) -> Tensor:
+    bits = 8 if _is_gradient(b) else 16
     a_strides, b_strides, sizes = (0, *a.stride())[-3:], (0, *b.stride())[-3:], (1, *a.shape, b.size(-1))[-4:]
     factors = a.data_ptr(), *a_strides, b.data_ptr(), *b_strides
     kernels().matmul(*factors, output.data_ptr(), *sizes, alpha, beta, bits, is_symmetric, torch.get_num_threads())
