@@ -40,14 +40,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _run(name: str, argv: Sequence[str]) -> None:
     with _reporting_failures(), _importing_quickly():
         settings_class, action = find_command(name)
-        from ...trainer.algorithm import Stage
-        from ...trainer.train import train
-    if isinstance(action, Stage):
-        with training_command(action, argv) as (settings, world):
-            train(action, settings, world)
-    else:
+    if callable(action):
         with command(name, settings_class, argv) as settings:
             action(settings)
+    else:
+        from ...trainer.train import train
+
+        with training_command(action, argv) as (settings, world):
+            train(action, settings, world)
 
 
 @contextmanager

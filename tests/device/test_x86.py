@@ -89,7 +89,7 @@ def test_zeros_stay_zero_and_what_is_not_a_number_spoils_only_its_row(is_backwar
 @pytest.mark.parametrize(
     "layer",
     [
-        torch.mm,
+        lambda x, weight: torch.mm(x, weight.T.contiguous().T),
         lambda x, weight: dequantized_linear(x, lambda _: weight.T.contiguous()),
         lambda x, weight: AccumulatingLinear.apply(x, weight.T.contiguous(), torch.zeros_like(weight)),
     ],

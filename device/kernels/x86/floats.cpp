@@ -14,7 +14,10 @@ static inline float exponential(float x) {
     const float power = shifted - 12582912, rest = x - power * 0.693359375f + power * 2.12194440e-4f;
     float series = 1;
     for (int term = 7; term > 0; term--) series = 1 + series * rest * (1.0f / term);
-    union { float number; unsigned bits; } two_to_power = {shifted};
+    union {
+        float number;
+        unsigned bits;
+    } two_to_power = {shifted};
     two_to_power.bits = (two_to_power.bits + 127) << 23;
     return x < -60 ? 0 : series * two_to_power.number;
 }
@@ -58,15 +61,17 @@ extern "C" void linear(const float *x, const float *weights, float *output, long
     for (long first = 0; first < outputs; first += 4) {
         const float *own = weights + first * inputs, *ahead = own + 4 * inputs;
         for (long r = 0; r < rows; r += 3, ahead += share * inputs / 8)
-            by_rows[std::min(rows - r, 3L) - 1](own, x + r * inputs, output + r * outputs + first, inputs, outputs, ahead, share);
+            by_rows[std::min(rows - r, 3L) - 1](own, x + r * inputs, output + r * outputs + first, inputs, outputs,
+                                                ahead, share);
     }
 }
 
 // Set `output` to beta times itself, plus alpha times a @ b, where one side is as short as LoRA's rank.
 // `b` is contiguous, and has a multiple of 8 columns. Neither factor is copied.
-extern "C" void thin_matmul(const float *a, long a_row, long a_inner, const float *b, float *output, long rows, long inner,
-                            long columns, float alpha, float beta, long threads) {
-    const long width = 192, depth = columns > 64 ? 16 : inner;  // The prefetcher can follow only a few rows of a wide `b`.
+extern "C" void thin_matmul(const float *a, long a_row, long a_inner, const float *b, float *output, long rows,
+                            long inner, long columns, float alpha, float beta, long threads) {
+    const long width = 192,
+               depth = columns > 64 ? 16 : inner;  // The prefetcher can follow only a few rows of a wide `b`.
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (long top = 0; top < rows; top += 8)
         for (long left = 0; left < columns; left += width) {
@@ -77,18 +82,21 @@ extern "C" void thin_matmul(const float *a, long a_row, long a_inner, const floa
                     __m256 sums[8] = {};
                     for (long k = start; k < std::min(start + depth, inner); k++)
 #pragma GCC unroll 8
-                        for (int r = 0; r < 8; r++) sums[r] += of_row[r][k * a_inner] * _mm256_loadu_ps(b + k * columns + column);
+                        for (int r = 0; r < 8; r++)
+                            sums[r] += of_row[r][k * a_inner] * _mm256_loadu_ps(b + k * columns + column);
 #pragma GCC unroll 8
                     for (int r = 0; r < 8; r++) {
                         __m256_u *place = (__m256_u *)(output + (top + r) * columns + column);
-                        if (top + r < rows) *place = alpha * sums[r] + (start ? *place : beta ? beta * *place : __m256{});
+                        if (top + r < rows)
+                            *place = alpha * sums[r] + (start ? *place : beta ? beta * *place : __m256{});
                     }
                 }
         }
 }
 
 // Write each row's log softmax at its target, and replace its logits by cross-entropy's gradient, softmax - one_hot.
-extern "C" void cross_entropy(float *logits, const long *targets, float *log_probs, long rows, long size, long threads) {
+extern "C" void cross_entropy(float *logits, const long *targets, float *log_probs, long rows, long size,
+                              long threads) {
 #pragma omp parallel for num_threads(threads)
     for (long r = 0; r < rows; r++) {
         float *row = logits + r * size, most = -INFINITY;

@@ -1,8 +1,9 @@
-// Products of float32 matrices, computed in integers. An instruction multiplies 8 floats, 16 short integers or 32 bytes.
+// Products of float32 matrices, computed in integers. An instruction multiplies 8 floats, 16 short integers or 32
+// bytes.
 //
-// Each row of the left matrix and each column of the right one is cut into blocks, and each block is scaled and rounded.
-// The scale limits the block's Euclidean length, so by the Cauchy-Schwarz inequality no dot product of two overflows.
-// In 16 bits a result is off by about 0.02% of a typical one, as in TF32. In 8 bits it is off by about 1.5%.
+// Each row of the left matrix and each column of the right one is cut into blocks, and each block is scaled and
+// rounded. The scale limits the block's Euclidean length, so by the Cauchy-Schwarz inequality no dot product of two
+// overflows. In 16 bits a result is off by about 0.02% of a typical one, as in TF32. In 8 bits it is off by about 1.5%.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -39,7 +40,8 @@ static __m256 length(__m256 squares) { return _mm256_sqrt_ps(squares + 1e-30f); 
 
 // Add the products of `count` words of 4 rows and of 16 columns to `sums`. A word is 32 bits of neighboring integers.
 template <class Sums, class Multiply>
-static inline void add_products(const __v8si (*left)[2], long first, const __v8si (*right)[2], long count, Sums (&sums)[4][2], Multiply multiply) {
+static inline void add_products(const __v8si (*left)[2], long first, const __v8si (*right)[2], long count,
+                                Sums (&sums)[4][2], Multiply multiply) {
     const int *rows = (const int *)left + first;
     asm("" : "+r"(rows), "+r"(right));  // Else the compiler computes every address ahead, and keeps them in memory.
 #pragma GCC unroll 2
@@ -73,10 +75,12 @@ struct alignas(64) Shorts {  // Up to 256 numbers of each vector make one block.
         __v8si sums[4][2];
 #pragma GCC unroll 4
         for (int r = 0; r < 4; r++) sums[r][0] = sums[r][1] = __v8si{};
-        add_products(words, first, right.words, depth / 2, sums, [](auto a, auto b) { return _mm256_madd_epi16(a, b); });
+        add_products(words, first, right.words, depth / 2, sums,
+                     [](auto a, auto b) { return _mm256_madd_epi16(a, b); });
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++)
-            totals[i / 2][i % 2] = _mm256_cvtepi32_ps((__m256i)sums[i / 2][i % 2]) * ((const float *)scales)[first + i / 2] * right.scales[i % 2];
+            totals[i / 2][i % 2] = _mm256_cvtepi32_ps((__m256i)sums[i / 2][i % 2]) *
+                                   ((const float *)scales)[first + i / 2] * right.scales[i % 2];
     }
 };
 
@@ -98,12 +102,14 @@ struct alignas(64) Bytes {
                         sums[i] += squares, largest = _mm256_max_ps(largest, squares);
                     }
                 const __m256 first = sums[0] + sums[1], second = sums[2] + sums[3];
-                const __m256 limit = _mm256_max_ps(largest / (most * most), _mm256_max_ps(first, second) / (longest * longest));
+                const __m256 limit =
+                    _mm256_max_ps(largest / (most * most), _mm256_max_ps(first, second) / (longest * longest));
                 const __m256 inverse = 1 / (scales[start / UNIT][half] = length(limit + 0 * (first + second)));
                 __v16hi offset = {};
                 for (long k = start; k < start + UNIT; k += 4) {
                     __v8si word = {};
-                    for (int i = 0; i < 4; i++) word |= (rounded(x[k + i][half] * inverse) + (is_left ? 0 : 64) & 0xff) << 8 * i;
+                    for (int i = 0; i < 4; i++)
+                        word |= (rounded(x[k + i][half] * inverse) + (is_left ? 0 : 64) & 0xff) << 8 * i;
                     words[k / 4][half] = word;
                     offset -= (__v16hi)_mm256_maddubs_epi16(_mm256_set1_epi8(64), (__m256i)word);
                 }
@@ -117,12 +123,16 @@ struct alignas(64) Bytes {
         for (long block = 0; block < depth / UNIT; block++) {
             __v16hu sums[4][2];  // They wrap around on the way, and end in range.
 #pragma GCC unroll 4
-            for (int r = 0; r < 4; r++) sums[r][0] = sums[r][1] = (__v16hu)_mm256_set1_epi32(((const int *)offsets[block])[first + r]);
-            add_products(words + 16 * block, first, right.words + 16 * block, 16, sums, [](auto a, auto b) { return _mm256_maddubs_epi16(a, b); });
+            for (int r = 0; r < 4; r++)
+                sums[r][0] = sums[r][1] = (__v16hu)_mm256_set1_epi32(((const int *)offsets[block])[first + r]);
+            add_products(words + 16 * block, first, right.words + 16 * block, 16, sums,
+                         [](auto a, auto b) { return _mm256_maddubs_epi16(a, b); });
 #pragma GCC unroll 8
             for (int i = 0; i < 8; i++) {
-                const __m256 sum = _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sums[i / 2][i % 2], _mm256_set1_epi16(1)));
-                totals[i / 2][i % 2] += sum * ((const float *)scales[block])[first + i / 2] * right.scales[block][i % 2];
+                const __m256 sum =
+                    _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sums[i / 2][i % 2], _mm256_set1_epi16(1)));
+                totals[i / 2][i % 2] +=
+                    sum * ((const float *)scales[block])[first + i / 2] * right.scales[block][i % 2];
             }
         }
     }
@@ -132,7 +142,8 @@ struct alignas(64) Bytes {
 static void transpose(const float *x, long stride, __m256 *columns) {
     for (int k = 0; k < 8; k += 4) {
         __m256 rows[4], twos[4];
-        for (int i = 0; i < 4; i++) rows[i] = _mm256_set_m128(_mm_loadu_ps(x + (i + 4) * stride + k), _mm_loadu_ps(x + i * stride + k));
+        for (int i = 0; i < 4; i++)
+            rows[i] = _mm256_set_m128(_mm_loadu_ps(x + (i + 4) * stride + k), _mm_loadu_ps(x + i * stride + k));
         for (int i = 0; i < 4; i += 2)
             twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
         for (int i = 0; i < 2; i++) {
@@ -151,23 +162,27 @@ static void round_panel(Vectors vectors, long first, long count, long start, lon
     long k = 0;
     if (count >= WIDTH && vectors.inner_stride == 1)
         for (int half = 0; half < 2; half++)
-            for (k = 0; k + 8 <= depth; k += 8) transpose(x + 8 * half * vectors.stride + k, vectors.stride, &copy[k][half]);
+            for (k = 0; k + 8 <= depth; k += 8)
+                transpose(x + 8 * half * vectors.stride + k, vectors.stride, &copy[k][half]);
     else if (count >= WIDTH && vectors.stride == 1)
         for (; k < depth; k++)
-            for (int half = 0; half < 2; half++) copy[k][half] = _mm256_loadu_ps(x + k * vectors.inner_stride + 8 * half);
+            for (int half = 0; half < 2; half++)
+                copy[k][half] = _mm256_loadu_ps(x + k * vectors.inner_stride + 8 * half);
     for (; k < padded; k++) {
         copy[k][0] = copy[k][1] = __m256{};
-        for (long i = 0; k < depth && i < std::min(count, WIDTH); i++) ((float *)copy[k])[i] = x[i * vectors.stride + k * vectors.inner_stride];
+        for (long i = 0; k < depth && i < std::min(count, WIDTH); i++)
+            ((float *)copy[k])[i] = x[i * vectors.stride + k * vectors.inner_stride];
     }
     panel.round(copy, padded, is_left);
 }
 
 // Set up to 16 by 16 outputs to beta times themselves, plus alpha times the product.
 template <class Panel>
-[[gnu::noinline]] static void multiply_panels(const Panel &left, const Panel &right, long rows, long columns, long depth,
-                                              float *output, long stride, float alpha, float beta) {
+[[gnu::noinline]] static void multiply_panels(const Panel &left, const Panel &right, long rows, long columns,
+                                              long depth, float *output, long stride, float alpha, float beta) {
     for (long first = 0; first < std::min(rows, WIDTH); first += 4, output += 4 * stride) {
-        for (int r = 0; r < 4; r++) __builtin_prefetch(output + r * stride, 1), __builtin_prefetch(output + r * stride + 15, 1);
+        for (int r = 0; r < 4; r++)
+            __builtin_prefetch(output + r * stride, 1), __builtin_prefetch(output + r * stride + 15, 1);
         Totals totals;
         left.multiply(first, right, Panel::UNIT * pieces(depth, Panel::UNIT), totals);
         if (first + 4 <= rows && columns >= WIDTH) {
@@ -205,13 +220,16 @@ static void multiply(const Product &product, Vectors left, Vectors right, float 
     const long height = WIDTH * pieces(rows, WIDTH * pieces(rows, MOST_ROWS));
     for (long top = 0; top < rows; top += height)
         for (long start = 0; start < inner; start += MOST_BLOCKS * block) {
-            const long tiles = pieces(std::min(rows - top, height), WIDTH), blocks = std::min(pieces(inner - start, block), MOST_BLOCKS);
+            const long tiles = pieces(std::min(rows - top, height), WIDTH),
+                       blocks = std::min(pieces(inner - start, block), MOST_BLOCKS);
             each(tiles * blocks, is_shared, [&](long i) {
                 const long row = top + i / blocks * WIDTH, k = start + i % blocks * block;
-                round_panel(left, row, rows - row, k, std::min(block, inner - k), true, kept[i % blocks * tiles + i / blocks]);
+                round_panel(left, row, rows - row, k, std::min(block, inner - k), true,
+                            kept[i % blocks * tiles + i / blocks]);
             });
             each(pieces(columns, WIDTH), is_shared, [&](long i) {
-                const long column = i * WIDTH, needed = product.is_symmetric ? std::min(tiles, i + 1 - top / WIDTH) : tiles;
+                const long column = i * WIDTH,
+                           needed = product.is_symmetric ? std::min(tiles, i + 1 - top / WIDTH) : tiles;
                 for (long b = 0, k = start; b < blocks && needed > 0; b++, k += block) {
                     const long depth = std::min(block, inner - k);
                     Panel panel;
@@ -234,9 +252,9 @@ static void multiply(const Product &product, Vectors left, Vectors right, float 
 }
 
 // Set each `output` [rows, columns] to beta times itself, plus alpha times a @ b. After each factor come its strides.
-extern "C" void matmul(const float *a, long a_batch, long a_row, long a_inner, const float *b, long b_batch, long b_inner,
-                       long b_column, float *output, long batch, long rows, long inner, long columns, float alpha,
-                       float beta, long bits, long is_symmetric, long threads) {
+extern "C" void matmul(const float *a, long a_batch, long a_row, long a_inner, const float *b, long b_batch,
+                       long b_inner, long b_column, float *output, long batch, long rows, long inner, long columns,
+                       float alpha, float beta, long bits, long is_symmetric, long threads) {
     const Product product{rows, inner, columns, alpha, beta, is_symmetric != 0};
     const bool is_shared = batch < 2 * threads;  // Otherwise each thread takes whole matrices.
     const long panels = pieces(std::min(rows, MOST_ROWS), WIDTH) * std::min(pieces(inner, DEPTH), MOST_BLOCKS);
@@ -245,8 +263,10 @@ extern "C" void matmul(const float *a, long a_batch, long a_row, long a_inner, c
     each(batch, !is_shared, [&](long i) {
         const Vectors left{a + i * a_batch, a_row, a_inner}, right{b + i * b_batch, b_column, b_inner};
         Shorts *kept = &memory[is_shared ? 0 : omp_get_thread_num() * panels];
-        if (bits == 8) multiply(product, left, right, output + i * rows * columns, (Bytes *)kept, is_shared);
-        else multiply(product, left, right, output + i * rows * columns, kept, is_shared);
+        if (bits == 8)
+            multiply(product, left, right, output + i * rows * columns, (Bytes *)kept, is_shared);
+        else
+            multiply(product, left, right, output + i * rows * columns, kept, is_shared);
     });
 }
 

@@ -56,7 +56,8 @@ static void multiply(const Weights<BITS> *weights, const Inputs *inputs, float *
     for (long b = 0; b < blocks; b++, ahead += bytes_per_block) {
         for (long byte = 0; byte < bytes_per_block; byte += 64) __builtin_prefetch(ahead + byte);
         __v8si sums[ROWS][2];
-        for (int r = 0; r < ROWS; r++) sums[r][0] = sums[r][1] = __v8si{} + (BITS == 4 ? inputs[r * blocks + b].offset : 0);
+        for (int r = 0; r < ROWS; r++)
+            sums[r][0] = sums[r][1] = __v8si{} + (BITS == 4 ? inputs[r * blocks + b].offset : 0);
 #pragma GCC unroll 16
         for (int k = 0; k < 16; k++) {
             const __m256i levels[2] = {weights[b].pairs(k, 0), weights[b].pairs(k, 1)};
@@ -84,7 +85,8 @@ template <int BITS>
 static void product(const Weights<BITS> *weights, const float *x, float *output, long rows, long blocks, long outputs,
                     long threads) {
     const long most_rows = 32;  // Their inputs stay in the cache while the weights pass.
-    const decltype(multiply<BITS, 1>) *by_rows[] = {multiply<BITS, 1>, multiply<BITS, 2>, multiply<BITS, 3>, multiply<BITS, 4>};
+    const decltype(multiply<BITS, 1>) *by_rows[] = {multiply<BITS, 1>, multiply<BITS, 2>, multiply<BITS, 3>,
+                                                    multiply<BITS, 4>};
     const std::unique_ptr<Inputs[]> inputs(new Inputs[rows * blocks]);
     if (rows == 1)  // One thread rounds a single row sooner than several can wait for each other.
         for (long i = 0; i < blocks; i++) round_block(x + 32 * i, inputs[i]);
@@ -96,14 +98,15 @@ static void product(const Weights<BITS> *weights, const float *x, float *output,
         }
         for (long first = 0; first < rows; first += most_rows) {
             const long end = std::min(first + most_rows, rows);
-            const long share = sizeof(Weights<BITS>) / ((end - first + 3) / 4);  // Each pass fetches some of the next tile.
+            const long share =
+                sizeof(Weights<BITS>) / ((end - first + 3) / 4);  // Each pass fetches some of the next tile.
 #pragma omp for nowait
             for (long tile = 0; tile < outputs / 16; tile++) {
                 const Weights<BITS> *own = weights + tile * blocks;
                 const char *ahead = (const char *)(own + (end - first > 4 ? blocks : 6));
                 for (long r = first; r < end; r += 4, ahead += share * blocks)
-                    by_rows[std::min(end - r, 4L) - 1](own, &inputs[r * blocks], output + r * outputs + 16 * tile, blocks,
-                                                       outputs, ahead, share);
+                    by_rows[std::min(end - r, 4L) - 1](own, &inputs[r * blocks], output + r * outputs + 16 * tile,
+                                                       blocks, outputs, ahead, share);
             }
         }
     }
@@ -124,14 +127,19 @@ static void dequantize(const Weights<BITS> *weights, float *output, long blocks,
 
 extern "C" void tiles_product(const void *weights, long bits, const float *x, float *output, long rows, long blocks,
                               long outputs, long threads) {
-    if (bits == 4) product((const Weights<4> *)weights, x, output, rows, blocks, outputs, threads);
-    else product((const Weights<8> *)weights, x, output, rows, blocks, outputs, threads);
+    if (bits == 4)
+        product((const Weights<4> *)weights, x, output, rows, blocks, outputs, threads);
+    else
+        product((const Weights<8> *)weights, x, output, rows, blocks, outputs, threads);
 }
 
 // Write the transposed matrix, [inputs, outputs].
-extern "C" void tiles_transposed(const void *weights, long bits, float *output, long blocks, long outputs, long threads) {
-    if (bits == 4) dequantize((const Weights<4> *)weights, output, blocks, outputs, threads);
-    else dequantize((const Weights<8> *)weights, output, blocks, outputs, threads);
+extern "C" void tiles_transposed(const void *weights, long bits, float *output, long blocks, long outputs,
+                                 long threads) {
+    if (bits == 4)
+        dequantize((const Weights<4> *)weights, output, blocks, outputs, threads);
+    else
+        dequantize((const Weights<8> *)weights, output, blocks, outputs, threads);
 }
 
 }  // namespace tiles

@@ -38,9 +38,12 @@ static void rms_norm(const float *x, const float *weight, float eps, long rows, 
     }
 }
 
-static void project(const Step &step, const Linear &layer, float scale, const float *x, long inputs, float *output, long outputs) {
-    if (layer.bits == 32) floats::linear(x, (const float *)layer.weights, output, step.tokens, inputs, outputs, step.threads);
-    else tiles::tiles_product(layer.weights, layer.bits, x, output, step.tokens, inputs / 32, outputs, step.threads);
+static void project(const Step &step, const Linear &layer, float scale, const float *x, long inputs, float *output,
+                    long outputs) {
+    if (layer.bits == 32)
+        floats::linear(x, (const float *)layer.weights, output, step.tokens, inputs, outputs, step.threads);
+    else
+        tiles::tiles_product(layer.weights, layer.bits, x, output, step.tokens, inputs / 32, outputs, step.threads);
     if (layer.rank) {
         const std::unique_ptr<float[]> thin(new float[step.tokens * (layer.rank + outputs)]);
         float *update = &thin[step.tokens * layer.rank];
@@ -95,7 +98,8 @@ static void attend(const Step &step, long layer, float *queries, const float *ke
 #pragma omp for schedule(static, step.tokens > 1 ? group : 1)
         for (long i = 0; i < step.tokens * step.heads; i++) {
             const long token = i / step.heads, head = i % step.heads / group, length = step.positions[token] + 1;
-            const float *own = cached(token, head), *shared = step.prefix + (2 * layer * step.kv_heads + head) * before * size;
+            const float *own = cached(token, head),
+                        *shared = step.prefix + (2 * layer * step.kv_heads + head) * before * size;
             float *query = queries + i * size, most = -INFINITY, total = 0;
             rotate(step, token, query, 1 / sqrtf(size), query);
             for (long t = 0; t < length; t++) {
@@ -128,7 +132,8 @@ static void swiglu(const Step &step, float *gate, const float *up) {
 extern "C" void run_blocks(const Step *sizes, const Block *blocks, float eps, float lora_scale, float *x) {
     const Step &step = *sizes;
     const long tokens = step.tokens, width = step.width, inner = step.inner, size = step.head_dim;
-    const long q_width = step.heads * size, kv_width = step.kv_heads * size, most = tokens * std::max({width, inner, q_width});
+    const long q_width = step.heads * size, kv_width = step.kv_heads * size,
+               most = tokens * std::max({width, inner, q_width});
     const std::unique_ptr<float[]> buffers(new float[4 * most]);
     float *h = &buffers[0], *q = h + most, *k = q + most, *v = k + most, *gate = q, *up = k;
     for (long layer = 0; layer < step.layers; layer++) {
