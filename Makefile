@@ -30,7 +30,7 @@ test-bench: $(VENV)/installed-dev
 
 # Every family with every algorithm, and every run on every simulated device. `make check` tries a sample of those pairs.
 test-families: $(VENV)/installed-dev
-	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest -m "not gpu" tests/trainer/test_other_families.py tests/trainer/test_replacing.py tests/app/test_doctor.py tests/device $(ON_CORES) $(FLAGS)
+	KINDLING_EVERY_FAMILY=1 $(BIN)/pytest -m "not gpu" tests/trainer/test_other_families.py tests/trainer/test_replacing.py tests/trainer/test_calibration.py tests/model/test_four_bits.py tests/app/test_doctor.py tests/device $(ON_CORES) $(FLAGS)
 
 test-gpu: $(VENV)/installed-dev
 	KINDLING_TESTS_MUST_RUN=1 $(BIN)/pytest -m gpu $(FLAGS)

@@ -223,6 +223,13 @@ class RemoteClient(Client):
                     raise
         return self._call_once(route, body)
 
+    @cached_property
+    def _certificates(self) -> Any:
+        """Reading these for each request would take longer than a local server's answer."""
+        import httpx
+
+        return httpx.create_ssl_context()
+
     def _call_once(self, route: str, body: dict[str, Any] | None) -> Any:
         """POST `body` as JSON, or GET if there is none, and return the parsed response."""
         import httpx
@@ -231,6 +238,7 @@ class RemoteClient(Client):
         headers = {"User-Agent": "kindling", "Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         options: dict[str, Any] = {"headers": headers, "timeout": self.timeout, "follow_redirects": True}
+        options["verify"] = self._certificates
         try:
             response = httpx.post(url, content=json.dumps(body), **options) if body else httpx.get(url, **options)
             if response.is_success:

@@ -55,6 +55,7 @@ def leaks_between_documents(monkeypatch):
 
 
 def forgets_its_cache(monkeypatch):
+    with_capabilities(monkeypatch, x86_kernels=False)
     decode = cache._decode
 
     def decode_into_copies(kernel, keys, values, *rest):
@@ -68,7 +69,7 @@ def forgets_its_momentum(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dtype",), sampled([("float32",), ("bfloat16",), ("float16",)], lambda name: name != "bfloat16")
+    ("dtype",), sampled([("float32",), ("bfloat16",), ("float16",)], lambda name: name == "float32")
 )
 def test_a_sound_device_passes(dtype, quickly, monkeypatch):
     if dtype != "float32":  # On a CPU that emulates a type, its trials take longer than all the rest.
@@ -92,6 +93,7 @@ def test_a_sound_device_passes(dtype, quickly, monkeypatch):
         (forgets_its_momentum, "float32", "resume (training in float32): the loss at step"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_named(plant, dtype, named, quickly, monkeypatch):
     plant(monkeypatch)
     if "resume" not in named:

@@ -71,6 +71,7 @@ def test_one_run_trains_while_others_wait_and_a_killed_or_stopped_one_resumes(pr
     assert (resumed.state, run.can_resume, run.can_stop, "killed" in run.status()) == ("dead", True, False, True)
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_is_reported_and_a_whole_one_stays_listed(parrot, hub, jobs):
     hub.files = {path.name: path.read_bytes() for path in parrot.glob("*.*")}
     hub.cut_short = {"model.safetensors"}

@@ -204,6 +204,7 @@ def test_the_default_teacher_is_the_best_that_fits_the_memory_and_the_time(monke
     assert Teacher(SynthesizeSettings(minutes=minutes), tokens_needed=10_000).name == TEACHERS[chosen].name
 
 
+@pytest.mark.slow
 def test_the_faq_recipe_scores_a_model_beside_search_and_follows_an_edit(teacher, parrot, embedder, monkeypatch):
     monkeypatch.setattr("kindling.app.commands.synthesis.rewordings.general_prompts", lambda: ["Hello?", "Ahoy!"])
     monkeypatch.setattr("kindling.app.commands.synthesis.rewordings.LIST_LENGTH", 24)  # For a quarter of the lists.
@@ -228,6 +229,7 @@ def test_a_recipe_with_columns_leaves_out_the_search_that_cannot_read_them(caplo
     steps[-1].settings.check_flags()
 
 
+@pytest.mark.slow
 def test_the_task_recipe_needs_only_a_description(teacher, parrot):
     flags = {"config": "task", "teacher": teacher.named["teacher"], "from_weight": parrot}
     assert "describe a job with --system" in refusal("quickstart", **flags)

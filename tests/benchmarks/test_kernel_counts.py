@@ -40,6 +40,7 @@ counted = cache(count)
 
 
 @pytest.mark.parametrize(("name", "ceiling"), [("rtx4090", 700), ("t4", 700), ("m4", 1031), ("m1", 1031)])
+@pytest.mark.slow
 def test_kernels_waits_and_shapes_stay_under_their_ceilings(name, ceiling):
     counts = counted(name)
     for work in PASSES:
@@ -115,7 +116,7 @@ def test_rounded_shapes_are_few_and_change_no_loss(stage, spaces, tmp_path, monk
     if stage == "dpo":
         flags["data_path"] = write_rows(tmp_path / "pairs.jsonl", [judgements.pair(rng) for _ in range(80)])
     kindling(stage, **flags, dtype="float32", max_steps=12, log_interval=1, save_weight="exact")
-    with_capabilities(monkeypatch, accelerator=True)
+    with_capabilities(monkeypatch, accelerator=True, x86_kernels=False)
     monkeypatch.setattr(
         Transformer,
         "forward",

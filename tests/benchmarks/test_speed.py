@@ -50,7 +50,27 @@ def test_both_sides_count_the_rows_of_a_table(parrot, tmp_path):
 def test_both_sides_take_the_same_pairs_and_sample_the_same_number_of_episodes(tuned, tmp_path):
     builder = WorkloadBuilder(BenchSettings(load_from=str(tuned), rounds=1), CPU, tmp_path)
     assert work_done(builder.dpo()) == {"Kindling": 8, "TRL": 8}
-    assert all(8 <= tokens <= 8 * 64 for tokens in work_done(builder.grpo()).values())
+    assert all(64 <= tokens <= 64 * 64 for tokens in work_done(builder.grpo()).values())
+
+
+@pytest.mark.bench
+def test_small_steps_and_batches_are_the_same_work_on_both_sides(tuned, tmp_path, little_starter_data):
+    program("llama-server")
+    builder = WorkloadBuilder(BenchSettings(load_from=str(tuned)), CPU, tmp_path)
+    assert list(work_done(builder.small_steps("5m")).values()) == pytest.approx([10 * 1024] * 2, rel=0.01)
+    assert all(8 <= tokens <= 8 * 64 for tokens in work_done(builder.decoding("int8", replies=8)).values())
+
+
+def test_drafts_are_compared_on_the_same_replies(parrot, tmp_path):
+    path = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "count"}, {"prompt": "ping"}])
+    (tmp_path / "schema.json").write_text('{"const": "zebras munch"}')
+    report = json.loads(
+        kindling("bench drafts --json", load_from=parrot, prompts_path=path, json_schema="schema.json").out
+    )
+    drafts, plain = report["rows"]
+    assert drafts["steps"] <= plain["steps"] == plain["tokens"] == drafts["tokens"] > 4
+    assert report["figures"]["same_text"] == 1
+    assert "--prompts_path" in refusal("bench drafts")
 
 
 @pytest.mark.bench

@@ -3,12 +3,14 @@
 import json
 import re
 from dataclasses import replace
+from functools import partialmethod
 
 import jsonschema
 import pytest
 
 from kindling.app import api
 from kindling.base.errors import UserError
+from kindling.chat.conversation import Assistant
 from kindling.chat.json_schema import MAX_SCHEMA_BYTES
 from kindling.chat.reply import ReplyParser
 from kindling.chat.structured import StructuredParser, reply_structure, text_grammar
@@ -171,12 +173,15 @@ def test_the_terminal_follows_a_schema_file(parrot, pretrained, tmp_path):
     assert "no file" in refusal("chat", load_from=parrot, json_schema="absent.json")
 
 
-def test_python_calls_a_forced_tool_and_then_follows_the_schema(parrot):
+def test_python_calls_a_forced_tool_and_then_follows_the_schema(parrot, monkeypatch):
     def flip(heads: bool) -> str:
         """Flip a coin."""
         return f"flipped {heads}"
 
     model = api.load(parrot)
+    # The parrot has never seen this tool, and might call it again and again.
+    reluctant = TokenOptions(logit_bias={model.tokenizer.tokens.index("<tool_call>"): -100})
+    monkeypatch.setattr(Assistant, "__init__", partialmethod(Assistant.__init__, options=reluctant))
     reply = api.chat(model, "ping", [flip], json_schema=MOOD, tool_choice="flip", tools=False, temperature=0)
     assert reply.messages[2]["content"] in ("flipped True", "flipped False")
     jsonschema.validate(json.loads(reply.text), MOOD)

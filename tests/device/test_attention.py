@@ -101,6 +101,7 @@ def long_row_ratio(shape, name, **changes):
 
 
 @pytest.mark.parametrize("name", ["m1", "m4"])
+@pytest.mark.slow
 def test_on_a_mac_a_long_row_takes_little_more_memory_than_as_many_tokens_in_short_rows(name):
     assert long_row_ratio(config(num_hidden_layers=1), name) <= 1.3
 

@@ -66,6 +66,7 @@ PLANTS_THAT_RAISE = list(PLANTS)[::6]  # Every path's error is caught by the sam
     ("name", "fault"),
     sampled(product(PLANTS, ("error", "wrong")), lambda name, fault: fault == "wrong" or name in PLANTS_THAT_RAISE),
 )
+@pytest.mark.slow
 def test_a_run_with_a_planted_fault_names_the_path_and_follows_the_plain_run(name, fault, lora, plain_run):
     plant, runs = PLANTS[name], {}
     need("nf4" not in name or find_spec("bitsandbytes"), "bitsandbytes")

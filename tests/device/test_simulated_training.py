@@ -50,7 +50,12 @@ def plain(flags_of, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("stage", "name"),
-    sampled(product(STAGES, DEVICES), lambda stage, name: stage == "lora" or name in ("m4", "t4")),
+    sampled(
+        product(STAGES, DEVICES),
+        lambda stage, name: (
+            name == "t4" or (name, stage) in (("m4", "grpo"), ("m1", "lora"), ("rtx4090", "lora"), ("rx6600", "lora"))
+        ),
+    ),
 )
 def test_the_loss_follows_the_plain_one_and_the_model_chats(stage, name, flags_of, plain, tmp_path):
     expected, tape = plain[stage]

@@ -62,6 +62,7 @@ def has_mps_kernel():
     return has
 
 
+@pytest.mark.slow
 def test_every_algorithm_and_generation_use_only_operators_that_mps_has(has_mps_kernel, tmp_path, monkeypatch):
     recorder, step = Recorder(), Loop.step
 
@@ -156,6 +157,7 @@ def test_generation_has_no_stray_tensor(elsewhere):
             logits @ torch.ones(512, 2)
 
 
+@pytest.mark.slow
 def test_importing_initializes_no_accelerator():
     """The benchmarks' peers are left out: they run in processes of their own."""
     code = """

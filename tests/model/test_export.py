@@ -73,6 +73,7 @@ def test_a_model_trained_here_runs_the_same_in_llama_cpp(kind, use_moe, llama_cp
     assert_same_ids_and_greedy_reply(load("full_sft"), tmp_path / "model.gguf", [*texts, unseen, *AWKWARD])
 
 
+@pytest.mark.slow
 def test_smollm2_runs_the_same_in_llama_cpp(llama_cpp, tmp_path):
     assert exported(load_from=public_model()) < 1e-5
     assert_same_ids_and_greedy_reply(load(public_model()), tmp_path / "model.gguf", [*real_texts(), *AWKWARD])

@@ -34,6 +34,7 @@ from support import (
     read_rows,
     read_run,
     refusal,
+    sampled,
     with_capabilities,
     write_rows,
 )
@@ -207,7 +208,7 @@ def on_cpu(tuned, files, tmp_path_factory):
     return flags, read_run(folder / "lora")["after"]["val_loss"]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device",), sampled(zip(DEVICES), lambda name: name in ("m1", "t4", "rtx4090")))
 def test_a_simulated_device_tunes_and_decodes_in_4_bits(device, on_cpu, tmp_path, monkeypatch):
     calls, product = [], torch._weight_int4pack_mm
     monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda *inputs: calls.append(1) or product(*inputs))

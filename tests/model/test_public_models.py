@@ -43,6 +43,7 @@ def test_a_model_that_transformers_made_gives_the_same_logits_and_stays_what_it_
     assert torch.equal(again(ids).logits, stock(ids).logits)
 
 
+@pytest.mark.slow
 def test_smollm2_equals_transformers():
     model = load(public_model())
     stock = transformers.AutoModelForCausalLM.from_pretrained(public_model(), dtype=torch.float32)
@@ -178,6 +179,7 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub)
     assert set(hub.fetched) == {"config.json"}
 
 
+@pytest.mark.slow
 def test_a_downloaded_model_and_its_adapter_work_without_a_network(hub, files, tmp_path):
     save(random_model(), tmp_path / "source")
     hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}

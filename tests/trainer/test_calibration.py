@@ -33,6 +33,7 @@ from support import (
     random_ids,
     random_model,
     refusal,
+    sampled,
     snapshot,
     stories,
     write_rows,
@@ -110,7 +111,12 @@ def test_calibration_beats_llama_quantize_in_no_more_bytes(quant, tuned, tmp_pat
     assert all(torch.equal(written[name], blocks.dequantize()) for name, blocks in trained[0].items())
 
 
-@pytest.mark.parametrize("family", ["granite4 mamba", "qwen3.5", "gemma4", "experts"])
+@pytest.mark.parametrize(
+    ("family",),
+    sampled(
+        zip(["granite4 mamba", "qwen3.5", "gemma4", "experts"]), lambda name: name in ("granite4 mamba", "experts")
+    ),
+)
 def test_other_families_are_calibrated_and_run_in_llama_cpp(family, tmp_path):
     program("llama-server")
     save(random_model(**MOE), tmp_path / "model") if family == "experts" else save_family(family, tmp_path / "model")

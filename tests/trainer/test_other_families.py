@@ -69,6 +69,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize(("name", "algorithm"), PAIRS)
+@pytest.mark.slow
 def test_each_algorithm_steps_and_resumes_exactly(name, algorithm, folder_of, commands, monkeypatch, tmp_path):
     command, flags = commands[algorithm]
     flags = flags | {"from_weight": folder_of(name), "max_steps": 3, "batch_size": 2, "keep": "last"}

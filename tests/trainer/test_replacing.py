@@ -156,6 +156,7 @@ def export_over_an_old_one(quick, own_copy):
 
 
 @pytest.mark.parametrize("scenario", [run_over_an_old_one, extension, export_over_an_old_one])
+@pytest.mark.slow
 def test_after_a_kill_at_any_write_the_old_model_or_the_new_one_loads(scenario, quick, own_copy):
     command, flags, name = scenario(quick, own_copy)
     old = identity(OUT / name)
@@ -168,6 +169,7 @@ def test_after_a_kill_at_any_write_the_old_model_or_the_new_one_loads(scenario, 
     assert old != new
 
 
+@pytest.mark.slow
 def test_without_the_journal_a_kill_would_lose_the_model(quick, own_copy):
     command, flags, name = run_over_an_old_one(quick, own_copy)
     states = [state for state in states_after_a_kill(command, flags) if (state / name / replacement.JOURNAL).exists()]
@@ -176,6 +178,7 @@ def test_without_the_journal_a_kill_would_lose_the_model(quick, own_copy):
     assert attempt("chat", load_from=halfway, prompt="a").status == 2
 
 
+@pytest.mark.slow
 def test_a_killed_replacement_is_resumed_to_the_same_model(quick, own_copy):
     command, flags, name = run_over_an_old_one(quick, own_copy)
     states = [
@@ -406,6 +409,7 @@ def wait_until(condition, process):
 
 @POSIX
 @pytest.mark.parametrize("how", ["closed terminal", "closed pipe", "Ctrl-C on a pipe"])
+@pytest.mark.slow
 def test_a_run_is_saved_when_its_output_goes_away(how, pretraining):
     reader, writer = os.openpty() if how == "closed terminal" else os.pipe()
     flags = pretraining | {"max_steps": 10**6, "val_interval": 5, "use_compile": 0}

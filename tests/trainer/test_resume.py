@@ -51,6 +51,7 @@ def test_12_steps_equal_5_and_7(number, changes, pretraining, tmp_path, monkeypa
 
 
 @POSIX
+@pytest.mark.slow
 def test_kill_9_and_resume_gives_bit_identical_weights(files, pretrained, tmp_path):
     flags = {"data_path": files / "chats.jsonl", "from_weight": pretrained, "max_steps": 150, "batch_size": 1}
     flags |= {"save_interval": 3, "log_interval": 1}

@@ -22,7 +22,7 @@ from kindling.model.inference.sampling import sampled_log_probs
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from kindling.trainer.rl.rollout import to_prefix_group
-from support import CPU, exchange, random_model, tokenizer
+from support import CPU, exchange, random_model, tokenizer, with_capabilities
 
 FREELY = Sampling(temperature=1, top_p=1, max_new_tokens=12, seed=0)
 
@@ -42,7 +42,8 @@ def episode(reply, finished=True, answer="12", before=()):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The shape of the ids in every forward pass."""
+    """The shape of the ids in every forward pass. Without the x86 kernels, rows are kept apart and none drafts."""
+    with_capabilities(monkeypatch, x86_kernels=False)
     shapes, forward = [], Embedding.forward
     monkeypatch.setattr(
         Embedding,

@@ -1,5 +1,4 @@
-// Products of float32 matrices, computed in integers. An instruction multiplies 8 floats, 16 short integers or 32
-// bytes.
+// Products of float32 matrices, computed in integers. An instruction multiplies 8 floats, 16 shorts or 32 bytes.
 //
 // Each row of the left matrix and each column of the right one is cut into blocks, and each block is scaled and
 // rounded. The scale limits the block's Euclidean length, so by the Cauchy-Schwarz inequality no dot product of two
