@@ -19,7 +19,7 @@ from ..proof.trial import Draw
 from .accumulation import gradient_buffer
 from .matmul import add_product, sliced_matmul, strip_height
 from .quantized.weight import QuantizedWeight
-from .x86.library import has_kernels, kernels
+from .x86 import library as x86
 
 IGNORED = -100  # The label of a position that is not trained on.
 KEPT_CHUNKS = 2  # The logits' gradients of this many chunks are kept for the backward pass.
@@ -84,7 +84,7 @@ def _score_chunk(hidden: Tensor, head: Tensor, targets: Tensor, needs_gradient: 
     That gradient is softmax - one_hot, and it is written over the logits. Only one strip at a time is held in float32.
     """
     logits = F.linear(hidden, head)
-    if logits.dtype == torch.float32 and len(logits) and has_kernels(logits.device):
+    if len(logits) and x86.takes(logits):
         return _score_on_x86(logits, targets.long().contiguous()), logits if needs_gradient else None
     height = strip_height(logits)
     target_log_probs = []
@@ -100,8 +100,7 @@ def _score_on_x86(logits: Tensor, targets: Tensor) -> Tensor:
     if targets.max() >= logits.size(1):
         raise IndexError("A label is outside the vocabulary.")
     log_probs = logits.new_empty(targets.shape)
-    addresses = logits.data_ptr(), targets.data_ptr(), log_probs.data_ptr()
-    kernels().cross_entropy(*addresses, *logits.shape, torch.get_num_threads())
+    x86.call("cross_entropy", logits, targets, log_probs, *logits.shape)
     return log_probs
 
 

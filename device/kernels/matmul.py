@@ -10,7 +10,7 @@ from torch import Tensor
 from ..capabilities import SAFE_REDUCTION, capabilities
 from ..precision import compute_dtype
 from ..proof.fast_path import FastPath
-from .x86.library import has_kernels, kernels
+from .x86 import library as x86
 
 FEW_ROWS = 24
 FEW_ROWS_ON_X86 = 64
@@ -49,7 +49,7 @@ def _product_in_place(inputs: Tensor, weight: Tensor) -> Callable[[Tensor, Tenso
     device, rows, size = capabilities(inputs.device), len(inputs), weight.numel()
     if device.accelerator or size <= SMALL_WEIGHT or inputs.dtype != torch.float32 or torch.compiler.is_compiling():
         return None
-    if 0 < rows <= FEW_ROWS_ON_X86 and suits_x86(weight) and has_kernels(inputs.device):
+    if 0 < rows <= FEW_ROWS_ON_X86 and suits_x86(weight) and x86.has_kernels(inputs.device):
         return X86_PRODUCT
     is_few = rows <= FEW_ROWS or size >= LARGE_WEIGHT
     return (
@@ -67,8 +67,7 @@ def _run_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     (rows, width), outputs = inputs.shape, len(weight)
     assert width == weight.size(1)
     output = inputs.new_empty(rows, outputs)
-    addresses = inputs.data_ptr(), weight.data_ptr(), output.data_ptr()
-    kernels().linear(*addresses, rows, width, outputs, torch.get_num_threads())
+    x86.call("linear", inputs, weight, output, rows, width, outputs)
     return output
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..proof.fast_path import FastPath
+from .x86 import library as x86
 
 Activation = Callable[[Tensor, Tensor], Tensor]
 
@@ -37,9 +38,16 @@ class _SwiGLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
+        if gate.shape == up.shape and x86.takes(gate, up):
+            x86.call("swiglu", gate, up, output := torch.empty_like(gate), gate.numel())
+            return output
         return F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
+        if gate.shape == up.shape and x86.takes(gate, up, upstream):
+            gradients = torch.empty_like(gate), torch.empty_like(up)
+            x86.call("swiglu_backward", gate, up, upstream, *gradients, gate.numel())
+            return gradients
         return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)

@@ -36,7 +36,8 @@ class Grammar:
 
         self._vocab_size = len(tokenizer)
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(_vocabulary(tokenizer), lark, log_level=0, limits=limits)
+        self._vocabulary = _vocabulary(tokenizer)
+        self._matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
         self.start().allowed_tokens()  # A grammar that cannot even begin is refused before it joins a batch.
 
     def start(self) -> Self:
@@ -55,8 +56,13 @@ class Grammar:
         return np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def forced_tokens(self) -> list[int]:
-        """Return the tokens that must come next."""
-        return self._matcher.compute_ff_tokens()
+        """Return the usual tokens for the text that must come next."""
+        text = self._matcher.compute_ff_bytes()
+        return self.accepted(self._vocabulary.tokenize_bytes(text)) if text else []
+
+    def accepted(self, tokens: list[int]) -> list[int]:
+        """Return as many of these tokens as may come next."""
+        return tokens[: self._matcher.validate_tokens(tokens)]
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # A failure stays in the matcher, and `allowed_tokens` reports it.

@@ -9,17 +9,29 @@ from itertools import cycle, islice
 import numpy as np
 
 from .completion import Completion
+from .constraints import Grammar
 
 LONGEST_MATCH = 6
 GUESSES_PER_MATCHED_TOKEN = 3
 
 
 def draft(completion: Completion, most: int) -> list[int]:
-    """Return up to `most` tokens: those that a grammar forces, and then what came after the same tokens earlier."""
+    """Return up to `most` tokens: what came after the same tokens earlier, and what a grammar forces in between."""
     if most < 1:
         return []
-    forced = completion.constraint.forced_tokens() if completion.constraint else []
-    return (forced + _continuation(completion.prompt + completion.ids + forced))[:most]
+    ids = completion.prompt + completion.ids
+    if not isinstance(completion.constraint, Grammar):
+        return _continuation(ids)[:most]
+    ahead, guesses = completion.constraint.start(), list[int]()
+    while len(guesses) < most:
+        copied = [] if (forced := ahead.forced_tokens()) else _continuation(ids + guesses)[:most]
+        tokens = forced or ahead.accepted(copied)
+        guesses += tokens
+        if not tokens or tokens == copied:  # Where the grammar ends a copy early, it may go on by itself.
+            break
+        for token in tokens:
+            ahead.advance(token)
+    return guesses[:most]
 
 
 def _continuation(ids: list[int]) -> list[int]:

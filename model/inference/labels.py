@@ -31,10 +31,6 @@ class LabelConstraint:
         allowed[list(self.next_tokens[self.written])] = True
         return allowed
 
-    def forced_tokens(self) -> list[int]:
-        """Return none, since a label has many spellings in tokens."""
-        return []
-
     def advance(self, token: int) -> None:
         self.written += self.token_bytes[token]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...proof.fast_path import FastPath
 from ...proof.trial import Case
 from ...runtime import Runtime
-from ..x86.library import has_kernels, kernels
+from ..x86.library import call, has_kernels
 from .int4 import KERNEL_ROWS, plain_products, random_blocks, sliced_products
 from .matrix import ANY_ROWS, BLOCK_SIZE, QuantizedMatrix, pad_outputs, padded, slice_height
 
@@ -93,8 +93,7 @@ def _product(tiles: Tensor, x: Tensor) -> Tensor:
     (count, blocks, _), (rows, inputs), x = tiles.shape, x.shape, x.contiguous()
     assert inputs == blocks * BLOCK_SIZE
     output = x.new_empty(rows, outputs := count * TILE_HEIGHT)
-    sizes = rows, blocks, outputs, torch.get_num_threads()
-    kernels().tiles_product(tiles.data_ptr(), bits_of(tiles), x.data_ptr(), output.data_ptr(), *sizes)
+    call("tiles_product", tiles, bits_of(tiles), x, output, rows, blocks, outputs)
     return output
 
 
@@ -104,8 +103,7 @@ def _room_for_transposed(tiles: Tensor) -> Tensor:
 
 def _transposed(tiles: Tensor) -> Tensor:
     output = _room_for_transposed(tiles)
-    sizes = tiles.size(1), output.size(1), torch.get_num_threads()
-    kernels().tiles_transposed(tiles.data_ptr(), bits_of(tiles), output.data_ptr(), *sizes)
+    call("tiles_transposed", tiles, bits_of(tiles), output, tiles.size(1), output.size(1))
     return output
 
 

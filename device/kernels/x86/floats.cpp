@@ -7,6 +7,8 @@
 
 namespace floats {
 
+constexpr long FEWEST_SHARED = 8192;  // One thread finishes fewer numbers before another has started.
+
 // Return exp(x) for x <= 0, to float32's precision, in a form that the compiler can vectorize. A tiny result is 0,
 // since denormal numbers would be slow in what follows.
 static inline float exponential(float x) {
@@ -114,6 +116,48 @@ extern "C" void cross_entropy(float *logits, const long *targets, float *log_pro
         const float inverse = 1 / total;
         for (long i = 0; i < size; i++) row[i] *= inverse;
         row[targets[r]] = expm1f(log_probs[r] = target - most - log(total));
+    }
+}
+
+static inline float sigmoid(float x) {
+    const float small = exponential(-fabsf(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
+extern "C" void swiglu(const float *gate, const float *up, float *output, long size, long threads) {
+#pragma omp parallel for simd num_threads(threads) if (parallel : size > FEWEST_SHARED)
+    for (long i = 0; i < size; i++) output[i] = gate[i] * sigmoid(gate[i]) * up[i];
+}
+
+extern "C" void swiglu_backward(const float *gate, const float *up, const float *upstream, float *grad_gate,
+                                float *grad_up, long size, long threads) {
+#pragma omp parallel for simd num_threads(threads) if (parallel : size > FEWEST_SHARED)
+    for (long i = 0; i < size; i++) {
+        const float open = sigmoid(gate[i]), part = upstream[i] * open;
+        grad_gate[i] = part * up[i] * (1 + gate[i] * (1 - open));
+        grad_up[i] = part * gate[i];
+    }
+}
+
+extern "C" void rms_norm(const float *x, const float *weight, float eps, float *output, long rows, long width,
+                         long threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > FEWEST_SHARED)
+    for (long r = 0; r < rows; r++) {
+        const float *row = x + r * width, scale = 1 / sqrtf(dot(row, row, width) / width + eps);
+        for (long i = 0; i < width; i++) output[r * width + i] = row[i] * scale * weight[i];
+    }
+}
+
+// Also write each row's `scales`, the inverse of its root mean square.
+extern "C" void rms_norm_backward(const float *x, const float *weight, float eps, const float *upstream, float *grad_x,
+                                  float *scales, long rows, long width, long threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > FEWEST_SHARED)
+    for (long r = 0; r < rows; r++) {
+        const float *row = x + r * width, scale = scales[r] = 1 / sqrtf(dot(row, row, width) / width + eps);
+        float *grad = grad_x + r * width;
+        for (long i = 0; i < width; i++) grad[i] = upstream[r * width + i] * weight[i] * scale;
+        const float along_x = dot(grad, row, width) * scale * scale / width;
+        for (long i = 0; i < width; i++) grad[i] -= row[i] * along_x;
     }
 }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....base.files import atomic_write
 from ...capabilities import capabilities
@@ -27,6 +28,18 @@ FLAGS += " -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
 
 def has_kernels(device: torch.device) -> bool:
     return capabilities(device).x86_kernels and kernels() is not None
+
+
+def takes(*tensors: Tensor) -> bool:
+    """Return whether the kernels can read these tensors as they are."""
+    are_plain = all(each.dtype is torch.float32 and each.is_contiguous() for each in tensors)
+    return are_plain and has_kernels(tensors[0].device)
+
+
+def call(name: str, *arguments: Tensor | float) -> None:
+    """Call a kernel with the tensors' addresses, and last with the number of threads."""
+    values = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
+    getattr(kernels(), name)(*values, torch.get_num_threads())
 
 
 @cache

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...proof.arithmetic import LEAST_GAIN, layer_case, layer_example, layer_with_gradients
 from ...proof.fast_path import FastPath, ledger
 from ...proof.trial import UNDER_WAY
-from .library import has_kernels, kernels
+from .library import call, has_kernels
 
 OPERATORS = ("mm", "mm.out", "bmm", "bmm.out", "addmm", "addmm.out", "addmm_", "baddbmm")
 SHORTEST_SIDE = 64  # In a thinner product, the rounding costs what the integers save.
@@ -102,15 +102,12 @@ def _is_gradient(b: Tensor) -> bool:
 def _in_integers(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float, is_symmetric: bool = False) -> Tensor:
     bits = 8 if _is_gradient(b) else 16
     a_strides, b_strides, sizes = (0, *a.stride())[-3:], (0, *b.stride())[-3:], (1, *a.shape, b.size(-1))[-4:]
-    factors = a.data_ptr(), *a_strides, b.data_ptr(), *b_strides
-    kernels().matmul(*factors, output.data_ptr(), *sizes, alpha, beta, bits, is_symmetric, torch.get_num_threads())
+    call("matmul", a, *a_strides, b, *b_strides, output, *sizes, alpha, beta, bits, is_symmetric)
     return output
 
 
 def _in_floats(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float) -> Tensor:
-    b = b.contiguous()
-    addresses = a.data_ptr(), *a.stride(), b.data_ptr(), output.data_ptr()
-    kernels().thin_matmul(*addresses, *a.shape, b.size(1), alpha, beta, torch.get_num_threads())
+    call("thin_matmul", a, *a.stride(), b.contiguous(), output, *a.shape, b.size(1), alpha, beta)
     return output
 
 

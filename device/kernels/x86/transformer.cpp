@@ -9,7 +9,7 @@
 
 namespace transformer {
 
-using floats::dot, floats::exponential;
+using floats::dot, floats::exponential, floats::rms_norm, floats::swiglu;
 
 // model/x86_runner.py fills these structures, as tables of 64-bit integers. An absent tensor has the address 0.
 struct Linear {
@@ -30,13 +30,6 @@ struct Step {
     float *cache;         // [layers, key or value, rows, kv_heads, slots, head_dim]
     const float *prefix;  // [layers, key or value, kv_heads, prefix_len, head_dim]
 };
-
-static void rms_norm(const float *x, const float *weight, float eps, long rows, long width, float *output) {
-    for (long r = 0; r < rows; r++, x += width, output += width) {
-        const float scale = 1 / sqrtf(dot(x, x, width) / width + eps);
-        for (long i = 0; i < width; i++) output[i] = x[i] * scale * weight[i];
-    }
-}
 
 static void project(const Step &step, const Linear &layer, float scale, const float *x, long inputs, float *output,
                     long outputs) {
@@ -118,16 +111,6 @@ static void attend(const Step &step, long layer, float *queries, const float *ke
     }
 }
 
-static void swiglu(const Step &step, float *gate, const float *up) {
-#pragma omp parallel for num_threads(step.threads) if (step.tokens > 1)
-    for (long token = 0; token < step.tokens; token++)
-#pragma omp simd
-        for (long i = token * step.inner; i < (token + 1) * step.inner; i++) {
-            const float small = exponential(-fabsf(gate[i]));
-            gate[i] *= (gate[i] < 0 ? small : 1) / (1 + small) * up[i];
-        }
-}
-
 // Pass `x` [tokens, width] through every block, in place.
 extern "C" void run_blocks(const Step *sizes, const Block *blocks, float eps, float lora_scale, float *x) {
     const Step &step = *sizes;
@@ -138,20 +121,20 @@ extern "C" void run_blocks(const Step *sizes, const Block *blocks, float eps, fl
     float *h = &buffers[0], *q = h + most, *k = q + most, *v = k + most, *gate = q, *up = k;
     for (long layer = 0; layer < step.layers; layer++) {
         const Block &block = blocks[layer];
-        rms_norm(x, block.input_norm, eps, tokens, width, h);
+        rms_norm(x, block.input_norm, eps, h, tokens, width, step.threads);
         project(step, block.q, lora_scale, h, width, q, q_width);
         project(step, block.k, lora_scale, h, width, k, kv_width);
         project(step, block.v, lora_scale, h, width, v, kv_width);
-        if (block.q_norm) rms_norm(q, block.q_norm, eps, tokens * step.heads, size, q);
-        if (block.k_norm) rms_norm(k, block.k_norm, eps, tokens * step.kv_heads, size, k);
+        if (block.q_norm) rms_norm(q, block.q_norm, eps, q, tokens * step.heads, size, step.threads);
+        if (block.k_norm) rms_norm(k, block.k_norm, eps, k, tokens * step.kv_heads, size, step.threads);
         (size == 64 ? attend<64> : size == 128 ? attend<128> : attend<0>)(step, layer, q, k, v);
         project(step, block.o, lora_scale, q, q_width, h, width);
         for (long i = 0; i < tokens * width; i++) x[i] += h[i];
 
-        rms_norm(x, block.post_attention_norm, eps, tokens, width, h);
+        rms_norm(x, block.post_attention_norm, eps, h, tokens, width, step.threads);
         project(step, block.gate, lora_scale, h, width, gate, inner);
         project(step, block.up, lora_scale, h, width, up, inner);
-        swiglu(step, gate, up);
+        swiglu(gate, up, gate, tokens * inner, step.threads);
         project(step, block.down, lora_scale, gate, inner, h, width);
         for (long i = 0; i < tokens * width; i++) x[i] += h[i];
     }
