@@ -57,5 +57,6 @@ def bench_drafts(settings: BenchSettings) -> Report:
         f"With drafts, replies are decoded {speedup:.2f} times as fast, or {overall:.2f} with reading the prompts. "
         f"{same} of {len(prompts)} have the same text."
     )
-    figures = {"speedup": speedup, "speedup_with_prompts": overall, "same_text": same / len(prompts)}
+    figures: dict[str, float | None] = {"speedup": speedup, "speedup_with_prompts": overall}
+    figures["same_text"] = same / len(prompts)
     return Report(f"{settings.load_from} on {model.runtime}, greedy.", rows, figures, verdict)

@@ -105,7 +105,8 @@ def _block_fields(block: Block) -> list[Field] | None:
 
 
 def _linear_fields(layer: Any) -> list[Field] | None:
-    base, adapter = (layer.base, [layer.a, layer.b]) if isinstance(layer, AdaptedLinear) else (layer, [])
+    base: Any = layer.base if isinstance(layer, AdaptedLinear) else layer
+    adapter: list[Tensor] = [] if base is layer else [layer.a, layer.b]
     if isinstance(base, QuantizedLinear):
         if not isinstance(base.matrix, TiledMatrix) or base.matrix.outputs % TILE_HEIGHT:
             return None

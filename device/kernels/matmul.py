@@ -52,11 +52,8 @@ def _product_in_place(inputs: Tensor, weight: Tensor) -> Callable[[Tensor, Tenso
     if 0 < rows <= FEW_ROWS_ON_X86 and suits_x86(weight) and x86.has_kernels(inputs.device):
         return X86_PRODUCT
     is_few = rows <= FEW_ROWS or size >= LARGE_WEIGHT
-    return (
-        STRIP_PRODUCT
-        if is_few and len(weight) % STRIP_HEIGHT == 0 and (rows > 1 or device.slow_vector_products)
-        else None
-    )
+    gains = is_few and (rows > 1 or device.slow_vector_products)
+    return STRIP_PRODUCT if gains and len(weight) % STRIP_HEIGHT == 0 else None
 
 
 def suits_x86(weight: Tensor) -> bool:

@@ -69,7 +69,8 @@ class TiledMatrix(QuantizedMatrix):
         else:
             pairs = codes.unflatten(2, (4, TILE_HEIGHT, 2, 2))[tiles, :, :, within].mT
             levels = torch.stack([pairs & 15, pairs >> 4], dim=-2).flatten(2).float() - 8
-        return (levels * self.tiles[..., -SCALE_BYTES:].view(torch.float16)[tiles, :, within, None]).flatten(1)
+        scales = self.tiles[..., -SCALE_BYTES:].view(torch.float16)[tiles, :, within, None]
+        return torch.flatten(levels * scales, 1)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         transposed: Tensor = torch.ops.kindling.tiles_transposed(self.tiles)
