@@ -199,6 +199,7 @@ def test_replies_draw_on_uploaded_documents_and_name_them(visit, address, tmp_pa
     unfold(page, "Documents")
     upload(page, tmp_path / "broken.pdf", box="#documents")
     expect(page.locator("#documents-problem")).to_contain_text("no text to search in broken.pdf")
+    page.wait_for_timeout(1000)  # The box is emptied after the message, which would drop a file that came at once.
     upload(page, tmp_path / "fox.md", box="#documents")
     expect(page.locator("#documents-status")).to_contain_text("1 file: fox.md")
     page.reload()
