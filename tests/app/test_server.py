@@ -220,6 +220,8 @@ def test_constrained_and_free_requests_share_a_batch_and_a_failed_grammar_fails_
         return allowed_tokens(constraint)
 
     monkeypatch.setattr(Grammar, "allowed_tokens", fail_inside_a_string)
+    # With a draft, the first reply could be over before the others have joined it.
+    monkeypatch.setattr("kindling.model.inference.scheduler.draft", lambda *_: [])
     with ThreadPoolExecutor(3) as pool:
         free = pool.submit(said, client, "markup")
         good, bad = (pool.submit(said, client, "ping", response_format=schema_format({"const": c})) for c in (123, "1"))
