@@ -20,6 +20,15 @@ window.kindling = (() => {
     for (const log of document.querySelectorAll("[role=log]:not([tabindex])")) log.tabIndex = 0;
   }).observe(document, { childList: true, subtree: true });
 
+  // Gradio reads a message box a moment after Enter or Send, when the next keys may be in it. So it is read here.
+  const sent = new WeakMap();
+  const noteMessage = ({ type, key, shiftKey, target }) => {
+    const isSending = type === "click" ? target.closest(".submit-button") : key === "Enter" && !shiftKey;
+    const box = isSending && target.closest(".block")?.querySelector("textarea");
+    if (box) sent.set(box, box.value);
+  };
+  for (const type of ["keypress", "click"]) addEventListener(type, noteMessage, true);
+
   return {
     // A value is kept only while its default stays, since a flag of a restarted server may have changed that.
     restore(values) {
@@ -35,8 +44,9 @@ window.kindling = (() => {
     },
 
     // Take a message out of its box at once. A second click then finds nothing, and what is typed next stays.
-    take(id, text, limit) {
-      const box = document.querySelector(`#${id} textarea`);
+    take(id, limit) {
+      const box = document.querySelector(`#${id} textarea`), text = sent.get(box);
+      sent.delete(box);
       if (!text || !box.value.startsWith(text)) return "";
       if (text.length > limit) return "-".repeat(limit + 1); // The server refuses that, and the text stays.
       box.value = box.value.slice(text.length);

@@ -102,7 +102,7 @@ def on_message(box: gr.Textbox, handler: Handler, inputs: Sequence[Any], outputs
         return handler(values) if values[box].strip() else dict.fromkeys(outputs, gr.skip())
 
     at = sum(each._id < box._id for each in inputs)  # Gradio orders a set of inputs so.
-    taken = f"kindling.take('{box.elem_id}', values[{at}], {MAX_MESSAGE_CHARACTERS})"
+    taken = f"kindling.take('{box.elem_id}', {MAX_MESSAGE_CHARACTERS})"
     script = f"(...values) => values.slice(0, {len(inputs) + 1}).with({at}, {taken})"
     return on(box.submit, handle, [*inputs, box], outputs, js=script, trigger_mode="multiple", **more)
 

@@ -114,8 +114,13 @@ def test_a_message_is_sent_once_and_what_is_typed_next_or_is_too_long_stays(visi
     box.fill("ping")
     button(page, "Send").dblclick()
     expect(replies(page)).to_have_text(["pong"])
-    send(page, "again")
-    page.keyboard.type("next")
+    box.fill("again")
+    box.evaluate("""box => {  // On a busy machine, the next keys come before Gradio has read the box.
+        box.dispatchEvent(new KeyboardEvent("keypress", { key: "Enter", bubbles: true, cancelable: true }));
+        document.execCommand("insertText", false, "ne");
+    }""")
+    page.keyboard.type("xt")
+    expect(page.get_by_test_id("user")).to_have_text(["ping", "again"])
     expect(replies(page)).to_have_text(["pong", "pong twice"])
     expect(box).to_have_value("next")
     send(page, "word " * 21_000)
