@@ -93,10 +93,10 @@ LOSS_SCALING = FastPath(
 )
 
 
-def layer_case(device: torch.device, dtype: torch.dtype, tokens: int = 128) -> Case:
+def layer_case(device: torch.device, dtype: torch.dtype, tokens: int = 128, width: int = 512) -> Case:
     """Return the case of a layer that is large enough for its time to be its arithmetic's."""
     tokens = 2048 if capabilities(device).accelerator else tokens
-    return Case(device, dtype, (("tokens", tokens), ("width", 512), ("inner", 1024)), training=True)
+    return Case(device, dtype, (("tokens", tokens), ("width", width), ("inner", 2 * width)), training=True)
 
 
 def prove_float32(device: torch.device) -> None:

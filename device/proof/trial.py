@@ -79,7 +79,7 @@ class Claim(Generic[*Arguments, Result]):
     always_trains: bool = False  # Whether a call without gradients goes by the trial with them.
 
 
-UNDER_WAY: list[object] = []  # The claims that are being tried. One trial may lead to another.
+UNDER_WAY: list[Any] = []  # The claims that are being tried. One trial may lead to another.
 
 
 @contextmanager

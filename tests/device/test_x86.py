@@ -158,16 +158,17 @@ def test_other_paths_are_tried_in_floats_meanwhile(proving, caplog):
     assert "Going on without" not in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["wrong", "slow"])
+@pytest.mark.parametrize("fault", ["wrong", "slightly wrong", "slow"])
 def test_integers_are_used_only_where_they_are_right_and_faster(fault, proving, monkeypatch, caplog):
     kernel = products._in_integers
     faults = {
         "wrong": lambda *a, **k: kernel(*a, **k).mul_(1.1),
+        "slightly wrong": lambda *a, **k: kernel(*a, **k).mul_(1.005),
         "slow": lambda *a, **k: time.sleep(0.05) or kernel(*a, **k),
     }
     monkeypatch.setattr(products, "_in_integers", faults[fault])
     assert not suits_integers(CPU.device, 512)
-    assert ("Going on without products in integers" in caplog.text) == (fault == "wrong")
+    assert ("Going on without products in integers" in caplog.text) == (fault != "slow")
 
 
 def test_a_run_in_integers_learns_as_one_in_floats(files, tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def test_every_product_is_that_of_the_dequantized_matrix(shape, kernel, monkeypa
     weight = torch.randn(shape)
     matrix = int8.quantize(weight, CPU)
     values = matrix.dequantize()
-    assert 0 < (values - weight).abs().max() <= weight.abs().max() / 254 * 1.01  # Half of a step.
+    assert 0 < (values - weight).abs().max() <= weight.abs().max() / 254 * 1.001  # Half of a step.
     torch.testing.assert_close(matrix.rows(torch.tensor([2, 0, len(weight) - 1])), values[[2, 0, -1]])
     for rows in (0, 1, 3, 200):
         x = torch.randn(rows, shape[1])

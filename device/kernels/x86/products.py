@@ -5,9 +5,11 @@ since a batch's gradient is far noisier than that rounding. The kernels take the
 every family's layers, autograd and the compiler alike.
 """
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from torch import Tensor
 from ...proof.arithmetic import LEAST_GAIN, layer_case, layer_example, layer_with_gradients
 from ...proof.fast_path import FastPath, ledger
 from ...proof.trial import UNDER_WAY
-from .library import call, has_kernels
+from .library import call, has_kernels, takes
 
 OPERATORS = ("mm", "mm.out", "bmm", "bmm.out", "addmm", "addmm.out", "addmm_", "baddbmm")
 SHORTEST_SIDE = 64  # In a thinner product, the rounding costs what the integers save.
@@ -31,7 +33,10 @@ def suits_integers(device: torch.device, width: int, must_be_faster: bool = True
     """Return whether a model of this width should train in integers. With AVX-512, floats are often as fast."""
     if width < NARROWEST_MODEL or not has_kernels(device):
         return False
-    proof = INTEGER_PRODUCTS.prove(layer_case(device, torch.float32, tokens=512))
+    case = layer_case(device, torch.float32, tokens=512, width=min(width // 8 * 8, 512))
+    proof = FORWARD_PRODUCTS.prove(case._replace(training=False))
+    if proof.outcome == "passed":
+        proof = INTEGER_PRODUCTS.prove(case)
     if proof.is_fault:
         ledger(device).report(proof)
     return proof.outcome == "passed" or (proof.outcome == "slow" and not must_be_faster)
@@ -51,7 +56,7 @@ def multiplying_in_integers() -> Iterator[None]:
 
 def uses_integers() -> bool:
     """Another path's trial needs torch's own kernels, to have a result to go by."""
-    return bool(_libraries) and UNDER_WAY in ([], [INTEGER_PRODUCTS])
+    return bool(_libraries) and all(claim.name == INTEGER_PRODUCTS.name for claim in UNDER_WAY)
 
 
 def symmetric_bmm(a: Tensor, b: Tensor) -> Tensor:
@@ -63,26 +68,29 @@ def symmetric_bmm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, **options: Any) -> Any:
-    """`tensors` are the two factors, after the addend if the operator has one.
-
-    Whatever torch would refuse is left to it, and so is an output that it would have to resize or reorder.
-    """
+    """`tensors` are the two factors, after the addend if the operator has one."""
     *addend, a, b = tensors
     output = addend[0] if is_in_place else options.get("out")
-    are_floats = all(each.dtype is torch.float32 for each in (*addend, a if output is None else output))
-    if _is_large(a, b) and are_floats and uses_integers():
-        shape = (*a.shape[:-1], b.size(-1))
-        is_thin = min(*shape[-2:], a.size(-1)) < SHORTEST_SIDE
-        has_kernel = not is_thin or (
-            a.dim() == 2 and b.size(1) % 8 == 0 and (b.is_contiguous() or b.numel() < a.numel())
-        )
-        if has_kernel and (output is None or (output.shape == shape and output.is_contiguous())):
-            output = a.new_empty(shape) if output is None else output
-            if addend:
-                output.copy_(addend[0])
-            alpha, beta = options.get("alpha", 1), options.get("beta", 1) if addend else 0
-            return (_in_floats if is_thin else _in_integers)(a, b, output, alpha, beta)
-    return original.call_boxed(keys, *tensors, **options)
+    kernel = _kernel_for(a, b, output)
+    if not kernel or any(each.dtype is not torch.float32 for each in addend):
+        return original.call_boxed(keys, *tensors, **options)
+    output = a.new_empty(*a.shape[:-1], b.size(-1)) if output is None else output
+    if addend:
+        output.copy_(addend[0])
+    return kernel(a, b, output, options.get("alpha", 1), options.get("beta", 1) if addend else 0)
+
+
+def _kernel_for(a: Tensor, b: Tensor, output: Tensor | None) -> Callable[..., Tensor] | None:
+    """Whatever torch would refuse is left to it, and so is an output that it would have to resize or reorder."""
+    if not (_is_large(a, b) and uses_integers()):
+        return None
+    shape = (*a.shape[:-1], b.size(-1))
+    if output is not None and not (output.shape == shape and takes(output)):
+        return None
+    if min(*shape[-2:], a.size(-1)) >= SHORTEST_SIDE:
+        return _in_integers
+    has_thin_kernel = a.dim() == 2 and b.size(1) % 8 == 0 and (b.is_contiguous() or b.numel() < a.numel())
+    return _in_floats if has_thin_kernel else None
 
 
 def _is_large(a: Tensor, b: Tensor) -> bool:
@@ -113,7 +121,8 @@ def _in_floats(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float) 
 
 def _products(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
     thin = x @ weight[:8].T @ weight[8:16]
-    return [*layer_with_gradients(x, weight, dtype), thin.detach(), symmetric_bmm(x[None].mT, x[None]).detach()]
+    layer = layer_with_gradients(x, weight, dtype) if x.requires_grad else [x @ weight.T @ weight]
+    return [*layer, thin.detach(), symmetric_bmm(x[None].mT, x[None]).detach()]
 
 
 INTEGER_PRODUCTS = FastPath(
@@ -124,3 +133,4 @@ INTEGER_PRODUCTS = FastPath(
     tolerance=12,  # That is for a gradient that has passed through two products in 8 bits.
     max_slowdown=1 / LEAST_GAIN,
 )
+FORWARD_PRODUCTS = replace(INTEGER_PRODUCTS, tolerance=1, max_slowdown=math.inf)  # These have 16 bits.
