@@ -21,6 +21,7 @@ from ..device.runtime import Runtime
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
 # that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three train as well as Muon's five.
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
+NARROWEST_BLOCK = 128  # Narrower blocks lose more in each step than their speed wins back.
 
 
 def orthogonalize(x: Tensor) -> Tensor:
@@ -85,12 +86,23 @@ def _norm_bound(norms: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both."""
+    """Updates are scaled to the size of AdamW's (Liu et al. 2025), so that one learning rate serves both.
+
+    A matrix whose shorter side is over `block_size` is cut across that side, and each block is orthogonalized alone.
+    Half the side takes a quarter to a half of the arithmetic, and gives a slightly worse direction.
+    """
 
     def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, runtime: Runtime, momentum: float = 0.85
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        runtime: Runtime,
+        block_size: float = math.inf,
+        momentum: float = 0.85,
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self._block_size = block_size
         self.dtype = runtime.matmul_dtype
         self._stack_size = runtime.capabilities.working_set
 
@@ -116,7 +128,15 @@ class Muon(torch.optim.Optimizer):
         averages = [self.state[weight]["momentum"] for weight in weights]
         foreach("lerp_", averages, gradients, 1 - momentum)
         foreach("lerp_", gradients, averages, momentum)  # This is Nesterov's look ahead.
-        directions = torch.stack(gradients).to(self.dtype)
-        updates = QUICK_ITERATION(directions.view(-1, rows, columns)).view(directions.shape).float()
+        directions = torch.stack(self._blocks(gradients)).to(self.dtype)
+        updates = QUICK_ITERATION(directions.flatten(0, -3)).view(directions.shape).float()
         foreach("mul_", weights, 1 - lr * weight_decay)
-        foreach("add_", weights, updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
+        foreach("add_", self._blocks(weights), updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
+
+    def _blocks(self, matrices: list[Tensor]) -> list[Tensor]:
+        """Return views of the matrices' blocks, which all have one shape."""
+        rows, columns = matrices[0].shape[-2:]
+        side, dim = (rows, -2) if rows <= columns else (columns, -1)
+        while side > self._block_size and side >= 2 * NARROWEST_BLOCK and side % 2 == 0:
+            side //= 2
+        return [block for matrix in matrices for block in matrix.split(side, dim)]

@@ -24,8 +24,8 @@ VALUE_HEAD_NAME = "critic"  # Checkpoints store the value head under this name.
 class OptimizerKind:
     """All that Kindling knows of an optimizer. It steps the blocks' matrices, and AdamW steps all other weights."""
 
-    # It takes the matrices, the learning rate and the weight decay. With None, AdamW steps the matrices too.
-    build: Callable[[list[Tensor], float, float, Runtime], torch.optim.Optimizer] | None
+    # It takes the matrices. With None, AdamW steps those too.
+    build: Callable[[list[Tensor], "OptimizerConfig", Runtime], torch.optim.Optimizer] | None
     moments: int  # The float32 values that it keeps for each parameter.
     can_shard: bool
     learning_rate: float  # The default for a new model of width 128.
@@ -40,7 +40,9 @@ OPTIMIZERS = {
     # Beside Muon, embeddings and norms learn best with a higher learning rate than its, and with a long memory of their
     # gradient's size, because a rare token's row gets a gradient only now and then.
     "muon": OptimizerKind(
-        build=Muon,
+        build=lambda matrices, config, runtime: Muon(
+            matrices, config.learning_rate, config.weight_decay, runtime, config.block_size
+        ),
         moments=1,
         can_shard=False,
         learning_rate=6e-3,
@@ -60,6 +62,7 @@ class OptimizerConfig:
     grad_clip: float = 1.0
     decay_embeddings: bool = False
     average_weights: bool = False
+    block_size: float = math.inf  # Muon cuts wider matrices into blocks.
 
 
 class ValueHead(NamedTuple):
@@ -121,7 +124,7 @@ class Optimizer:
             for group, weights in adamw_groups.items()
         ]
         if chosen.build:
-            self._optimizers.append(chosen.build(matrices, config.learning_rate, config.weight_decay, model.runtime))
+            self._optimizers.append(chosen.build(matrices, config, model.runtime))
         self.average = WeightAverage(self.weights) if config.average_weights else None
 
     @torch.no_grad()

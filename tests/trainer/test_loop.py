@@ -161,6 +161,26 @@ def test_muon_on_the_gram_matrix_equals_the_plain_iteration_in_float64(shape):
     assert (QUICK_ITERATION.fast(matrices) - orthogonalize(matrices.double())).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("shape", "block_size", "block"),
+    [
+        ((512, 640), 256, (256, 640)),
+        ((2, 640, 512), 1, (640, 128)),
+        ((192, 256), 1, (192, 256)),
+        ((256, 256), math.inf, (256, 256)),
+    ],
+)
+def test_muon_orthogonalizes_each_block_of_a_wide_matrix_alone(shape, block_size, block):
+    def blocks(matrix):
+        return torch.stack([part for strip in matrix.split(block[0], -2) for part in strip.split(block[1], -1)])
+
+    weight = torch.zeros(shape)
+    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected = -0.2 * math.sqrt(max(shape)) * orthogonalize(blocks(weight.grad).flatten(0, -3))
+    Muon([weight], lr=1, weight_decay=0, runtime=CPU, block_size=block_size).step()
+    torch.testing.assert_close(blocks(weight).flatten(0, -3), expected, atol=1e-3, rtol=0)
+
+
 def test_float16_backs_off_and_then_steps(pretraining, tmp_path, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, 2.0**24, **options))

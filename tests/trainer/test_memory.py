@@ -166,8 +166,8 @@ def test_the_table_in_the_manual_is_what_the_estimate_gives(monkeypatch):
 
 
 def test_one_entry_adds_an_optimizer_to_the_step_and_to_the_estimate(monkeypatch):
-    def build(matrices, learning_rate, weight_decay, runtime):
-        return torch.optim.SGD(matrices, learning_rate)
+    def build(matrices, config, runtime):
+        return torch.optim.SGD(matrices, config.learning_rate)
 
     monkeypatch.setitem(OPTIMIZERS, "sgd", replace(OPTIMIZERS["adamw"], build=build, moments=0))
     model = random_model()

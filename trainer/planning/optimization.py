@@ -20,6 +20,8 @@ REGULARIZED_EPOCHS = 1.5  # From here on, a new model would start to memorize.
 FRESH_EPOCHS = 4  # Up to here, repeated text teaches nearly as much as new text (Muennighoff et al. 2023).
 MAX_USEFUL_EPOCHS = 32  # Past this, even a regularized model gains next to nothing.
 MIN_TIMESCALE_STEPS = 20  # With a shorter memory, the weights cannot grow enough to learn anything.
+# Muon's cost grows with a matrix's side, and the model's with a step's tokens. At this ratio it is a fifth of a step.
+TOKENS_PER_BLOCK_SIDE = 4
 
 
 def is_narrow_task(asked: TrainSettings, data: TrainingData, is_external: bool) -> bool:
@@ -66,6 +68,8 @@ def choose_optimizer(
     config = OptimizerConfig(name, given.learning_rate or float(f"{rate:.2g}"), grad_clip=given.grad_clip)
     if stage.is_pretraining and asked.model.is_new and epochs >= REGULARIZED_EPOCHS:
         config = _regularized(config, epochs, length.rows_per_epoch / length.rows_per_step)
+    if stage.is_pretraining and asked.model.is_new and not model.runtime.is_accelerator:
+        config = replace(config, block_size=length.rows_per_step * data.size.row_length / TOKENS_PER_BLOCK_SIDE)
     values = asked.flat()
     flags = ("weight_decay", "decay_embeddings", "average_weights")
     return replace(config, **{flag: values[flag] for flag in flags if values.get(flag) is not None})
