@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _VOCABULARIES: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+USUAL_JSON = '{\n  "a": "b",\n  "c": "d"\n}'
 
 
 class ConstraintFailed(UserError):
@@ -34,6 +35,7 @@ class Grammar:
     def __init__(self, tokenizer: Tokenizer, lark: str) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
+        self.example = tokenizer.encode(USUAL_JSON)  # A draft copies from it the spacing that a grammar leaves open.
         self._vocab_size = len(tokenizer)
         limits = LLParserLimits(verbose_errors=False)
         self._vocabulary = _vocabulary(tokenizer)

@@ -22,6 +22,7 @@ def draft(completion: Completion, most: int) -> list[int]:
     ids = completion.prompt + completion.ids
     if not isinstance(completion.constraint, Grammar):
         return _continuation(ids)[:most]
+    ids = completion.constraint.example + ids
     ahead, guesses = completion.constraint.start(), list[int]()
     while len(guesses) < most:
         copied = [] if (forced := ahead.forced_tokens()) else _continuation(ids + guesses)[:most]

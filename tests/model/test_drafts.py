@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,13 +9,13 @@ from kindling.chat.structured import text_grammar
 from kindling.model import Sampling, load
 from kindling.model.inference.completion import TokenOptions
 from kindling.model.inference.constraints import ConstraintFailed, Grammar
-from kindling.model.inference.drafts import _continuation
+from kindling.model.inference.drafts import _continuation, draft
 from kindling.model.inference.scheduler import Scheduler
 from kindling.model.loading import save
 from kindling.model.lora import attach, new_adapter, swapped_adapter
 from kindling.model.runner import ModelRunner
 from kindling.model.x86_runner import X86Runner
-from support import on_x86, random_model
+from support import on_x86, random_model, tokenizer
 
 pytestmark = on_x86
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64}
@@ -89,6 +90,16 @@ def test_tokens_that_a_schema_forces_take_no_step_of_their_own(tmp_path):
     model = loaded(tmp_path)
     schema = {"enum": ["a quick brown fox jumps over it", "why do zebras munch"]}
     assert steps_saved(model, [[5, 6, 7]], GREEDY, TokenOptions(text_grammar(model.tokenizer, schema))) > 0.6
+
+
+def test_the_usual_spacing_of_json_is_guessed_before_a_reply_has_shown_it():
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    grammar, ids = text_grammar(tokenizer(), schema).start(), tokenizer().encode('{"name":')
+    for token in ids:
+        grammar.advance(token)
+    assert tokenizer().decode(draft(Mock(prompt=[5], ids=ids, constraint=grammar), 4)).startswith(' "')
+    grammar.example = []
+    assert not draft(Mock(prompt=[5], ids=ids, constraint=grammar), 4)
 
 
 def test_a_grammar_that_fails_inside_a_draft_costs_the_others_nothing(tmp_path, monkeypatch):
