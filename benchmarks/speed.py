@@ -72,6 +72,9 @@ def _run_workload(workload: Workload, runtime: Runtime, rounds: int) -> tuple[li
     for name in workload.workers:
         statistics = _statistics(measurements.get(name), seconds_at_peak=workload.cost / peak_rate)
         rows.append({"work": workload.title, "unit": workload.unit, "by": name} | statistics)
+        if name in measurements and (rewards := measurements[name][-1].rewards):
+            workload.figures.update({f"{name}'s first reward": rewards[0], f"{name}'s last reward": rewards[-1]})
+            log.info(f"{name}'s mean reward in each step: {', '.join(f'{reward:.1f}' for reward in rewards)}")
     return rows, peak_rate
 
 
@@ -82,7 +85,7 @@ def _statistics(measurements: list[Measurement] | None, seconds_at_peak: float) 
     """
     if not measurements:
         return {"overall": "absent"} | dict.fromkeys(("median", "lowest", "highest", "share_of_limit", "peak_MB"))
-    work, seconds, peak_memory = zip(*measurements, strict=True)
+    work, seconds, peak_memory, _ = zip(*measurements, strict=True)
     rates = [measurement.work / measurement.seconds for measurement in measurements]
     overall = sum(work) / sum(seconds)
     exact = {

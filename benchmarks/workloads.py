@@ -40,6 +40,7 @@ GRPO_PROMPTS = 8
 NUM_GENERATIONS = 8
 REPLY_TOKENS = 64
 LORA_RANK = 8
+GRPO_LEARNING_RATE = 2e-5  # It is high enough to move the reward in a few steps.
 
 # FLOPs per weight and token.
 FORWARD = 2
@@ -150,8 +151,11 @@ class WorkloadBuilder:
         return Workload("DPO", "pairs", workers, cost)
 
     def grpo(self) -> Workload:
-        """The reward differs between replies, so that no group is dropped. Both trainers count their sampled tokens."""
-        data = self._dataset("grpo", self.settings.prompts_path)
+        """The reward differs between replies, so that no group is dropped. Both trainers count their sampled tokens.
+
+        Every step has the same prompts, and both have one learning rate, so the rewards should rise alike.
+        """
+        data = self._dataset("grpo", self.settings.prompts_path, GRPO_PROMPTS)
         reward_file = self.folder / "reward.py"
         reward_file.write_text("def spaces(reply):\n    return reply.count(' ')\n", encoding="utf-8")
         flags: dict[str, Any] = {
@@ -160,12 +164,15 @@ class WorkloadBuilder:
             "num_generations": NUM_GENERATIONS,
             "max_gen_len": REPLY_TOKENS,
             "reward": f"{reward_file}:spaces",
+            "learning_rate": GRPO_LEARNING_RATE,
+            "max_steps": 2 + self.settings.rounds * self._steps_per_round,
         }
         trl_options = {
             "per_device_train_batch_size": NUM_GENERATIONS * flags["batch_size"],
             "gradient_accumulation_steps": flags["accumulation_steps"],
             "num_generations": NUM_GENERATIONS,
             "max_completion_length": REPLY_TOKENS,
+            "learning_rate": GRPO_LEARNING_RATE,
         }
         workers = self._kindling_and_trl("grpo", data, flags, "count", trl_options)
         per_weight = FORWARD + FORWARD_BACKWARD  # Each token is sampled, and then trained on.

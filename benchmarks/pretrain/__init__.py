@@ -75,6 +75,8 @@ def _sweep(race: Race, peer: Peer, settings: BenchSettings) -> Result:
     run = cache(partial(race.run_peer, peer.name, peer.packs))
     scale = peer.learning_rate_scale if scaled_learning_rate in swept else 1
     first = Trial(preset, settings.peer_batch_size, settings.peer_learning_rate * scale)
+    if not swept:
+        return run(first)
     best = hill_climb(first, swept, lambda trial: run(trial).bits_per_byte)
     log.info(f"The best of the {peer.name}'s {run.cache_info().currsize} runs has {best}.")
     return run(best)

@@ -33,7 +33,10 @@ class Timed(Algorithm[Any, MicroBatch]):
         if timed_steps >= 0 and timed_steps % self.steps_per_round == 0:
             self.timer.end_round(self.work)
             self.work = 0
-        return self.inner.prepare_step(step)
+        data = self.inner.prepare_step(step)
+        if "train_reward" in data.metrics:
+            self.timer.rewards.append(data.metrics["train_reward"])
+        return data
 
     def collate(self, examples: Sequence[Any]) -> MicroBatch:
         batch: MicroBatch = self.inner.collate(examples)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -32,12 +32,14 @@ class Measurement(NamedTuple):
     work: float  # In the workload's unit, such as tokens.
     seconds: float
     peak_memory: int | None
+    rewards: Sequence[float] = ()  # In RL, the mean reward of every step so far.
 
 
 class RoundTimer:
     """Times the rounds inside a worker process."""
 
     def __init__(self, runtime: Runtime) -> None:
+        self.rewards: list[float] = []
         self._runtime = runtime
         self._start = time.perf_counter()
 
@@ -45,7 +47,7 @@ class RoundTimer:
         """Report the work done in this round, and wait for the next round. Exit if there is none."""
         self._runtime.synchronize()
         peak = peak_memory(self._runtime.device) if measure_memory else None
-        measurement = Measurement(work, time.perf_counter() - self._start, peak)
+        measurement = Measurement(work, time.perf_counter() - self._start, peak, self.rewards)
         print(f"\n{LINE_PREFIX}{json.dumps(measurement)}", flush=True)
         if not sys.stdin.readline():
             sys.exit()

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import datasets
@@ -13,6 +14,7 @@ import trl
 
 from ...device.runtime import Runtime
 from ...device.training import reusing_memory, tensor_cores
+from ...trainer.planning.schedule import learning_rate_factor
 from .protocol import RoundTimer
 
 
@@ -32,7 +34,9 @@ def run(command: str, flags: dict[str, Any], unit: str, steps_per_round: int, tr
 
     def spaces(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         work.append(sum(map(len, completion_ids)))
-        return [float(reply[0]["content"].count(" ")) for reply in completions]
+        rewards = [float(reply[0]["content"].count(" ")) for reply in completions]
+        timer.rewards.append(fmean(rewards))
+        return rewards
 
     precision = {"bf16": runtime.dtype == torch.bfloat16, "fp16": runtime.dtype == torch.float16}
     config = config_class(
@@ -59,6 +63,10 @@ def run(command: str, flags: dict[str, Any], unit: str, steps_per_round: int, tr
         train_dataset=datasets.Dataset.from_list(rows),
         callbacks=[EndRound()],
         **extras,
+    )
+    trainer.create_optimizer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(  # It has Kindling's schedule, so that rewards compare.
+        trainer.optimizer, lambda step: learning_rate_factor((step + 0.5) / flags["max_steps"])
     )
     training_step = trainer.training_step
 

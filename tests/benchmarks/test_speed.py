@@ -50,7 +50,9 @@ def test_both_sides_count_the_rows_of_a_table(parrot, tmp_path):
 def test_both_sides_take_the_same_pairs_and_sample_the_same_number_of_episodes(tuned, tmp_path):
     builder = WorkloadBuilder(BenchSettings(load_from=str(tuned), rounds=1), CPU, tmp_path)
     assert work_done(builder.dpo()) == {"Kindling": 8, "TRL": 8}
-    assert all(64 <= tokens <= 64 * 64 for tokens in work_done(builder.grpo()).values())
+    (ours,), (theirs,) = run_interleaved(builder.grpo().workers, 1, before_round=lambda: None).values()
+    assert all(64 <= each.work <= 64 * 64 and len(each.rewards) == 2 for each in (ours, theirs))
+    assert ours.rewards[0] == pytest.approx(theirs.rewards[0], rel=0.4) and ours.rewards[0] > 0
 
 
 @pytest.mark.bench
