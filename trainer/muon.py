@@ -21,7 +21,7 @@ from ..device.runtime import Runtime
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
 # that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three train as well as Muon's five.
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
-NARROWEST_BLOCK = 128  # Narrower blocks lose more in each step than their speed wins back.
+NARROWEST_BLOCK = 128  # Narrower blocks save little more time, and cost several times as much loss.
 
 
 def orthogonalize(x: Tensor) -> Tensor:

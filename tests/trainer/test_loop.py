@@ -181,6 +181,15 @@ def test_muon_orthogonalizes_each_block_of_a_wide_matrix_alone(shape, block_size
     torch.testing.assert_close(blocks(weight).flatten(0, -3), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize(("batch_size", "side"), [(1, 128), (16, 256)])
+def test_pretraining_cuts_matrices_into_blocks_only_for_a_small_step(batch_size, side, pretraining, monkeypatch):
+    sides = set()
+    monkeypatch.setattr("kindling.trainer.muon.QUICK_ITERATION", lambda x: sides.add(min(x.shape[1:])) or x)
+    flags = {"hidden_size": 256, "num_hidden_layers": 1, "max_seq_len": 64, "max_steps": 1, "val_fraction": 0}
+    kindling("pretrain", **pretraining | flags, batch_size=batch_size)
+    assert max(sides) == side
+
+
 def test_float16_backs_off_and_then_steps(pretraining, tmp_path, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, 2.0**24, **options))

@@ -24,7 +24,6 @@ from .optimization import REGULARIZED_EPOCHS
 log = logging.getLogger(__name__)
 
 # The gain shrinks as a run gets longer, and it has not been measured on little text. See benchmarks/learning.md.
-# The gain shrinks as a run gets longer, and it has not been measured on little text.
 MIN_DATA_TOKENS = 500_000
 MAX_RUN_TOKENS = 1_500_000
 

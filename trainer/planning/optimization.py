@@ -20,7 +20,7 @@ REGULARIZED_EPOCHS = 1.5  # From here on, a new model would start to memorize.
 FRESH_EPOCHS = 4  # Up to here, repeated text teaches nearly as much as new text (Muennighoff et al. 2023).
 MAX_USEFUL_EPOCHS = 32  # Past this, even a regularized model gains next to nothing.
 MIN_TIMESCALE_STEPS = 20  # With a shorter memory, the weights cannot grow enough to learn anything.
-# Muon's cost grows with a matrix's side, and the model's with a step's tokens. At this ratio it is a fifth of a step.
+# Muon's cost grows with a block's side, and the model's with a step's tokens. See benchmarks/learning.md.
 TOKENS_PER_BLOCK_SIDE = 4
 
 
