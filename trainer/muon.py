@@ -21,7 +21,6 @@ from ..device.runtime import Runtime
 # Each step maps every singular value s to a s + b s^3 + c s^5. The coefficients are the minimax fit to 1 over the range
 # that the step before leaves, starting from [0.02, 1] (Amsel et al. 2025). Three train as well as Muon's five.
 NEWTON_SCHULZ = [(7.6369, -21.4705, 15.4644), (3.2004, -2.3580, 0.4808), (2.2185, -1.5741, 0.3975)]
-NARROWEST_BLOCK = 128  # Narrower blocks save little more time, and cost several times as much loss.
 
 
 def orthogonalize(x: Tensor) -> Tensor:
@@ -98,11 +97,11 @@ class Muon(torch.optim.Optimizer):
         lr: float,
         weight_decay: float,
         runtime: Runtime,
-        block_size: float = math.inf,
+        block_size: int = 0,
         momentum: float = 0.85,
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self._block_size = block_size
+        self._block_size = block_size or math.inf
         self.dtype = runtime.matmul_dtype
         self._stack_size = runtime.capabilities.working_set
 
@@ -137,6 +136,6 @@ class Muon(torch.optim.Optimizer):
         """Return views of the matrices' blocks, which all have one shape."""
         rows, columns = matrices[0].shape[-2:]
         side, dim = (rows, -2) if rows <= columns else (columns, -1)
-        while side > self._block_size and side >= 2 * NARROWEST_BLOCK and side % 2 == 0:
+        while side > self._block_size and side % 2 == 0:
             side //= 2
         return [block for matrix in matrices for block in matrix.split(side, dim)]

@@ -41,7 +41,7 @@ OPTIMIZERS = {
     # gradient's size, because a rare token's row gets a gradient only now and then.
     "muon": OptimizerKind(
         build=lambda matrices, config, runtime: Muon(
-            matrices, config.learning_rate, config.weight_decay, runtime, config.block_size
+            matrices, config.learning_rate, config.weight_decay, runtime, config.muon_block_size
         ),
         moments=1,
         can_shard=False,
@@ -62,7 +62,7 @@ class OptimizerConfig:
     grad_clip: float = 1.0
     decay_embeddings: bool = False
     average_weights: bool = False
-    block_size: float = math.inf  # Muon cuts wider matrices into blocks.
+    muon_block_size: int = 0
 
 
 class ValueHead(NamedTuple):

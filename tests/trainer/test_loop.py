@@ -27,6 +27,7 @@ from support import (
     MOE,
     TINY,
     exchange,
+    interrupted,
     kindling,
     random_ids,
     random_model,
@@ -165,9 +166,9 @@ def test_muon_on_the_gram_matrix_equals_the_plain_iteration_in_float64(shape):
     ("shape", "block_size", "block"),
     [
         ((512, 640), 256, (256, 640)),
-        ((2, 640, 512), 1, (640, 128)),
-        ((192, 256), 1, (192, 256)),
-        ((256, 256), math.inf, (256, 256)),
+        ((2, 640, 512), 255, (640, 128)),
+        ((192, 256), 255, (192, 256)),
+        ((256, 256), 0, (256, 256)),
     ],
 )
 def test_muon_orthogonalizes_each_block_of_a_wide_matrix_alone(shape, block_size, block):
@@ -187,6 +188,20 @@ def test_pretraining_cuts_matrices_into_blocks_only_for_a_small_step(batch_size,
     monkeypatch.setattr("kindling.trainer.muon.QUICK_ITERATION", lambda x: sides.add(min(x.shape[1:])) or x)
     flags = {"hidden_size": 256, "num_hidden_layers": 1, "max_seq_len": 64, "max_steps": 1, "val_fraction": 0}
     kindling("pretrain", **pretraining | flags, batch_size=batch_size)
+    assert max(sides) == side
+
+
+@pytest.mark.parametrize(("is_stored", "side"), [(True, 128), (False, 256)])
+def test_a_run_resumes_with_its_blocks_and_an_older_one_with_none(is_stored, side, pretraining, tmp_path, monkeypatch):
+    flags = {"hidden_size": 256, "num_hidden_layers": 1, "max_seq_len": 64, "batch_size": 1, "val_fraction": 0}
+    interrupted(monkeypatch, "pretrain", 1, **pretraining | flags, max_steps=3)
+    for path in [] if is_stored else (tmp_path / "out").rglob("run.json"):
+        run = json.loads(path.read_text())
+        del run["settings"]["muon_block_size"]
+        path.write_text(json.dumps(run))
+    sides = set()
+    monkeypatch.setattr("kindling.trainer.muon.QUICK_ITERATION", lambda x: sides.add(min(x.shape[1:])) or x)
+    kindling("pretrain", from_resume=1)
     assert max(sides) == side
 
 

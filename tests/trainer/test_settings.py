@@ -9,6 +9,7 @@ from support import kindling, program, read_rows, read_run, refusal, write_rows
 
 BASE = {"hidden_size": 32, "num_hidden_layers": 1, "max_seq_len": 32, "max_steps": 4, "vocab_size": 350}
 CHANGES_THE_WEIGHTS = {
+    "muon_block_size": 8,
     "hidden_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -115,6 +116,7 @@ def test_every_setting_has_a_test():
         ({"num_attention_heads": 4, "num_key_value_heads": 3}, "cannot share"),
         ({"use_moe": 1, "num_experts_per_tok": 5}, "5 of 4 experts"),
         ({"learning_rate": "nan"}, "finite"),
+        ({"optimizer": "adamw", "muon_block_size": 64}, "cannot apply"),
         ({"batch_size": 0}, "at least 1"),
         ({"save_weight": "../elsewhere"}, "plain name"),
         ({"wandb_project": "p"}, "--use_wandb"),

@@ -41,6 +41,9 @@ class PretrainSettings(TrainSettings):
         "how to start a new model's embeddings; cooccurrence, the default in short runs, counts neighboring tokens",
         choices=("random", "cooccurrence"),
     )
+    muon_block_size: int | None = setting(
+        None, "Muon halves a matrix's shorter side until it is at most this; 0 never does; automatic on a CPU", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from ...base.errors import UserError
 from ...formats.saved_model import SavedModel
 from ...model.language_model import LanguageModel
 from ..algorithm import Stage
@@ -22,6 +23,7 @@ MAX_USEFUL_EPOCHS = 32  # Past this, even a regularized model gains next to noth
 MIN_TIMESCALE_STEPS = 20  # With a shorter memory, the weights cannot grow enough to learn anything.
 # Muon's cost grows with a block's side, and the model's with a step's tokens. See benchmarks/learning.md.
 TOKENS_PER_BLOCK_SIDE = 4
+MIN_BLOCK_SIZE = 255  # No half is then under 128, where a step would learn much less.
 
 
 def is_narrow_task(asked: TrainSettings, data: TrainingData, is_external: bool) -> bool:
@@ -68,10 +70,13 @@ def choose_optimizer(
     config = OptimizerConfig(name, given.learning_rate or float(f"{rate:.2g}"), grad_clip=given.grad_clip)
     if stage.is_pretraining and asked.model.is_new and epochs >= REGULARIZED_EPOCHS:
         config = _regularized(config, epochs, length.rows_per_epoch / length.rows_per_step)
-    if stage.is_pretraining and asked.model.is_new and not model.runtime.is_accelerator:
-        config = replace(config, block_size=length.rows_per_step * data.size.row_length / TOKENS_PER_BLOCK_SIDE)
     values = asked.flat()
-    flags = ("weight_decay", "decay_embeddings", "average_weights")
+    if name != "muon" and values.get("muon_block_size"):
+        raise UserError(f"This run uses {name}, so --muon_block_size cannot apply. Leave it out.")
+    if name == "muon" and "muon_block_size" in values and asked.model.is_new and not model.runtime.is_accelerator:
+        side = length.rows_per_step * data.size.row_length // TOKENS_PER_BLOCK_SIDE
+        config = replace(config, muon_block_size=max(MIN_BLOCK_SIZE, side))
+    flags = ("weight_decay", "decay_embeddings", "average_weights", "muon_block_size")
     return replace(config, **{flag: values[flag] for flag in flags if values.get(flag) is not None})
 
 

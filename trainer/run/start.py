@@ -44,9 +44,12 @@ MAY_CHANGE = (
     "val_path",
 )
 # A run that was stored before these settings existed goes on as it began.
-BEFORE_THEY_EXISTED = {"keep": "last", "patience": 0, "split": "all", "data_version": 1, "replay": 0} | dict.fromkeys(
-    ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix", "stop_when_learned"), False
-)
+BEFORE_THEY_EXISTED = {
+    **{"keep": "last", "patience": 0, "split": "all", "data_version": 1, "replay": 0, "muon_block_size": 0},
+    **dict.fromkeys(
+        ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix", "stop_when_learned"), False
+    ),
+}
 
 
 @dataclass(frozen=True)
