@@ -45,10 +45,17 @@ MAY_CHANGE = (
 )
 # A run that was stored before these settings existed goes on as it began.
 BEFORE_THEY_EXISTED = {
-    **{"keep": "last", "patience": 0, "split": "all", "data_version": 1, "replay": 0, "muon_block_size": 0},
-    **dict.fromkeys(
-        ("decay_embeddings", "average_weights", "shift_sequences", "share_prefix", "stop_when_learned"), False
-    ),
+    "keep": "last",
+    "patience": 0,
+    "split": "all",
+    "data_version": 1,
+    "replay": 0,
+    "muon_block_size": 0,
+    "decay_embeddings": False,
+    "average_weights": False,
+    "shift_sequences": False,
+    "share_prefix": False,
+    "stop_when_learned": False,
 }
 
 
