@@ -25,7 +25,7 @@ window.kindling = (() => {
   const noteMessage = ({ type, key, shiftKey, target }) => {
     const isSending = type === "click" ? target.closest(".submit-button") : key === "Enter" && !shiftKey;
     const box = isSending && target.closest(".block")?.querySelector("textarea");
-    if (box) sent.set(box, box.value);
+    if (box) sent.set(box, [box.value.slice(0, box.selectionEnd), box.value.slice(box.selectionEnd)]);
   };
   for (const type of ["keypress", "click"]) addEventListener(type, noteMessage, true);
 
@@ -43,13 +43,13 @@ window.kindling = (() => {
       if (defaults) sessionStorage[KEPT] = JSON.stringify(defaults.map((value, at) => [value ?? null, values[at]]));
     },
 
-    // Take a message out of its box at once. A second click then finds nothing, and what is typed next stays.
+    // Take a message out of its box at once. A second click then finds nothing, and what is typed next at the caret stays.
     take(id, limit) {
-      const box = document.querySelector(`#${id} textarea`), text = sent.get(box);
+      const box = document.querySelector(`#${id} textarea`), [head, tail] = sent.get(box) ?? ["", ""], text = head + tail;
       sent.delete(box);
-      if (!text || !box.value.startsWith(text)) return "";
+      if (!text || !box.value.startsWith(head) || !box.value.slice(head.length).endsWith(tail)) return "";
       if (text.length > limit) return "-".repeat(limit + 1); // The server refuses that, and the text stays.
-      box.value = box.value.slice(text.length);
+      box.value = box.value.slice(head.length, box.value.length - tail.length);
       box.dispatchEvent(new Event("input", { bubbles: true }));
       return text;
     },

@@ -117,19 +117,20 @@ def act(
 ) -> Any:
     """Do the same with a handler that may refuse. That is shown in `area`, and the rest of the page stays as it is."""
 
-    return on(triggers, lambda values: _caught(partial(handler, values), area), inputs, [area, *outputs], **more)
+    return on(triggers, lambda values: caught(partial(handler, values), area), inputs, [area, *outputs], **more)
 
 
 def on_buttons(html: gr.HTML, handler: Callable[[Fields], Updates | None], area: gr.HTML, **more: Any) -> Any:
     """Do the same when a button in a `text_area` is clicked, or a text in it is edited."""
 
     def handle(event: gr.EventData) -> Updates:
-        return _caught(partial(handler, event.fields), area)
+        return caught(partial(handler, event.fields), area)
 
     return html.click(handle, None, [area], trigger_mode="multiple", **QUIETLY, **more)
 
 
-def _caught(handler: Callable[[], Updates | None], area: gr.HTML) -> Updates:
+def caught(handler: Callable[[], Updates | None], area: gr.HTML) -> Updates:
+    """Return the handler's updates, or else the one that shows its refusal in `area`."""
     try:
         return {area: ""} | (handler() or {})
     except UserError as error:

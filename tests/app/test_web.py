@@ -108,13 +108,15 @@ def test_each_tab_keeps_its_conversation_and_settings_and_a_closed_one_is_taken_
     expect(replies(open_chat(visit, address))).to_have_text(["pong"])
 
 
-def test_a_message_is_sent_once_and_what_is_typed_next_or_is_too_long_stays(visit, address):
+@pytest.mark.parametrize("caret", [2, 5], ids=["inside", "at the end"])
+def test_a_message_is_sent_once_and_what_is_typed_next_or_is_too_long_stays(caret, visit, address):
     page = open_chat(visit, address)
     box = page.locator("#message textarea")
     box.fill("ping")
     button(page, "Send").dblclick()
     expect(replies(page)).to_have_text(["pong"])
     box.fill("again")
+    box.evaluate("(box, caret) => box.setSelectionRange(caret, caret)", caret)
     box.evaluate("""box => {  // On a busy machine, the next keys come before Gradio has read the box.
         box.dispatchEvent(new KeyboardEvent("keypress", { key: "Enter", bubbles: true, cancelable: true }));
         document.execCommand("insertText", false, "ne");
@@ -204,7 +206,6 @@ def test_replies_draw_on_uploaded_documents_and_name_them(visit, address, tmp_pa
     unfold(page, "Documents")
     upload(page, tmp_path / "broken.pdf", box="#documents")
     expect(page.locator("#documents-problem")).to_contain_text("no text to search in broken.pdf")
-    page.wait_for_timeout(1000)  # The box is emptied after the message, which would drop a file that came at once.
     upload(page, tmp_path / "fox.md", box="#documents")
     expect(page.locator("#documents-status")).to_contain_text("1 file: fox.md")
     page.reload()

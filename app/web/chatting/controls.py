@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ....model.inference.sampling import Sampling
 from ...inference_settings import AssistantSettings, DocumentSettings, PrefixCacheSettings
 from ..catalog import Catalog
 from ..uploads import keep_upload, upload_files, upload_path
-from ..widgets import Inputs, Updates, act, note, on, problem, text_area, then
+from ..widgets import Inputs, Updates, act, caught, note, on, problem, text_area
 from ..wording import in_page_words
 from .transcript import Turn
 
@@ -100,8 +100,13 @@ class Controls:
     def connect(self) -> None:
         files, upload_id = self._files, self.upload_id
         on(self._remove.click, lambda _: {upload_id: ""}, [self._remove], [upload_id])
-        added = act(files.upload, self._add_documents, self._problem, [files, upload_id], [upload_id])
-        then(added, lambda _: {files: None}, [upload_id], [files], queue="documents")
+        on(
+            files.upload,
+            self._take_upload,
+            [files, upload_id],
+            [files, upload_id, self._problem],
+            trigger_mode="multiple",
+        )
         act(upload_id.change, self._describe_documents, self._status, [upload_id], [upload_id])
 
     def answer(self, turn: Turn, values: Inputs, earlier_turns: Sequence[Turn] = ()) -> Iterator[None]:
@@ -153,6 +158,10 @@ class Controls:
         path = upload_path(self._root, upload_id)
         search = replace(self._search_settings, documents=(str(path),))
         return search.open(str(self._root), self.models.catalog.hardware, in_background=True)
+
+    def _take_upload(self, values: Inputs) -> Updates:
+        """The box is emptied together with the message. A later update would drop a file that came in between."""
+        return {self._files: None} | caught(partial(self._add_documents, values), self._problem)
 
     def _add_documents(self, values: Inputs) -> Updates:
         """Add files to those that are there. One replaces another of its name, and none is taken if nothing is read."""
