@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from ..base.files import atomic_write, read_json, write_json
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 600_000_000
+MAPPED_BYTES = 16_000_000  # What is read through a mapping stays in memory until the mapping is closed.
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -71,6 +74,34 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return {name: file.get_tensor(name).clone() for name in file.offset_keys()}
 
 
+class _ShardReader:
+    """It maps a file anew after MAPPED_BYTES, and for a tensor that it has given out, which may have been changed."""
+
+    def __init__(self) -> None:
+        self._shard: Path | None = None
+        self._given: dict[str, int] = {}  # The size of each tensor that came from the current mapping.
+
+    def read(self, shard: Path, name: str) -> Tensor:
+        if shard != self._shard or name in self._given or sum(self._given.values()) > MAPPED_BYTES:
+            self._shard, self._file, self._given = shard, open_tensors(shard), {}
+        tensor: Tensor = self._file.get_tensor(name)
+        self._given[name] = tensor.nbytes
+        return tensor
+
+
+_bulk_reader: ContextVar[_ShardReader] = ContextVar("bulk_reader")
+
+
+@contextmanager
+def reading_in_bulk() -> Iterator[None]:
+    """Keep a file of weights open between tensors. Outside this block none stays open, as Windows would lock it."""
+    token = _bulk_reader.set(_ShardReader())
+    try:
+        yield
+    finally:
+        _bulk_reader.reset(token)
+
+
 def read_weights(folder: Path) -> Weights:
     """Open the folder's weights, sharded or not. Each tensor is read when it is asked for."""
     if (folder / WEIGHTS_FILE).is_file():
@@ -81,7 +112,7 @@ def read_weights(folder: Path) -> Weights:
     else:
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. Pickled weights are not read: save them as safetensors.")
     shard_of = {name: shard for shard in shards for name in open_tensors(shard).keys()}  # noqa: SIM118  Not a dict.
-    return LazyWeights(shard_of, lambda name: open_tensors(shard_of[name]).get_tensor(name))
+    return LazyWeights(shard_of, lambda name: _bulk_reader.get(_ShardReader()).read(shard_of[name], name))
 
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype) -> None:
@@ -112,6 +143,7 @@ def cast_checked(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     return result
 
 
+@reading_in_bulk()
 def check_tensors(expected: Weights, found: Weights, source: object, expected_by: str) -> None:
     """Raise `UserError` if a tensor is missing, is unexpected, has the wrong shape or is not floating-point.
 

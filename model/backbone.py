@@ -13,7 +13,7 @@ from ..device.kernels.packed import Attend
 from ..device.kernels.quantized.weight import QuantizedWeight
 from ..device.runtime import Runtime
 from ..formats.config import Config
-from ..formats.weights import Weights, stored_tensors
+from ..formats.weights import Weights, reading_in_bulk, stored_tensors
 from .batching.batch import DeviceBatch
 from .kv_cache import Cache
 
@@ -121,6 +121,7 @@ class Backbone(nn.Module, ABC):
         named = self.named_parameters()
         return list(self.named_weights({name: each for name, each in named if self.parameter_kind(name) == kind}))
 
+    @reading_in_bulk()
     def fill(self, weights: Weights, device: torch.device) -> Self:
         """Allocate the parameters of a meta model and copy `weights` in. Each keeps its dtype, and ties are kept."""
         for name, tensor in stored_tensors(self):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from kindling.formats.hub import refusal as hub_refusal
 from kindling.formats.hub import without_site
 from kindling.formats.lookup import newest_model, open_model
+from kindling.formats.weights import open_tensors, read_weights, reading_in_bulk
 from kindling.model import Sampling, generate, load
 from kindling.model.loading import load_saved, save
 from kindling.text.renderer import Renderer
@@ -98,6 +99,19 @@ def test_a_cut_off_weights_file_is_named(tmp_path):
     save(random_model(), tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-100])
     assert "model.safetensors is missing or damaged" in refusal("chat", load_from=tmp_path, prompt="a")
+
+
+def test_weights_that_are_read_in_bulk_share_a_few_mappings_and_come_unchanged(tmp_path, monkeypatch):
+    save_file({name: torch.ones(100) for name in "abcde"}, tmp_path / "model.safetensors")
+    weights, opened = read_weights(tmp_path), []
+    monkeypatch.setattr("kindling.formats.weights.MAPPED_BYTES", 1000)
+    monkeypatch.setattr("kindling.formats.weights.open_tensors", lambda path: opened.append(path) or open_tensors(path))
+    with reading_in_bulk():
+        assert sum(tensor.sum() for tensor in weights.values()) == 500
+        assert len(opened) == 2
+        weights["a"].zero_()
+        assert weights["a"].sum() == 100
+    assert weights["b"].sum() == 100 and len(opened) == 4
 
 
 def test_a_tied_head_that_is_stored_twice_must_agree(tmp_path):
