@@ -75,7 +75,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class _ShardReader:
-    """It maps a file anew after MAPPED_BYTES, and for a tensor that it has given out, which may have been changed."""
+    """Read several tensors through one memory mapping, since opening a file parses its whole header.
+
+    The file is mapped anew after MAPPED_BYTES. It also is for a tensor's second read, as the caller may have changed
+    the first in place.
+    """
 
     def __init__(self) -> None:
         self._shard: Path | None = None
