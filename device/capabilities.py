@@ -46,6 +46,7 @@ class Capabilities:
     int8_kernel: Literal["blocks", "rows"] | None = None  # The layout of 8-bit weights that it has a product for.
     int4_dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)  # The inputs that its int4 product is fast for, if any.
     x86_kernels: bool = False  # Whether those of kernels/x86/ can run, once they are compiled.
+    bfloat16_and_vnni: bool = False  # Whether AVX-512 has both extensions, which their bfloat16 library needs.
 
     # Launching work.
     graphs: bool = False  # CUDA graphs.
@@ -104,6 +105,7 @@ def _detect_cpu(device: torch.device) -> Capabilities:
         slow_vector_products=torch.backends.mkl.is_available() and "AuthenticAMD" in vendor,
         int8_kernel=_cpu_int8_kernel(),
         x86_kernels=sys.platform == "linux" and _has_avx2(),
+        bfloat16_and_vnni=torch.cpu._is_avx512_bf16_supported() and torch.cpu._is_vnni_supported(),
     )
 
 

@@ -85,7 +85,8 @@ class X86Runner(ModelRunner):
 
 def _run_blocks(step: Sequence[Field], blocks: Sequence[Field], eps: float, lora_scale: float, x: Tensor) -> Tensor:
     structures = _structure(step), _structure(blocks)  # A weight may have moved since the last step.
-    kernels().run_blocks(*(structure.ctypes.data for structure in structures), eps, lora_scale, x.data_ptr())
+    addresses = (structure.ctypes.data for structure in structures)
+    kernels(torch.float32).run_blocks(*addresses, eps, lora_scale, x.data_ptr())
     return x
 
 

@@ -82,6 +82,8 @@ class Algorithm(ABC, Generic[E, B]):
     """The loop calls `prepare_step` once per step, and then `collate` and `loss` for each micro-batch."""
 
     value_head: ValueHead | None = None
+    # Whether its forward pass may have 8 bits. The difference of two close log-probabilities would be mostly noise.
+    bears_rounding = False
 
     @abstractmethod
     def prepare_step(self, step: Step) -> StepData[E]:

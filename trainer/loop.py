@@ -20,7 +20,7 @@ from ..base.wording import plural
 from ..dataset.order import shuffled
 from ..device.distributed.world import World
 from ..device.kernels.accumulation import accumulating_in_place
-from ..device.kernels.x86.products import multiplying_in_integers, suits_integers
+from ..device.kernels.x86.products import multiplying_in_integers, rounding_forward, suits_integers
 from ..device.memory import is_out_of_memory, release_memory, trim_cache
 from ..device.proof.fast_path import ledger, without_culprit
 from ..device.proof.ledger import Proof
@@ -88,13 +88,13 @@ class Loop:
     def _arithmetic(self) -> AbstractContextManager[None]:
         """Every rank must round alike, or their weights would drift apart. So must a run after it is resumed."""
         runtime, width, is_new = self.model.runtime, self.model.backbone.config.hidden_size, self.state.step == 0
-        may_use = runtime.dtype == torch.float32 and (is_new or self.state.in_integers)
-        suits = may_use and suits_integers(runtime.device, width, must_be_faster=is_new)
+        may_use = is_new or self.state.in_integers
+        suits = may_use and suits_integers(runtime.device, runtime.dtype, width, must_be_faster=is_new)
         self.state.in_integers = all(self.world.all_gather(suits))
         if not self.state.in_integers:
             return nullcontext()
-        log.info("Large products are faster in integers here: 16 bits in the forward pass, and 8 for gradients.")
-        return multiplying_in_integers()
+        log.info("Large products are faster in integers here, so training uses those.")
+        return multiplying_in_integers(runtime.dtype)
 
     def step(self, learning_rate: float) -> dict[str, float]:
         """Train on the next batch of data, and return the metrics to log."""
@@ -158,9 +158,10 @@ class Loop:
                     divergence = self.replay.loss(batch)
                 self.optimizer.scaler.scale(self.replay.weight * divergence).backward()
             return {"replay_kl": count * divergence.detach()}
-        with self.model.runtime.autocast():
-            loss, metrics = self.algorithm.loss(batch)
-        self.optimizer.scaler.scale(loss / count).backward()
+        with rounding_forward(self.algorithm.bears_rounding):
+            with self.model.runtime.autocast():
+                loss, metrics = self.algorithm.loss(batch)
+            self.optimizer.scaler.scale(loss / count).backward()
         return {name: value.detach() for name, value in {"loss": loss, **metrics}.items()}
 
     def _weights_to_accumulate(self, num_batches: int) -> list[Tensor]:

@@ -22,6 +22,7 @@ class Timed(Algorithm[Any, MicroBatch]):
     ) -> None:
         self.inner = inner
         self.value_head = inner.value_head
+        self.bears_rounding = inner.bears_rounding
         self.timer = timer
         self.unit = unit
         self.steps_per_round = steps_per_round

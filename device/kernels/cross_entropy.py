@@ -99,8 +99,8 @@ def _score_chunk(hidden: Tensor, head: Tensor, targets: Tensor, needs_gradient: 
 def _score_on_x86(logits: Tensor, targets: Tensor) -> Tensor:
     if targets.max() >= logits.size(1):
         raise IndexError("A label is outside the vocabulary.")
-    log_probs = logits.new_empty(targets.shape)
-    x86.call("cross_entropy", logits, targets, log_probs, *logits.shape)
+    log_probs = torch.empty_like(targets, dtype=torch.float32)
+    x86.call("cross_entropy", logits, targets, log_probs, *logits.shape, dtype=logits.dtype)
     return log_probs
 
 

@@ -51,14 +51,15 @@ def _fused_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Te
 
 def _one_pass_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     if _suits_x86(x, weight):
-        x86.call("rms_norm", x, weight, eps, output := torch.empty_like(x), x.shape[:-1].numel(), x.size(-1))
+        output = torch.empty_like(x, dtype=dtype if x86.has_kernels(x.device, dtype) else x.dtype)
+        x86.call("rms_norm", x, weight, eps, output, x.shape[:-1].numel(), x.size(-1), dtype=output.dtype)
         return output.to(dtype)
     normed = (x * _mean_square(x, eps).rsqrt_()).mul_(weight)
     return normed if dtype is torch.float32 else normed.to(dtype)
 
 
 def _suits_x86(x: Tensor, weight: Tensor) -> bool:
-    return x86.takes(x, weight) and weight.shape == x.shape[-1:] and len(weight) % 8 == 0
+    return x.dtype is torch.float32 and x86.takes(x, weight) and weight.shape == x.shape[-1:] and len(weight) % 8 == 0
 
 
 def _mean_square(x: Tensor, eps: float) -> Tensor:
@@ -86,7 +87,8 @@ class _RMSNormFunction(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         if _suits_x86(x, weight) and x86.takes(upstream):
             grad_x, scales = torch.empty_like(x), x.new_empty(x.shape[:-1].numel())
-            x86.call("rms_norm_backward", x, weight, ctx.eps, upstream, grad_x, scales, len(scales), len(weight))
+            sizes = len(scales), len(weight)
+            x86.call("rms_norm_backward", x, weight, ctx.eps, upstream, grad_x, scales, *sizes, dtype=upstream.dtype)
             grad_weight = scales @ (upstream * x).flatten(0, -2) if ctx.needs_input_grad[2] else None
             return None, grad_x, grad_weight, None, None
         weight = weight.float()

@@ -28,6 +28,7 @@ from .attention import (
     tried_heads,
     tried_length,
 )
+from .x86.attention import X86Attention, suits_x86
 
 # (query, key, value) -> output, each [tokens, heads, head_dim], with the batch's rows end to end.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -42,6 +43,10 @@ VARLEN_TAKES_GROUPED_QUERIES = torch.torch_version.TorchVersion(torch.__version_
 
 def attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None = None) -> Tensor:
     """Apply causal attention within each of `rows` equally long rows."""
+    is_plain = mask is None and key.shape == value.shape and len(key) == len(query)
+    if is_plain and not torch.compiler.is_compiling() and suits_x86(query.device, query.dtype):
+        length = len(query) // rows
+        return X86_ATTENTION(query, key, value, torch.arange(rows + 1, dtype=torch.int32) * length, length)
     query, key, value = (heads.unflatten(0, (rows, -1)).transpose(1, 2) for heads in (query, key, value))
     return causal_attention(query, key, value, mask).transpose(1, 2).flatten(0, 1)
 
@@ -67,7 +72,8 @@ def packed_layout(sequence_ids: Indices, completion_ids: Indices | None, runtime
     Completion 0 is a sequence's shared prefix. Without `completion_ids`, each sequence is all prefix.
     """
     device, length = runtime.capabilities, sequence_ids.shape[1]
-    uses_varlen = device.varlen_attention and runtime.dtype != torch.float32
+    has_flash = device.varlen_attention and runtime.dtype != torch.float32
+    uses_varlen = has_flash or suits_x86(runtime.device, runtime.dtype)
     if length <= device.max_masked_length and not uses_varlen:
         completions = None if completion_ids is None else runtime.put(completion_ids)
         return partial(_masked_attend, runtime.put(sequence_ids), completions, runtime.dtype)
@@ -192,6 +198,8 @@ class VarlenAttention:
             query, key, value = (heads.index_select(0, self._reordering[0]) for heads in (query, key, value))
         if takes_flash(query):
             output = VARLEN_ATTENTION(query, key, value, self._offsets, self._max_length, fallback=self._in_buckets)
+        elif suits_x86(query.device, query.dtype):
+            output = self._on_x86(query, key, value)
         else:
             output = self._in_buckets(query, key, value)
         return output.index_select(0, self._reordering[1]) if self._reordering else output
@@ -200,6 +208,10 @@ class VarlenAttention:
     def _in_buckets(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
         output: Tensor = self._buckets(query, key, value)
         return output
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _on_x86(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return X86_ATTENTION(query, key, value, self._offsets, self._max_length, fallback=self._in_buckets)
 
     @cached_property
     def _buckets(self) -> BucketedAttention:
@@ -244,6 +256,9 @@ def _varlen_example(
 
 VARLEN_ATTENTION = FastPath(
     "varlen attention", _varlen_attention, _plain_varlen_attention, _varlen_example, _varlen_sizes, always_trains=True
+)
+X86_ATTENTION: FastPath[Tensor, Tensor, Tensor, Tensor, int, Tensor] = FastPath(
+    "attention for x86", X86Attention.apply, _plain_varlen_attention, _varlen_example, _varlen_sizes, always_trains=True
 )
 
 

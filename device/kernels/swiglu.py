@@ -39,7 +39,7 @@ class _SwiGLUFunction(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         if gate.shape == up.shape and x86.takes(gate, up):
-            x86.call("swiglu", gate, up, output := torch.empty_like(gate), gate.numel())
+            x86.call("swiglu", gate, up, output := torch.empty_like(gate), gate.numel(), dtype=gate.dtype)
             return output
         return F.silu(gate).mul_(up)
 
@@ -48,6 +48,6 @@ class _SwiGLUFunction(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         if gate.shape == up.shape and x86.takes(gate, up, upstream):
             gradients = torch.empty_like(gate), torch.empty_like(up)
-            x86.call("swiglu_backward", gate, up, upstream, *gradients, gate.numel())
+            x86.call("swiglu_backward", gate, up, upstream, *gradients, gate.numel(), dtype=gate.dtype)
             return gradients
         return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)

@@ -137,11 +137,12 @@ def test_generating_and_scoring_outlive_a_planted_fault_too(name, fault, tmp_pat
 
 
 def test_every_fast_path_has_a_plant():
-    """The compiler's is in test_recovery.py, the integers' in test_x86.py, and TF32's and the plain form's below."""
+    """The compiler's is in test_recovery.py, two in test_x86*.py, and TF32's and the plain form's below."""
     files = (path for layer in ("device", "model", "trainer") for path in (ROOT / layer).rglob("*.py"))
     names = {name for path in files for name in re.findall(r'FastPath\(\s*"(.+?)"', path.read_text(encoding="utf-8"))}
     planted_paths = {plant.path for plant in (PLANTS | OTHER_PLANTS).values()}
-    assert names == planted_paths | {"torch.compile", "TF32", "float32 arithmetic", "products in integers"}
+    elsewhere = {"torch.compile", "TF32", "float32 arithmetic", "products in integers", "attention for x86"}
+    assert names == planted_paths | elsewhere
 
 
 def test_an_edited_equation_is_what_runs_with_or_without_gradients(caplog):

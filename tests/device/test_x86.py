@@ -135,11 +135,12 @@ def test_muon_bears_the_rounding_at_any_rank(rank):
 @pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
 def test_the_kernels_are_built_anew_if_their_copy_is_of_no_use(trouble, tmp_path):
     path = tmp_path / "cache" / "kernels.so"
+    command = [library.cpp_compiler(), *library.FLAGS.split()]
     if trouble == "damaged":
         path.parent.mkdir()
     (path if trouble == "damaged" else path.parent).write_text("no library")
-    assert library._load('extern "C" int answer() { return 42; }', path).answer() == 42
-    assert trouble == "unwritable" or library._load("no source", path).answer() == 42
+    assert library._load(command, 'extern "C" int answer() { return 42; }', path).answer() == 42
+    assert trouble == "unwritable" or library._load(command, "no source", path).answer() == 42
 
 
 def test_the_result_does_not_depend_on_the_number_of_threads():
@@ -167,18 +168,26 @@ def test_integers_are_used_only_where_they_are_right_and_faster(fault, proving, 
         "slow": lambda *a, **k: time.sleep(0.05) or kernel(*a, **k),
     }
     monkeypatch.setattr(products, "_in_integers", faults[fault])
-    assert not suits_integers(CPU.device, 512)
+    assert not suits_integers(CPU.device, torch.float32, 512)
     assert ("Going on without products in integers" in caplog.text) == (fault != "slow")
 
 
 def test_a_run_in_integers_learns_as_one_in_floats(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("KINDLING_FAST_PATHS", "all")  # They may be no faster at this width.
     flags = {
         "data_path": files / "text.jsonl",
         "hidden_size": 128,
         "num_hidden_layers": 1,
         "tokenizer": files / "tokenizer",
     }
-    flags |= {"max_seq_len": 64, "batch_size": 2, "max_steps": 12, "log_interval": 1, "val_fraction": 0}
+    flags |= {
+        "max_seq_len": 64,
+        "batch_size": 2,
+        "max_steps": 12,
+        "log_interval": 1,
+        "val_fraction": 0,
+        "dtype": "float32",
+    }
     assert "integers" in kindling("pretrain", save_weight="integers", **flags).err
     with_capabilities(monkeypatch, x86_kernels=False)
     assert "integers" not in kindling("pretrain", save_weight="floats", **flags).err
@@ -196,6 +205,7 @@ def test_a_resumed_run_keeps_its_arithmetic_whatever_a_new_trial_says(first, pre
         "batch_size": 1,
         "max_steps": 4,
         "save_interval": 2,
+        "dtype": "float32",
     }
     outcomes = iter([first, "slow" if first == "passed" else "passed"])
     monkeypatch.setattr(products, "INTEGER_PRODUCTS", Mock(prove=lambda _: Proof("", "", next(outcomes))))

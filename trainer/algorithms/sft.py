@@ -57,6 +57,8 @@ class SftSettings(TrainSettings):
 class NextTokenPrediction(Algorithm[int, MicroBatch]):
     """Minimize -log p(label). An example is the index of a packed sequence."""
 
+    bears_rounding = True
+
     def __init__(self, settings: TrainSettings, data: PackedData, model: LanguageModel, world: World) -> None:
         self.data = data
         self.model = model

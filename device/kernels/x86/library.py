@@ -1,4 +1,4 @@
-"""Compile the C++ files of this folder, joined in alphabetical order, into one library."""
+"""Compile the C++ files of this folder into a library for float32, and one for bfloat16."""
 
 import ctypes
 import hashlib
@@ -24,35 +24,47 @@ log = logging.getLogger(__name__)
 FOLDER = Path(__file__).parent
 FLAGS = "-x c++ -std=c++17 -O3 -mavx2 -mfma -mf16c -fopenmp -shared -fPIC"
 FLAGS += " -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+BUILDS = {  # Each library has these files, joined in order, and these further flags.
+    torch.float32: ("elementwise floats integers tiles transformer", "-DNumber=float"),
+    torch.bfloat16: (
+        "bfloat16 bytes elementwise attention",
+        "-mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16",
+    ),
+}
 
 
-def has_kernels(device: torch.device) -> bool:
-    return capabilities(device).x86_kernels and kernels() is not None
+def has_kernels(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
+    cpu = capabilities(device)
+    can_run = cpu.x86_kernels and (dtype is torch.float32 or (dtype is torch.bfloat16 and cpu.bfloat16_and_vnni))
+    return can_run and kernels(dtype) is not None
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Return whether the kernels can read these tensors as they are."""
-    are_plain = all(each.dtype is torch.float32 and each.is_contiguous() for each in tensors)
-    return are_plain and has_kernels(tensors[0].device)
+    """Return whether these tensors have one type, and its kernels can read them as they are."""
+    dtype = tensors[0].dtype
+    are_plain = all(each.dtype is dtype and each.is_contiguous() for each in tensors)
+    return are_plain and has_kernels(tensors[0].device, dtype)
 
 
-def call(name: str, *arguments: Tensor | float) -> None:
-    """Call a kernel with the tensors' addresses, and last with the number of threads."""
-    values = (each.data_ptr() if isinstance(each, Tensor) else each for each in arguments)
-    getattr(kernels(), name)(*values, torch.get_num_threads())
+def call(name: str, *arguments: Tensor | float, dtype: torch.dtype = torch.float32) -> None:
+    """Call a kernel of that type's library with the tensors' addresses, and last with the number of threads."""
+    values = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    getattr(kernels(dtype), name)(*values, torch.get_num_threads())
 
 
 @cache
-def kernels() -> Any:
+def kernels(dtype: torch.dtype) -> Any:
     """Return the library, or None if it cannot be built. Its functions take addresses, and check no size.
 
     It is kept in the user's cache, and never beside a model, where it would be code that came with a download.
     """
-    source = "\n".join(path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.cpp")))
-    digest = hashlib.sha256(f"{cpp_compiler()} {FLAGS} {source}".encode()).hexdigest()[:16]
+    names, flags = BUILDS[dtype]
+    source = "\n".join((FOLDER / f"{name}.cpp").read_text(encoding="utf-8") for name in names.split())
+    command = [cpp_compiler(), *FLAGS.split(), *flags.split()]
+    digest = hashlib.sha256(f"{command} {source}".encode()).hexdigest()[:16]
     path = Path(torch.hub.get_dir()).with_name("kindling") / f"x86-{digest}.so"
     try:
-        library = _load(source, path)
+        library = _load(command, source, path)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = next((line for line in (getattr(error, "stderr", "") or "").splitlines() if "error" in line), error)
         log.warning(
@@ -64,13 +76,13 @@ def kernels() -> Any:
     return library
 
 
-def _load(source: str, path: Path) -> ctypes.CDLL:
+def _load(command: list[str], source: str, path: Path) -> ctypes.CDLL:
     with suppress(OSError):  # It is not built yet, or is damaged.
         return ctypes.CDLL(str(path))
     log.info("Building the kernels for this CPU, which takes a few seconds, once.")
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, path.name)
-        command = [cpp_compiler(), *FLAGS.split(), "-", "-o", str(built)]
+        command = [*command, "-", "-o", str(built)]
         subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

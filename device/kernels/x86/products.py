@@ -1,14 +1,16 @@
-"""Train in float32 with faster matrix products: large ones in integers, and thin ones by a kernel for their shape.
+"""Train with large matrix products in integers. The kernels take the place of torch's own, so they serve every family's
+layers, autograd and the compiler alike.
 
-The forward pass and Muon use 16 bits, which are to a CPU what TF32 is to a GPU. The linear layers' gradients use 8,
-since a batch's gradient is far noisier than that rounding. The kernels take the place of torch's own, so they serve
-every family's layers, autograd and the compiler alike.
+The linear layers' gradients have 8 bits, since a batch's gradient is far noisier than that rounding. In float32, the
+forward pass and Muon have 16, which are to a CPU what TF32 is to a GPU. In bfloat16, 16 would be no faster, so those
+stay as they are unless a loss asks for `rounding_forward`.
 """
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,21 +23,24 @@ from ...proof.fast_path import FastPath, ledger
 from ...proof.trial import UNDER_WAY
 from .library import call, has_kernels, takes
 
-OPERATORS = ("mm", "mm.out", "bmm", "bmm.out", "addmm", "addmm.out", "addmm_", "baddbmm")
+OPERATORS = ("mm", "mm.out", "addmm", "addmm.out", "addmm_")
+BATCHED_OPERATORS = ("bmm", "bmm.out", "baddbmm")
 SHORTEST_SIDE = 64  # In a thinner product, the rounding costs what the integers save.
 FEWEST_MULTIPLICATIONS = 1 << 20
 NARROWEST_MODEL = 128
 
-_libraries: list[torch.library.Library] = []  # It has one for as long as the kernels are in place.
+_trials_at_start: list[int] = []  # While the kernels are in place, it has how many trials were under way before.
+_rounds_forward = ContextVar("rounds_forward", default=False)
 
 
-def suits_integers(device: torch.device, width: int, must_be_faster: bool = True) -> bool:
-    """Return whether a model of this width should train in integers. With AVX-512, floats are often as fast."""
-    if width < NARROWEST_MODEL or not has_kernels(device):
+def suits_integers(device: torch.device, dtype: torch.dtype, width: int, must_be_faster: bool = True) -> bool:
+    """Return whether a model of this width should train in integers. AVX-512 or AMX may be as fast without."""
+    if width < NARROWEST_MODEL or not has_kernels(device, dtype):
         return False
-    case = layer_case(device, torch.float32, tokens=512, width=min(width // 8 * 8, 512))
-    proof = FORWARD_PRODUCTS.prove(case._replace(training=False))
-    if proof.outcome == "passed":
+    case = layer_case(device, dtype, tokens=512, width=min(width // 8 * 8, 768))
+    if dtype is torch.bfloat16:
+        proof = BYTE_PRODUCTS.prove(case._replace(training=False))
+    elif (proof := FORWARD_PRODUCTS.prove(case._replace(training=False))).outcome == "passed":
         proof = INTEGER_PRODUCTS.prove(case)
     if proof.is_fault:
         ledger(device).report(proof)
@@ -43,36 +48,50 @@ def suits_integers(device: torch.device, width: int, must_be_faster: bool = True
 
 
 @contextmanager
-def multiplying_in_integers() -> Iterator[None]:
+def multiplying_in_integers(dtype: torch.dtype = torch.float32) -> Iterator[None]:
     with ExitStack() as stack:
-        _libraries.append(library := torch.library.Library("aten", "IMPL"))
-        stack.callback(lambda: _libraries.pop()._destroy())
+        library = torch.library.Library("aten", "IMPL")
+        stack.callback(library._destroy)
+        _trials_at_start.append(len(UNDER_WAY))
+        stack.callback(_trials_at_start.pop)
         with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
-            for name in OPERATORS:
+            for name in OPERATORS + BATCHED_OPERATORS * (dtype is torch.float32):
                 original = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_dispatch, original, name.endswith("_")), "CPU", with_keyset=True)
+                library.impl(name, partial(_dispatch, original, dtype, name.endswith("_")), "CPU", with_keyset=True)
         yield
 
 
+@contextmanager
+def rounding_forward(is_allowed: bool = True) -> Iterator[None]:
+    """Let forward products of bfloat16 have 8 bits too. Keep it on for the backward pass, which may repeat them."""
+    token = _rounds_forward.set(is_allowed)
+    try:
+        yield
+    finally:
+        _rounds_forward.reset(token)
+
+
 def uses_integers() -> bool:
-    """Another path's trial needs torch's own kernels, to have a result to go by."""
-    return bool(_libraries) and all(claim.name == INTEGER_PRODUCTS.name for claim in UNDER_WAY)
+    """A trial that begins meanwhile needs torch's own kernels, to have a result to go by."""
+    return _trials_at_start[-1:] == [len(UNDER_WAY)]
 
 
 def symmetric_bmm(a: Tensor, b: Tensor) -> Tensor:
     """Return `torch.bmm` of matrices whose products are symmetric. In integers, only half of each is computed."""
     is_wide = min(a.shape[1:]) >= SHORTEST_SIDE and a.size(1) == b.size(2) and a.size(1) % 8 == 0
-    if not (uses_integers() and a.is_cpu and _is_large(a, b) and is_wide):
+    if not (uses_integers() and a.is_cpu and _is_large(a, b, torch.float32) and is_wide):
         return torch.bmm(a, b)
     return _in_integers(a, b, a.new_empty(*a.shape[:2], a.size(1)), 1, 0, is_symmetric=True)
 
 
-def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, **options: Any) -> Any:
+def _dispatch(
+    original: Any, dtype: torch.dtype, is_in_place: bool, keys: object, *tensors: Tensor, **options: Any
+) -> Any:
     """`tensors` are the two factors, after the addend if the operator has one."""
     *addend, a, b = tensors
     output = addend[0] if is_in_place else options.get("out")
-    kernel = _kernel_for(a, b, output)
-    if not kernel or any(each.dtype is not torch.float32 for each in addend):
+    kernel = _is_large(a, b, dtype) and uses_integers() and _kernel_for(a, b, output)
+    if not kernel or any(each.dtype is not dtype for each in addend):
         return original.call_boxed(keys, *tensors, **options)
     output = a.new_empty(*a.shape[:-1], b.size(-1)) if output is None else output
     if addend:
@@ -82,20 +101,22 @@ def _dispatch(original: Any, is_in_place: bool, keys: object, *tensors: Tensor, 
 
 def _kernel_for(a: Tensor, b: Tensor, output: Tensor | None) -> Callable[..., Tensor] | None:
     """Whatever torch would refuse is left to it, and so is an output that it would have to resize or reorder."""
-    if not (_is_large(a, b) and uses_integers()):
-        return None
     shape = (*a.shape[:-1], b.size(-1))
-    if output is not None and not (output.shape == shape and takes(output)):
+    if output is not None and not (output.shape == shape and output.dtype is a.dtype and takes(output)):
         return None
-    if min(*shape[-2:], a.size(-1)) >= SHORTEST_SIDE:
+    is_wide = min(*shape[-2:], a.size(-1)) >= SHORTEST_SIDE
+    if a.dtype is torch.bfloat16:
+        may_round = _rounds_forward.get() or _is_gradient(b)
+        return _in_bytes if is_wide and may_round and 1 in a.stride() and 1 in b.stride() else None
+    if is_wide:
         return _in_integers
     has_thin_kernel = a.dim() == 2 and b.size(1) % 8 == 0 and (b.is_contiguous() or b.numel() < a.numel())
     return _in_floats if has_thin_kernel else None
 
 
-def _is_large(a: Tensor, b: Tensor) -> bool:
+def _is_large(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     are_factors = 2 <= a.dim() == b.dim() <= 3 and b.shape[:-1] == (*a.shape[:-2], a.size(-1))
-    return are_factors and a.dtype is b.dtype is torch.float32 and a.numel() * b.size(-1) >= FEWEST_MULTIPLICATIONS
+    return are_factors and a.dtype is b.dtype is dtype and a.numel() * b.size(-1) >= FEWEST_MULTIPLICATIONS
 
 
 def _is_gradient(b: Tensor) -> bool:
@@ -114,6 +135,11 @@ def _in_integers(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float
     return output
 
 
+def _in_bytes(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float) -> Tensor:
+    call("matmul", a, *a.stride(), b, *b.stride(), output, *a.shape, b.size(1), alpha, beta, dtype=a.dtype)
+    return output
+
+
 def _in_floats(a: Tensor, b: Tensor, output: Tensor, alpha: float, beta: float) -> Tensor:
     call("thin_matmul", a, *a.stride(), b.contiguous(), output, *a.shape, b.size(1), alpha, beta)
     return output
@@ -125,6 +151,11 @@ def _products(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
     return [*layer, thin.detach(), symmetric_bmm(x[None].mT, x[None]).detach()]
 
 
+def _each_layout(x: Tensor, weight: Tensor, _: torch.dtype) -> list[Tensor]:
+    """Repeat the products, since putting the kernels in place takes as long as one of them."""
+    return [(x @ weight.T @ weight).T @ x for _ in range(4)]
+
+
 INTEGER_PRODUCTS = FastPath(
     "products in integers",
     multiplying_in_integers()(_products),
@@ -134,3 +165,10 @@ INTEGER_PRODUCTS = FastPath(
     max_slowdown=1 / LEAST_GAIN,
 )
 FORWARD_PRODUCTS = replace(INTEGER_PRODUCTS, tolerance=1, max_slowdown=math.inf)  # These have 16 bits.
+BYTE_PRODUCTS = FastPath(
+    INTEGER_PRODUCTS.name,
+    multiplying_in_integers(torch.bfloat16)(rounding_forward()(_each_layout)),
+    _each_layout,
+    layer_example,
+    max_slowdown=1 / LEAST_GAIN,
+)

@@ -9,7 +9,7 @@
 
 namespace transformer {
 
-using floats::dot, floats::exponential, floats::rms_norm, floats::swiglu;
+using namespace elementwise;
 
 // model/x86_runner.py fills these structures, as tables of 64-bit integers. An absent tensor has the address 0.
 struct Linear {
