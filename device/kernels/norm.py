@@ -26,7 +26,8 @@ def with_norm_kernels(equation: Norm) -> Norm:
         device = x.device
         if capabilities(device).fused_norm:
             return fused(x, weight, eps, dtype)
-        return (_one_pass_norm if one_pass.works(Case(device, x.dtype)) else equation)(x, weight, eps, dtype)
+        case = Case(device, x.dtype, autocast=None if dtype in (x.dtype, torch.float32) else dtype)
+        return (_one_pass_norm if one_pass.works(case) else equation)(x, weight, eps, dtype)
 
     by_hand = partial(_RMSNormFunction.apply, without_gradient)
     handwritten = FastPath("the norm's handwritten gradient", by_hand, equation, _example, _sizes)

@@ -1,8 +1,8 @@
 """Attention in packed rows, where a position may see only a part of what is before it.
 
 A position sees its own sequence. Where several completions share a prefix, it sees the prefix and its own completion.
-Short rows get a mask. In long ones a mask would cost the square of the length, so the sequences are taken apart and
-each is given plain causal attention.
+Some kernels take the sequences end to end. Without one, short rows get a mask. In long ones a mask would cost the
+square of the length, so the sequences are taken apart and each is given plain causal attention.
 """
 
 from collections import defaultdict
@@ -43,12 +43,23 @@ VARLEN_TAKES_GROUPED_QUERIES = torch.torch_version.TorchVersion(torch.__version_
 
 def attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None = None) -> Tensor:
     """Apply causal attention within each of `rows` equally long rows."""
-    is_plain = mask is None and key.shape == value.shape and len(key) == len(query)
-    if is_plain and not torch.compiler.is_compiling() and suits_x86(query.device, query.dtype):
-        length = len(query) // rows
-        return X86_ATTENTION(query, key, value, torch.arange(rows + 1, dtype=torch.int32) * length, length)
+    length = len(query) // rows
+    if mask is None and key.shape == value.shape and len(key) == len(query) and suits_x86(query.device, query.dtype):
+        offsets = torch.arange(rows + 1, dtype=torch.int32) * length
+        return _attend_on_x86(query, key, value, offsets, length, lambda *_: _attend_by_torch(query, key, value, rows))
+    return _attend_by_torch(query, key, value, rows, mask)
+
+
+def _attend_by_torch(query: Tensor, key: Tensor, value: Tensor, rows: int, mask: Tensor | None = None) -> Tensor:
     query, key, value = (heads.unflatten(0, (rows, -1)).transpose(1, 2) for heads in (query, key, value))
     return causal_attention(query, key, value, mask).transpose(1, 2).flatten(0, 1)
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def _attend_on_x86(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_length: int, fallback: Callable[..., Tensor]
+) -> Tensor:
+    return X86_ATTENTION(query, key, value, offsets, max_length, fallback=fallback)
 
 
 def attend_in_window(query: Tensor, key: Tensor, value: Tensor, rows: int, window: int | None) -> Tensor:
@@ -184,7 +195,7 @@ class BucketedAttention:
 
 
 class VarlenAttention:
-    """FlashAttention takes sequences end to end, which is how they already lie unless they share a prefix."""
+    """FlashAttention and the kernel for x86 take sequences end to end, as they lie unless they share a prefix."""
 
     def __init__(self, sequences: list[Indices], max_length: int, runtime: Runtime) -> None:
         indices = np.concatenate(sequences)
@@ -198,8 +209,8 @@ class VarlenAttention:
             query, key, value = (heads.index_select(0, self._reordering[0]) for heads in (query, key, value))
         if takes_flash(query):
             output = VARLEN_ATTENTION(query, key, value, self._offsets, self._max_length, fallback=self._in_buckets)
-        elif suits_x86(query.device, query.dtype):
-            output = self._on_x86(query, key, value)
+        elif key.shape == value.shape and suits_x86(query.device, query.dtype):
+            output = _attend_on_x86(query, key, value, self._offsets, self._max_length, self._in_buckets)
         else:
             output = self._in_buckets(query, key, value)
         return output.index_select(0, self._reordering[1]) if self._reordering else output
@@ -208,10 +219,6 @@ class VarlenAttention:
     def _in_buckets(self, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
         output: Tensor = self._buckets(query, key, value)
         return output
-
-    @torch._disable_dynamo  # type: ignore[attr-defined]
-    def _on_x86(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return X86_ATTENTION(query, key, value, self._offsets, self._max_length, fallback=self._in_buckets)
 
     @cached_property
     def _buckets(self) -> BucketedAttention:

@@ -26,8 +26,11 @@ def with_swiglu_gradient(equation: Activation) -> Activation:
 
     @wraps(equation)
     def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-        is_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        return (handwritten if is_training else equation)(gate, up)
+        if torch.compiler.is_compiling():
+            return equation(gate, up)
+        # The kernel for bfloat16 rounds once and the equation twice, and a reference model must round as a policy does.
+        by_hand = torch.is_grad_enabled() or (gate.dtype is torch.bfloat16 and x86.takes(gate, up))
+        return (handwritten if by_hand else equation)(gate, up)
 
     return swiglu
 

@@ -1,4 +1,5 @@
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from kindling.device.kernels.x86.products import multiplying_in_integers, roundi
 from kindling.device.runtime import Runtime
 from kindling.model.transformer import rms_norm, swiglu
 from plants import Plant, planted
-from support import CPU, kindling, on_x86, read_rows, with_capabilities
+from support import CPU, kindling, on_x86, random_ids, random_model, read_rows, with_capabilities
 
 HALF = torch.bfloat16
 has_instructions = capabilities(CPU.device).bfloat16_and_vnni
@@ -132,14 +133,16 @@ def test_no_token_sees_its_future_or_another_sequence_however_large_their_scores
 @pytest.mark.plants
 @pytest.mark.parametrize("fault", [None, "wrong", "error"])
 @pytest.mark.parametrize("method", ["forward", "backward"])
-def test_packed_rows_with_a_shared_prefix_outlive_a_planted_fault(method, fault, caplog):
+def test_packed_rows_with_a_shared_prefix_outlive_a_planted_fault(method, fault, monkeypatch, caplog):
+    monkeypatch.setattr(packed, "causal_attention", by_torch := Mock(wraps=packed.causal_attention))
     layout = np.repeat([[1, 1, 1, 2]], 20, axis=1), np.repeat([[0, 1, 2, 0]], 20, axis=1)
     heads = [half(80, count, 16) for count in (4, 2, 2)]
     expected = with_gradients(packed.packed_layout(*layout, CPU)(), *map(torch.Tensor.float, heads))
+    by_torch.reset_mock()
     with planted(Plant("", None, attention.X86Attention, method, applies=lambda *_: fault), fault):
         found = with_gradients(packed.packed_layout(*layout, Runtime(CPU.device, HALF))(), *heads)
     assert max(map(error, found, expected)) < 0.02
-    assert ("Going on without attention for x86" in caplog.text) == bool(fault)
+    assert ("Going on without attention for x86" in caplog.text) == by_torch.called == bool(fault)
 
 
 def test_the_elementwise_kernels_give_what_torch_gives(monkeypatch):
@@ -155,6 +158,14 @@ def test_the_elementwise_kernels_give_what_torch_gives(monkeypatch):
     with_capabilities(monkeypatch, bfloat16_and_vnni=False)
     expected = [each for case in cases for each in with_gradients(*case)]
     assert 0 < max(map(error, found, expected)) < 0.006
+
+
+def test_a_pass_without_gradients_rounds_as_one_with_them():
+    model, ids = random_model(runtime=Runtime(CPU.device, HALF), hidden_size=128), random_ids(2, 70)
+    with multiplying_in_integers(HALF), model.runtime.autocast():
+        policy = model.backbone(ids).hidden
+        with torch.no_grad():
+            assert policy.requires_grad and torch.equal(model.backbone(ids).hidden, policy)
 
 
 def test_a_run_in_bytes_learns_as_one_in_bfloat16(files, tmp_path, monkeypatch):

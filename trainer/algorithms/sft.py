@@ -57,11 +57,10 @@ class SftSettings(TrainSettings):
 class NextTokenPrediction(Algorithm[int, MicroBatch]):
     """Minimize -log p(label). An example is the index of a packed sequence."""
 
-    bears_rounding = True
-
     def __init__(self, settings: TrainSettings, data: PackedData, model: LanguageModel, world: World) -> None:
         self.data = data
         self.model = model
+        self.bears_rounding = not model.backbone.config.num_experts  # A router would choose other experts.
         asked = settings.optimization.router_aux_loss_coef
         self.balance_weight = BALANCE_WEIGHT if asked is None else asked
 

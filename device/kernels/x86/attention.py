@@ -12,6 +12,9 @@ def suits_x86(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype is torch.bfloat16 and has_kernels(device, dtype)
 
 
+suits_x86._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class X86Attention(torch.autograd.Function):
     """It takes heads [tokens, heads, head_dim], and the sequences' bounds in int32."""
 
