@@ -155,7 +155,7 @@ def _locate(
         return folder, reference
     if not (folder / ADAPTER_CONFIG).is_file():
         read_config(folder, reference)  # Reject an unsupported model before downloading gigabytes of weights.
-    return download(reference, MODEL_FILES, revision), reference
+    return download(reference, MODEL_FILES, folder.name), reference  # The Hub need not be asked for the commit again.
 
 
 def _locate_gguf(reference: str, save_dir: Path, revision: str | None) -> tuple[Path, str | None]:

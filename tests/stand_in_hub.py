@@ -16,6 +16,7 @@ class StandInHub(ThreadingHTTPServer):
         self.files, self.error_code, self.fetched = {}, None, []
         self.exists, self.private, self.commits, self.commit_status = True, False, 0, 200
         self.tokens = {"writer": "write", "reader": "read"}  # Their roles, in the account "someone".
+        self.lookups = 0  # How often it was asked for the repository's commit.
         self.cut_short = set()  # The files whose download breaks off in the middle.
         self.large_files = {}  # By their SHA-256, as Git LFS stores them.
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -50,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return self.answer(json.dumps(tree).encode())
         if path.startswith("/api/"):
+            hub.lookups += 1
             siblings = [{"rfilename": name} for name in hub.files]
             info = {"id": "someone/name", "sha": COMMIT, "private": hub.private, "siblings": siblings}
             return self.answer(json.dumps(info).encode())

@@ -193,6 +193,15 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(hub)
     assert set(hub.fetched) == {"config.json"}
 
 
+def test_a_models_weights_come_from_the_commit_whose_config_was_checked(hub, tmp_path):
+    save(random_model(), tmp_path / "source")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+    chat = spawn("chat", load_from="someone/model", prompt="Hello", max_new_tokens=1)
+    errors = chat.communicate()[1]
+    assert chat.returncode == 0, errors
+    assert hub.lookups == 1
+
+
 @pytest.mark.slow
 def test_a_downloaded_model_and_its_adapter_work_without_a_network(hub, files, tmp_path):
     save(random_model(), tmp_path / "source")
